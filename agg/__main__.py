@@ -1,0 +1,3 @@
+from agg.cli.main import main
+
+main()

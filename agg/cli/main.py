@@ -1,0 +1,49 @@
+"""The `agg` command."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+import agg
+from agg.cli.plot import plot
+from agg.cli.repro import repro
+from agg.cli.sweep import sweep
+from agg.errors import AggError
+from agg.report.console import print_error
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+for command in (sweep, repro, plot):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"agg {agg.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _agg(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Measure how much of an all-gather hides behind the GEMM that consumes it.
+
+    Exit status: 0 good, 1 a row failed, 2 bad input.
+    """
+
+
+def main() -> None:
+    try:
+        app(prog_name="agg")
+    except AggError as error:
+        print_error(error)
+        sys.exit(error.status)

@@ -1,0 +1,41 @@
+"""agg plot"""
+
+from collections import Counter
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from agg.errors import BadInput
+from agg.files import check_output, write_atomically
+from agg.records import store
+from agg.report.console import print_warning, printable
+from agg.report.labels import by_setup
+
+
+def plot(
+    files: Annotated[list[Path], typer.Argument(metavar="RUN.json...", help="Results files; each gets its own plots.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the plots.")] = Path("plots"),
+) -> None:  # fmt: skip
+    """Draw time and TFLOP/s by shape, as PNG and SVG."""
+    from agg.report.plots import render  # matplotlib is slow to import
+
+    runs = [(file, store.load(file)) for file in files]
+    for file, results in runs:
+        if not any(row.status == "ok" and row.timings for row in results.rows):
+            raise BadInput(f"{file} has no row that was timed and passed its checks. Name a finished sweep's file.")
+        if left_out := [str(row.shape) for row in results.rows if row.status != "ok"]:
+            print_warning(f"{file}: no times are drawn for {', '.join(left_out)}, which did not pass.")
+    taken: Counter[str] = Counter()
+    for file, results in runs:
+        for setup, rows in by_setup(results).items():
+            stem = file.stem
+            while taken[stem]:
+                taken[file.stem] += 1
+                stem = f"{file.stem}-{taken[file.stem]}"
+            taken[stem] += 1
+            for ending, image in render(setup, rows):
+                path = out / f"{stem}-{ending}"
+                check_output(path, overwrite=True)
+                write_atomically(path, image, overwrite=True)
+                print(printable(path))

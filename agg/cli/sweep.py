@@ -1,0 +1,102 @@
+"""agg sweep"""
+
+import os
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from agg.fabric.probe import count_gpus
+from agg.plan.job import Given
+from agg.plan.names import split_list
+from agg.plan.options import OPTION_NAMES
+from agg.plan.placement import Torchrun
+from agg.plan.request import make_job
+from agg.plan.settings import Override, Settings, give, split_assignment
+from agg.plan.sweep_file import read_sweep_file
+from agg.records import store
+from agg.report.console import print_warning
+from agg.sweep.order import Order
+from agg.sweep.start import dry_run as plan_only
+from agg.sweep.start import start
+
+
+def sweep(
+    file: Annotated[Path | None, typer.Argument(metavar="[SWEEP.toml]", help="Settings that the flags override.")] = None,
+    shapes: Annotated[list[str] | None, Option(metavar="LIST", help="S (M = K = S, N = S / world) or MxNxK, as in 4096,8k,8192x7168x8192.")] = None,
+    world: Annotated[int | None, Option(metavar="W", help="Ranks. Default: torchrun's, else the GPU count; 8 on solo, 2 on shared and cpu.")] = None,
+    out: Annotated[Path | None, Option(metavar="FILE", help="The results file. Default: agg-DATE-TIME.json.")] = None,
+    op: Annotated[str | None, Option(metavar="NAME", help="ag-gemm.")] = None,
+    dtype: Annotated[str | None, Option(metavar="NAME", help="bf16 (default) or fp16.")] = None,
+    impls: Annotated[list[str] | None, Option(metavar="LIST", help="What to time, of fused,gemm,gather,serial,copy. Default: all, with copy only on gpus.")] = None,
+    placement: Annotated[str | None, Option(metavar="NAME", help="auto (default), gpus, shared, solo or cpu.")] = None,
+    link: Annotated[str | None, Option(metavar="NAME", help="On solo: nvlink4 (default), hbm, host or a rate such as 50GB/s.")] = None,
+    num_comm_sms: Annotated[str | None, Option(metavar="N", help="SMs that copy, or auto (default).")] = None,
+    num_intra_comm_sms: Annotated[str | None, Option(metavar="J", help="Of those, the SMs for peers in this node. 0 (default) means all.")] = None,
+    rejoin: Annotated[bool | None, Option("--rejoin/--no-rejoin", help="Whether copying SMs compute once the copy is done. Default: they do.")] = None,
+    sms_per_shape: Annotated[list[str] | None, Option(metavar="LIST", help="--num-comm-sms for single shapes, as in 4096=8,16384=8.")] = None,
+    intra_per_shape: Annotated[list[str] | None, Option(metavar="LIST", help="--num-intra-comm-sms for single shapes. AG_GEMM_INTRA_OVERRIDE_<M> wins over it.")] = None,
+    option: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help=f"A kernel option: {', '.join(OPTION_NAMES)}.")] = None,
+    warmup: Annotated[int | None, Option(metavar="N", help="Untimed rounds. Default: about a second's worth on a GPU.")] = None,
+    iters: Annotated[int | None, Option(metavar="N", help="Samples per implementation. Default: 30 to 300 on a GPU, 3 on cpu.")] = None,
+    check_calls: Annotated[int | None, Option(metavar="N", help="Also check N back-to-back calls with changing data.")] = None,
+    timeout: Annotated[float | None, Option(metavar="SECONDS", help="The longest wait for a peer. Default: 60.")] = None,
+    force: Annotated[bool, Option("--force", help="Overwrite the results file.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Print each row's resolved options and stop. Needs no GPU.")] = False,
+) -> None:  # fmt: skip
+    """Check and time the fused kernel and its baselines over shapes."""
+    settings = Settings(
+        op=op,
+        dtype=dtype,
+        placement=placement,
+        link=link,
+        world=world,
+        shapes=_items(shapes),
+        impls=_items(impls),
+        warmup=warmup,
+        iters=iters,
+        check_calls=check_calls,
+        timeout=timeout,
+        options=_options(num_comm_sms, num_intra_comm_sms, rejoin, option),
+        overrides=_overrides("--sms-per-shape", "num_comm_sms", sms_per_shape)
+        + _overrides("--intra-per-shape", "num_intra_comm_sms", intra_per_shape),
+    )
+    job, warnings = make_job(settings.over(read_sweep_file(file)) if file else settings, os.environ, count_gpus)
+    torchrun = Torchrun.detect(os.environ)
+    if not torchrun or torchrun.rank == 0:
+        for warning in warnings:
+            print_warning(warning)
+        if dry_run:
+            print(store.dumps(plan_only(job)), end="")
+    if not dry_run:
+        raise typer.Exit(start(Order(job, out or Path(f"agg-{datetime.now():%Y%m%d-%H%M%S}.json"), force)))
+
+
+def _items(lists: list[str] | None) -> list[str] | None:
+    """A list flag may be repeated."""
+    return [item for text in lists for item in split_list(text)] if lists else None
+
+
+def _options(
+    num_comm_sms: str | None,
+    num_intra_comm_sms: str | None,
+    rejoin: bool | None,
+    assignments: list[str] | None,
+) -> tuple[tuple[str, Given], ...]:
+    written: list[tuple[str, object, str]] = [
+        ("num_comm_sms", num_comm_sms, f"--num-comm-sms {num_comm_sms}"),
+        ("num_intra_comm_sms", num_intra_comm_sms, f"--num-intra-comm-sms {num_intra_comm_sms}"),
+        ("rejoin", rejoin, "--rejoin" if rejoin else "--no-rejoin"),
+    ]
+    for text in _items(assignments) or []:
+        written.append((*split_assignment("--option", text, "num_stages=3"), f"--option {text}"))
+    return tuple(give(name, value, "command-line", origin) for name, value, origin in written if value is not None)
+
+
+def _overrides(flag: str, name: str, lists: list[str] | None) -> tuple[Override, ...]:
+    pairs = [split_assignment(flag, text, "4096=8,16384=8") for text in _items(lists) or []]
+    return tuple(
+        Override(shape, *give(name, value, "per-shape", f"{flag} {shape}={value}")) for shape, value in pairs
+    )

@@ -1,0 +1,17 @@
+"""The failures that agg reports as one message and an exit status."""
+
+
+class AggError(Exception):
+    """A run could not finish."""
+
+    status = 1
+
+
+class BadInput(AggError, ValueError):
+    """A request that is refused. The message names the value and the remedy."""
+
+    status = 2
+
+
+class PeerTimeout(AggError):
+    """A wait on another rank passed its deadline."""

@@ -1,0 +1,1 @@
+"""Where ranks and buffers live: placements, symmetric memory, launch and teardown."""

@@ -1,0 +1,39 @@
+"""The host's side of the kernels' deadlines."""
+
+import torch
+
+from agg.errors import PeerTimeout
+from agg.kernels import flags
+
+_WAITS = {
+    flags.FOR_READERS.value: "rank {peer} to finish its previous call",
+    flags.FOR_SHARD.value: "rank {peer} to offer its shard (row block {block})",
+    flags.FOR_ROWS.value: "row block {block}, from rank {peer}, to be copied",
+    flags.FOR_LINK.value: "the paced link to deliver rank {peer}'s shard",
+    flags.FOR_START.value: "rank {peer} to reach the start of a timed call",
+    flags.FOR_HOST.value: "its own host to queue a timed call",
+}
+
+
+class HostAlarm:
+    def __init__(self, device: torch.device, rank: int, timeout_s: float) -> None:
+        self._rank, self._timeout_s = rank, timeout_s
+        on_gpu = device.type == "cuda"
+        self._raised = torch.zeros(1, dtype=torch.int32, device=device)
+        self._report = torch.zeros(1, dtype=torch.int64, pin_memory=on_gpu)
+        self._report_view = self._report.numpy()
+        # Made now: while a kernel spins, an allocation could wait for it.
+        self._one = torch.ones(1, dtype=torch.int32, pin_memory=on_gpu)
+        self._side_stream = torch.cuda.Stream(device) if on_gpu else None
+        self.kernel_arguments = (self._raised, self._report, round(timeout_s * 1000))
+
+    def check(self) -> None:
+        """Raise the first expired wait, if there was one. Does not wait for the device."""
+        if report := int(self._report_view[0]):
+            wait = _WAITS[report >> 48].format(peer=report >> 32 & 0xFFFF, block=report & 0xFFFFFFFF)
+            raise PeerTimeout(f"Rank {self._rank} timed out (limit {self._timeout_s:g} s) waiting for {wait}.")
+
+    def cancel_waits(self) -> None:
+        """Make every kernel that is waiting, or still queued, give up and drain."""
+        with torch.cuda.stream(self._side_stream):
+            self._raised.copy_(self._one, non_blocking=True)

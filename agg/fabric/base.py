@@ -1,0 +1,115 @@
+"""What every placement offers to the operators."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+
+import torch
+
+from agg.errors import PeerTimeout
+from agg.fabric.alarm import HostAlarm
+from agg.fabric.control import START_GRACE_S, Control
+from agg.fabric.watchdog import watchdog
+from agg.kernels.flags import MAILBOX_ROW, MAILBOX_TOPICS
+from agg.plan.device import DeviceSpec
+from agg.plan.links import Link
+
+# Takes a shard and the gathered buffer to fill.
+Gather = Callable[[torch.Tensor, torch.Tensor], None]
+
+MAILBOX_BYTES = MAILBOX_TOPICS * MAILBOX_ROW.value * 4
+
+
+@dataclass(frozen=True)
+class Symmetric:
+    """A buffer that every rank has. Both tensors are on this rank's device."""
+
+    local: torch.Tensor  # uint8
+    addresses: torch.Tensor  # int64: where this rank reaches each rank's buffer
+    mapped: tuple[torch.Tensor, ...] = ()  # keeps those addresses valid
+
+
+class Fabric(ABC):
+    """One rank's view of a placement. Allocating, freeing and closing are collective."""
+
+    plays_peers = False
+
+    def __init__(self, control: Control, world: int, link: Link, device: torch.device, spec: DeviceSpec) -> None:
+        self.control, self.rank, self.world = control, control.rank, world
+        self.link, self.device, self.spec = link, device, spec
+        self.alarm = HostAlarm(device, self.rank, control.timeout_s)
+        self.link_free_at_ns = torch.zeros(1, dtype=torch.int64, device=device)
+
+    @abstractmethod
+    def allocate(self, size_bytes: int) -> Symmetric:
+        """The contents are undefined."""
+
+    def free(self, buffer: Symmetric) -> None:
+        """Waits until no rank can still be using the buffer."""
+        self.settle("finish with a buffer")
+
+    def mailbox(self) -> Symmetric:
+        """Zeroed flags, with the address of this rank's own first flag on each rank."""
+        buffer = self.allocate(MAILBOX_BYTES)
+        buffer.local.zero_()
+        self.settle("clear its flags")
+        return Symmetric(buffer.local, buffer.addresses + 4 * self.rank, buffer.mapped)
+
+    def play_peers(self, buffer: Symmetric, a: torch.Tensor) -> None:  # noqa: B027
+        """Where the peers are not real, give them their rows of `a`, in stream order."""
+
+    def own_gather(self, buffer: Symmetric) -> Gather | None:
+        """This placement's all-gather, if it has a faster or more usual one than agg's copy."""
+        return None
+
+    def held_bytes(self) -> int | None:
+        """Device memory that this rank has asked for and not given back."""
+        return torch.cuda.memory_allocated(self.device) if self.device.type == "cuda" else None
+
+    def versions(self) -> dict[str, str]:
+        return {}
+
+    def close(self) -> None:  # noqa: B027
+        """Only after a run in which the ranks stayed in step; otherwise see `abandon`."""
+
+    def abandon(self) -> None:
+        """Let the kernels drain, without any call that needs a peer."""
+        self.alarm.cancel_waits()
+        self._wait_for_device(None, START_GRACE_S / 2)
+
+    def ns_per_row(self, row_bytes: int) -> float:
+        rate = self.link.paced_bytes_per_s
+        return row_bytes / rate * 1e9 if rate else 0.0
+
+    def blocking(self, what: str) -> AbstractContextManager[None]:
+        """Put a deadline on a library call that waits for the peers."""
+        return watchdog(self.control.timeout_s + START_GRACE_S, f"On rank {self.rank}, {what}")
+
+    def synchronize(self, event: torch.cuda.Event | None = None) -> None:
+        """Wait for `event`, or else the stream, and raise any wait that expired meanwhile."""
+        limit_s = self.control.timeout_s + START_GRACE_S
+        finished = self._wait_for_device(event, limit_s)
+        self.alarm.check()
+        if not finished:
+            raise PeerTimeout(
+                f"Rank {self.rank}'s GPU was still busy after {limit_s:g} s. If it is only slow, raise --timeout."
+            )
+
+    def settle(self, what: str) -> None:
+        """Return once every rank's device is idle."""
+        self.synchronize()
+        self.control.barrier(what)
+
+    def _wait_for_device(self, event: torch.cuda.Event | None, limit_s: float) -> bool:
+        """Polls, because a blocking wait would have no deadline and hold off signal handlers."""
+        if self.device.type != "cuda":
+            return True
+        awaited = event or torch.cuda.current_stream(self.device)
+        deadline = time.monotonic() + limit_s
+        while not awaited.query():
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.0001)
+        return True

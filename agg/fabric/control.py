@@ -1,0 +1,88 @@
+"""Small values between the ranks' hosts, with a deadline that names who is missing."""
+
+import json
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+from agg.errors import AggError, BadInput, PeerTimeout
+
+T = TypeVar("T")
+
+# Ranks import torch at different speeds, and a cold compilation can take minutes on a busy node.
+START_GRACE_S = 10.0
+COMPILE_GRACE_S = 600.0
+
+
+class RefusedTogether(BadInput):
+    """Every rank raises this at the same point, so the ranks can still part in good order."""
+
+
+class Control:
+    """Goes through torchrun's store: unlike a collective's timeout, it shows which rank is late."""
+
+    def __init__(self, rank: int, size: int, timeout_s: float, store: dist.Store | None) -> None:
+        self.rank, self.size, self.timeout_s, self.store = rank, size, timeout_s, store
+        self._exchanges = 0
+
+    @classmethod
+    def alone(cls, timeout_s: float) -> "Control":
+        return cls(0, 1, timeout_s, None)
+
+    @classmethod
+    def from_torchrun(cls, timeout_s: float, attempt: str) -> "Control":
+        patience = timedelta(seconds=timeout_s + START_GRACE_S)
+        store, rank, size = next(dist.rendezvous("env://", timeout=patience))
+        return cls(rank, size, timeout_s, dist.PrefixStore(f"agg/{attempt}", store))
+
+    def exchange(self, value: Any, what: str, grace_s: float = 0.0) -> list[Any]:
+        """Every rank's `value`, as JSON, in rank order. `what` completes "waited for rank 1 to"."""
+        if self.store is None:
+            return [json.loads(json.dumps(value))]
+        self._exchanges += 1
+        keys = [f"{self._exchanges}/{rank}" for rank in range(self.size)]
+        self.store.set(keys[self.rank], json.dumps(value))
+        started = time.monotonic()
+        while not self.store.check(keys):
+            waited_s = time.monotonic() - started
+            if waited_s > self.timeout_s + grace_s:
+                late = [str(rank) for rank, key in enumerate(keys) if not self.store.check([key])]
+                if late:
+                    raise PeerTimeout(
+                        f"Rank {self.rank} waited {waited_s:.3g} s for rank {', '.join(late)} to {what}."
+                    )
+            time.sleep(min(0.01, 0.0001 + waited_s / 10))
+        return [json.loads(text) for text in self.store.multi_get(keys)]
+
+    def barrier(self, what: str, grace_s: float = 0.0) -> None:
+        self.exchange(None, what, grace_s)
+
+    def from_rank_zero(self, make: Callable[[], T], what: str) -> T:
+        return self.exchange(make() if self.rank == 0 else None, what)[0]
+
+    @contextmanager
+    def together(self, what: str) -> Iterator[None]:
+        """If the body refuses on any rank, every rank refuses with the first such message."""
+        refusal = None
+        try:
+            yield
+        except AggError as error:
+            refusal = str(error)
+        for message in self.exchange(refusal, what, START_GRACE_S):
+            if message:
+                raise RefusedTogether(message)
+
+    def require_same(self, value: dict[str, Any], what: str) -> None:
+        """Refuse on every rank, naming the first difference from rank 0."""
+        first, *others = self.exchange(value, f"report its {what}", START_GRACE_S)
+        for rank, other in enumerate(others, start=1):
+            for key in first | other:
+                if first.get(key) != other.get(key):
+                    raise RefusedTogether(
+                        f"The ranks differ in their {what}: {key} is {first.get(key, 'not set')} on rank 0 and "
+                        f"{other.get(key, 'not set')} on rank {rank}. Give every rank the same."
+                    )

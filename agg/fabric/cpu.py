@@ -1,0 +1,37 @@
+"""The `cpu` placement: processes that share memory and interpret the kernel."""
+
+import os
+
+import torch
+import torch.distributed as dist
+
+from agg.fabric.base import Fabric, Gather, Symmetric
+from agg.fabric.control import Control
+from agg.fabric.groups import group_gather, start_group
+from agg.fabric.probe import interpreter_device
+from agg.plan.job import Job
+
+
+class CpuFabric(Fabric):
+    def __init__(self, job: Job, control: Control) -> None:
+        super().__init__(control, job.world, job.link, torch.device("cpu"), interpreter_device(job.world))
+        with self.blocking("starting gloo"):
+            start_group(control, self.device)
+
+    def allocate(self, size_bytes: int) -> Symmetric:
+        """Anonymous files, so that nothing is left behind however the run ends."""
+        descriptor = os.memfd_create("agg")
+        try:
+            os.ftruncate(descriptor, size_bytes)
+            paths = self.control.exchange(f"/proc/{os.getpid()}/fd/{descriptor}", "allocate a buffer")
+            mapped = tuple(torch.from_file(path, shared=True, size=size_bytes, dtype=torch.uint8) for path in paths)
+            self.control.barrier("map a buffer")
+        finally:
+            os.close(descriptor)
+        return Symmetric(mapped[self.rank], torch.tensor([peer.data_ptr() for peer in mapped]), mapped)
+
+    def own_gather(self, buffer: Symmetric) -> Gather:
+        return group_gather
+
+    def close(self) -> None:
+        dist.destroy_process_group()

@@ -1,0 +1,50 @@
+"""The `gpus` placement: one rank per GPU."""
+
+import torch
+import torch.distributed as dist
+
+from agg.fabric.base import Gather, Symmetric
+from agg.fabric.control import Control, RefusedTogether
+from agg.fabric.cuda import take_gpu
+from agg.fabric.groups import group_gather, start_group
+from agg.fabric.nvshmem import NvshmemFabric
+from agg.plan.device import DeviceSpec
+from agg.plan.job import Job
+
+
+class GpusFabric(NvshmemFabric):
+    def __init__(self, job: Job, control: Control) -> None:
+        super().__init__(job, control, *self._take_gpu(job, control))
+        with self.blocking("starting NCCL"):
+            start_group(control, self.device)
+            # NCCL connects on first use, and blocks the host while it does.
+            for shard_bytes in (16, 8 * 2**20):
+                gathered = torch.zeros(self.world * shard_bytes, dtype=torch.uint8, device=self.device)
+                group_gather(gathered.new_zeros(shard_bytes), gathered)
+
+    def _take_gpu(self, job: Job, control: Control) -> tuple[torch.device, DeviceSpec]:
+        with control.together("take its GPU"):
+            device, spec = take_gpu(job, control.rank)
+        check_distinct(control.exchange(str(torch.cuda.get_device_properties(device).uuid), "name its GPU"))
+        return device, spec
+
+    def own_gather(self, buffer: Symmetric) -> Gather:
+        return group_gather
+
+    def versions(self) -> dict[str, str]:
+        return super().versions() | {"nccl": ".".join(map(str, torch.cuda.nccl.version()))}
+
+    def close(self) -> None:
+        super().close()
+        with self.blocking("closing NCCL"):
+            dist.destroy_process_group()
+
+
+def check_distinct(uuids: list[str]) -> None:
+    """Two ranks on one GPU would take turns on it and report that as a link."""
+    for rank, uuid in enumerate(uuids):
+        if (first := uuids.index(uuid)) != rank:
+            raise RefusedTogether(
+                f"Ranks {first} and {rank} are on the same GPU. Give every rank the same "
+                "CUDA_VISIBLE_DEVICES, or use --placement shared."
+            )

@@ -1,0 +1,87 @@
+"""What the machine has, learnt without importing torch or making a CUDA context."""
+
+import ctypes
+import platform
+from dataclasses import replace
+from pathlib import Path
+
+from agg.errors import BadInput
+from agg.plan.device import NOMINAL_H100, DeviceSpec
+from agg.plan.job import Job
+
+# Values of CUdevice_attribute.
+_SM_COUNT, _ARCH_MAJOR, _ARCH_MINOR, _SHARED_BYTES_PER_CTA = 16, 75, 76, 97
+
+
+def _driver() -> ctypes.CDLL | None:
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    return driver if driver.cuInit(0) == 0 else None
+
+
+def count_gpus() -> int:
+    count = ctypes.c_int()
+    driver = _driver()
+    return count.value if driver and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 else 0
+
+
+def first_gpu() -> DeviceSpec | None:
+    driver, device = _driver(), ctypes.c_int()
+    if not driver or driver.cuDeviceGet(ctypes.byref(device), 0) != 0:
+        return None
+
+    def attribute(which: int) -> int:
+        value = ctypes.c_int()
+        driver.cuDeviceGetAttribute(ctypes.byref(value), which, device)
+        return value.value
+
+    name, memory_bytes = ctypes.create_string_buffer(256), ctypes.c_size_t()
+    driver.cuDeviceGetName(name, len(name), device)
+    driver.cuDeviceTotalMem_v2(ctypes.byref(memory_bytes), device)
+    return DeviceSpec(
+        name=name.value.decode(),
+        arch=10 * attribute(_ARCH_MAJOR) + attribute(_ARCH_MINOR),
+        sm_count=attribute(_SM_COUNT),
+        shared_bytes=attribute(_SHARED_BYTES_PER_CTA),
+        memory_bytes=memory_bytes.value,
+    )
+
+
+def free_host_bytes() -> int:
+    """What the kernel says is available, within this container's limit if it has one."""
+    facts = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
+    free = int(facts["MemAvailable"].split()[0]) * 1024
+    try:
+        return min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    except (OSError, ValueError):
+        return free
+
+
+def interpreter_device(world: int) -> DeviceSpec:
+    name = f"{platform.machine()} CPU (Triton interpreter)"
+    return replace(NOMINAL_H100, name=name, memory_bytes=free_host_bytes() // world)
+
+
+def check_gpu_count(job: Job, gpus: int) -> None:
+    if gpus == 0:
+        raise BadInput(
+            f"The {job.placement} placement needs an NVIDIA GPU, and none is visible. "
+            "Use --placement cpu, or check nvidia-smi and CUDA_VISIBLE_DEVICES."
+        )
+    if job.placement == "gpus" and job.world > gpus:
+        raise BadInput(
+            f"The gpus placement needs a GPU for each of {job.world} ranks, and finds {gpus}. "
+            f"Use a world size of at most {gpus}, or --placement shared or solo."
+        )
+
+
+def expected_device(job: Job, dry_run: bool) -> DeviceSpec:
+    """The device that each rank will see. A dry run makes do with a nominal one."""
+    if job.placement == "cpu":
+        return interpreter_device(job.world)
+    if not dry_run:
+        check_gpu_count(job, count_gpus())
+    gpu = first_gpu() or NOMINAL_H100
+    return gpu.share(job.world) if job.placement == "shared" else gpu

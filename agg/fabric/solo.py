@@ -1,0 +1,70 @@
+"""The `solo` placement: one process plays rank 0, and buffers stand in for the others."""
+
+from functools import partial
+
+import torch
+
+from agg.fabric.base import MAILBOX_BYTES, Fabric, Gather, Symmetric
+from agg.fabric.control import Control
+from agg.fabric.cuda import take_gpu
+from agg.kernels.launch import copy_constants, row_vectors, words
+from agg.kernels.paced_gather import paced_gather_kernel
+from agg.plan.job import Job
+
+# The paced gather's first chunks must all be copied before the link has carried them.
+_PACED_CHUNK_BYTES = 128 * 1024
+
+
+class SoloFabric(Fabric):
+    plays_peers = True
+
+    @classmethod
+    def on_gpu(cls, job: Job, control: Control) -> "SoloFabric":
+        with control.together("take its GPU"):
+            device, spec = take_gpu(job, 0)
+        return cls(control, job.world, job.link, device, spec)
+
+    def allocate(self, size_bytes: int) -> Symmetric:
+        """One more buffer serves as every peer's, since each is read only at its own rows."""
+        local = torch.empty(size_bytes, dtype=torch.uint8, device=self.device)
+        if self.link.name == "host":
+            peers = torch.empty(size_bytes, dtype=torch.uint8, pin_memory=True)
+        else:
+            peers = torch.empty_like(local)
+        addresses = [local.data_ptr()] + [peers.data_ptr()] * (self.world - 1)
+        return Symmetric(local, torch.tensor(addresses, device=self.device), (peers,))
+
+    def mailbox(self) -> Symmetric:
+        """A mirror: what this rank posts to a peer comes back as that peer's post.
+
+        A peer's shard is thus ready when this rank's is, as it would be with ranks in step.
+        """
+        local = torch.zeros(MAILBOX_BYTES, dtype=torch.uint8, device=self.device)
+        return Symmetric(local, local.data_ptr() + 4 * torch.arange(self.world, device=self.device))
+
+    def play_peers(self, buffer: Symmetric, a: torch.Tensor) -> None:
+        _like(a, buffer.mapped[0]).copy_(a, non_blocking=True)
+
+    def own_gather(self, buffer: Symmetric) -> Gather:
+        return partial(self._paced_gather if self.link.paced_bytes_per_s else _direct_gather, buffer.mapped[0])
+
+    def _paced_gather(self, peers: torch.Tensor, shard: torch.Tensor, gathered: torch.Tensor) -> None:
+        rows_per_rank, row_bytes = shard.shape[0], shard.shape[1] * shard.element_size()
+        ctas = self.spec.sm_count
+        own_ctas = max(1, ctas // 2)
+        paced_gather_kernel[(ctas,)](
+            *self.alarm.kernel_arguments, self.link_free_at_ns, self.ns_per_row(row_bytes),
+            words(shard), words(gathered), words(peers),
+            gathered.shape[0], rows_per_rank, row_vectors(shard), max(1, _PACED_CHUNK_BYTES // row_bytes), own_ctas,
+            **copy_constants(self.spec), num_warps=8,
+        )  # fmt: skip
+
+
+def _direct_gather(peers: torch.Tensor, shard: torch.Tensor, gathered: torch.Tensor) -> None:
+    rows_per_rank = shard.shape[0]
+    gathered[:rows_per_rank].copy_(shard)
+    gathered[rows_per_rank:].copy_(_like(gathered, peers)[rows_per_rank:], non_blocking=True)
+
+
+def _like(matrix: torch.Tensor, raw: torch.Tensor) -> torch.Tensor:
+    return raw[: matrix.nbytes].view(matrix.dtype).view(matrix.shape)

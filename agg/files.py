@@ -1,0 +1,69 @@
+"""Reading users' files and writing whole ones, with refusals instead of tracebacks."""
+
+import codecs
+import os
+import secrets
+from pathlib import Path
+
+from agg.errors import AggError, BadInput
+
+MAX_INPUT_BYTES = 256 * 2**20
+
+
+def read_text(path: Path, what: str) -> str:
+    """UTF-8, or the UTF-16 that PowerShell writes, with any line ending."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_INPUT_BYTES + 1)
+    except OSError as error:
+        raise BadInput(f"Cannot read the {what} {path}: {error.strerror}. Check the path.") from None
+    if len(data) > MAX_INPUT_BYTES:
+        raise BadInput(f"The {what} {path} is over {MAX_INPUT_BYTES >> 20} MiB. Check the path.")
+    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise BadInput(f"The {what} {path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def check_output(path: Path, overwrite: bool) -> None:
+    """Refuse now an output that could not be written later. Makes its folder."""
+    try:
+        if path.exists() and not path.is_file():
+            raise BadInput(f"The output {path} is not a regular file. Name a file, as in --out run.json.")
+        if path.exists() and not overwrite:
+            raise BadInput(f"{path} exists. Choose another --out, or add --force to overwrite it.")
+        target = Path(os.path.realpath(path))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        probe = _temporary_beside(target)
+        probe.touch(exist_ok=False)
+        probe.unlink()
+    except OSError as error:
+        reason = f"{error.filename} is not a folder" if isinstance(error, FileExistsError) else error.strerror
+        raise BadInput(f"Cannot write {path}: {reason}. Choose another --out.") from None
+
+
+def write_atomically(path: Path, data: bytes, overwrite: bool) -> None:
+    """A reader, or a crash, finds the old file or the new one and never a part."""
+    target = Path(os.path.realpath(path))
+    temporary = _temporary_beside(target)
+    try:
+        with temporary.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        if not overwrite:
+            # Of two runs that both found the name free, only one gets it.
+            target.touch(exist_ok=False)
+        temporary.replace(target)
+    except FileExistsError:
+        raise BadInput(f"{path} exists. Choose another --out, or add --force to overwrite it.") from None
+    except OSError as error:
+        raise AggError(f"Cannot write {path}: {error.strerror}. What it held before is kept.") from None
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def _temporary_beside(target: Path) -> Path:
+    return target.with_name(f".agg-{secrets.token_hex(6)}.tmp")

@@ -1,0 +1,1 @@
+"""Triton device code. TRITON_INTERPRET must be settled before anything here is imported."""

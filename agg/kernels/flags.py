@@ -1,0 +1,115 @@
+"""Flags between CTAs and between ranks, and waits on them that always end."""
+
+from typing import NamedTuple
+
+import triton.language as tl
+
+from agg.kernels.instructions import any_thread, device_function, load_acquire_sys, now_ns, pause, store_release_sys
+
+# A mailbox has one row of flags per topic, and in each row one flag per rank.
+MAILBOX_ROW = tl.constexpr(64)
+MAILBOX_TOPICS = 2
+
+# What a wait was for. The alarm's report is: cause << 48 | peer << 32 | row block.
+FOR_READERS = tl.constexpr(1)
+FOR_SHARD = tl.constexpr(2)
+FOR_ROWS = tl.constexpr(3)
+FOR_LINK = tl.constexpr(4)
+FOR_START = tl.constexpr(5)
+FOR_HOST = tl.constexpr(6)
+
+
+class Alarm(NamedTuple):
+    """Raised by the first wait that expires, and never lowered."""
+
+    raised: tl.tensor  # int32 on the device; every wait polls it
+    report: tl.tensor  # int64 in host memory
+    timeout_ns: tl.tensor
+
+
+class Mailbox(NamedTuple):
+    """Peers write here and this rank polls, so that no poll crosses a link."""
+
+    inbox: tl.tensor
+    outbox: tl.tensor  # per peer, the address of this rank's first flag in that peer's inbox
+    world: tl.tensor
+
+
+@device_function
+def make_alarm(raised: tl.tensor, report: tl.tensor, timeout_ms: tl.tensor) -> Alarm:
+    return Alarm(raised, report, timeout_ms.to(tl.int64) * 1_000_000)
+
+
+@device_function
+def is_raised(alarm: Alarm) -> tl.tensor:
+    return tl.atomic_add(alarm.raised, 0, sem="relaxed") != 0
+
+
+@device_function
+def keep_waiting(
+    alarm: Alarm, deadline_ns: tl.tensor, cause: tl.constexpr, peer: tl.tensor, block: tl.tensor
+) -> tl.tensor:
+    """False once this wait or any other has expired. The first to expire writes the report."""
+    pause()
+    if any_thread(now_ns() > deadline_ns):  # noqa: SIM102 (Triton's `and` evaluates both sides)
+        if tl.atomic_xchg(alarm.raised, 1, sem="relaxed") == 0:
+            report = (tl.cast(cause, tl.int64) << 48) | (tl.cast(peer, tl.int64) << 32) | block
+            tl.store(alarm.report, report)
+    return is_raised(alarm) == 0
+
+
+@device_function
+def wait_until(
+    flag: tl.tensor,
+    target: tl.tensor,
+    alarm: Alarm,
+    cause: tl.constexpr,
+    peer: tl.tensor,
+    block: tl.tensor,
+    SCOPE: tl.constexpr,
+    PATIENCE: tl.constexpr = 1,
+) -> tl.tensor:
+    """Acquire `flag` once it has reached `target`; False if the alarm came first.
+
+    Comparing the difference with zero stays right when the count wraps.
+    """
+    deadline_ns = now_ns() + PATIENCE * alarm.timeout_ns
+    reached = tl.atomic_add(flag, 0, sem="acquire", scope=SCOPE) - target >= 0
+    waiting = reached == 0
+    while waiting:
+        waiting = keep_waiting(alarm, deadline_ns, cause, peer, block)
+        reached = tl.atomic_add(flag, 0, sem="acquire", scope=SCOPE) - target >= 0
+        waiting = waiting & (reached == 0)
+    return reached
+
+
+@device_function
+def first_behind(mailbox: Mailbox, topic: tl.constexpr, epoch: tl.tensor) -> tl.tensor:
+    """The lowest rank that has not yet posted `epoch`, or the world size if all have."""
+    ranks = tl.arange(0, MAILBOX_ROW)
+    posted = load_acquire_sys(mailbox.inbox + topic * MAILBOX_ROW + ranks)
+    return tl.minimum(tl.min(tl.where(posted - epoch < 0, ranks, MAILBOX_ROW)), mailbox.world)
+
+
+@device_function
+def wait_for_all(
+    mailbox: Mailbox, topic: tl.constexpr, epoch: tl.tensor, alarm: Alarm, cause: tl.constexpr
+) -> tl.tensor:
+    """Acquire every rank's post of `epoch`; False if the alarm is raised."""
+    deadline_ns = now_ns() + alarm.timeout_ns
+    healthy = is_raised(alarm) == 0
+    late = first_behind(mailbox, topic, epoch)
+    while healthy & any_thread(late < mailbox.world):
+        healthy = keep_waiting(alarm, deadline_ns, cause, late, 0)
+        late = first_behind(mailbox, topic, epoch)
+    return healthy
+
+
+@device_function
+def post_to_all(mailbox: Mailbox, topic: tl.constexpr, epoch: tl.tensor) -> None:
+    """Release `epoch` to every rank. The barrier puts all this CTA's accesses before the flag."""
+    ranks = tl.arange(0, MAILBOX_ROW)
+    present = ranks < mailbox.world
+    flags = tl.load(mailbox.outbox + ranks, mask=present, other=0) + topic * MAILBOX_ROW * 4
+    tl.debug_barrier()
+    store_release_sys(flags, epoch, present)

@@ -1,0 +1,107 @@
+"""The few operations that differ between a GPU and Triton's interpreter."""
+
+import time
+from collections.abc import Callable
+
+import triton
+import triton.language as tl
+
+INTERPRETED = bool(triton.knobs.runtime.interpret)
+
+if not INTERPRETED:
+    device_function = triton.jit
+
+    @triton.jit
+    def now_ns() -> tl.tensor:
+        """Each thread reads its own time: pass a condition on it through `any_thread`."""
+        return tl.inline_asm_elementwise("mov.u64 $0, %globaltimer;", "=l", [], tl.int64, False, 1)
+
+    @triton.jit
+    def any_thread(condition: tl.tensor) -> tl.tensor:
+        """One answer for the whole CTA, whose warps would otherwise part ways around a barrier."""
+        vote = tl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.ne.b32 p, $1, 0; bar.red.or.pred p, 0, p; selp.b32 $0, 1, 0, p; }",
+            "=r,r",
+            [condition.to(tl.int32)],
+            tl.int32,
+            False,
+            1,
+        )
+        return vote != 0
+
+    @triton.jit
+    def pause() -> None:
+        """Leave the memory system alone for a moment between two polls."""
+        tl.inline_asm_elementwise("nanosleep.u32 40; mov.b32 $0, 0;", "=r", [], tl.int32, False, 1)
+
+    @triton.jit
+    def fence_proxy_async() -> None:
+        tl.inline_asm_elementwise("fence.proxy.async.global; mov.b32 $0, 0;", "=r", [], tl.int32, False, 1)
+
+    @triton.jit
+    def load_acquire_sys(flags: tl.tensor) -> tl.tensor:
+        """Threads may hold copies of an element that differ: see `any_thread`."""
+        return tl.inline_asm_elementwise(
+            "ld.acquire.sys.global.b32 $0, [$1];", "=r,l", [flags.to(tl.int64)], tl.int32, False, 1
+        )
+
+    @triton.jit
+    def store_release_sys(addresses: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
+        """A store and not an exchange, because PCIe peers need not support atomics."""
+        tl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.ne.b32 p, $3, 0; @p st.release.sys.global.b32 [$1], $2; mov.b32 $0, 0; }",
+            "=r,l,r,r",
+            [addresses, value, mask.to(tl.int32)],
+            tl.int32,
+            False,
+            1,
+        )
+
+    @triton.jit
+    def accumulate(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+        """total + a · bᵀ"""
+        return tl.dot(a, b.T, total)
+
+    @triton.jit
+    def narrow(total: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+        return total.to(DTYPE)
+
+else:
+
+    def device_function(function: Callable) -> Callable:
+        """Plain Python runs under the interpreter too, without the set-up that it repeats per `jit` call."""
+        return function
+
+    def now_ns() -> tl.tensor:
+        return tl.full((), time.monotonic_ns(), tl.int64)
+
+    def any_thread(condition: tl.tensor) -> tl.tensor:
+        return condition
+
+    def pause() -> None:
+        time.sleep(0.001)
+
+    def fence_proxy_async() -> None:
+        """The interpreter has one view of memory."""
+
+    def load_acquire_sys(flags: tl.tensor) -> tl.tensor:
+        return tl.atomic_add(flags, 0, sem="acquire", scope="sys")
+
+    def store_release_sys(addresses: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
+        tl.atomic_xchg(addresses.to(tl.pointer_type(tl.int32)), value, mask=mask, sem="release", scope="sys")
+
+    def _widen(x: tl.tensor) -> tl.tensor:
+        if x.dtype != tl.bfloat16:
+            return x.to(tl.float32)
+        return (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+
+    def accumulate(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+        """The interpreter's dot would multiply the bit patterns of bf16."""
+        return tl.dot(_widen(a), tl.trans(_widen(b)), total, input_precision="ieee")
+
+    def narrow(total: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+        """The interpreter's cast to bf16 truncates; a GPU rounds to the nearest even."""
+        if tl.bfloat16 != DTYPE:
+            return total.to(DTYPE)
+        bits = total.to(tl.uint32, bitcast=True)
+        return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)

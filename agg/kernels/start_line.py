@@ -1,0 +1,20 @@
+"""The kernel that runs just before each timed call."""
+
+import triton
+import triton.language as tl
+
+from agg.kernels.flags import FOR_HOST, FOR_START, Mailbox, make_alarm, post_to_all, wait_for_all, wait_until
+
+
+@triton.jit(do_not_specialize=["timeout_ms", "world", "sample"])
+def start_line_kernel(
+    inbox: tl.tensor, outbox: tl.tensor,
+    raised: tl.tensor, report: tl.tensor, timeout_ms: tl.tensor,
+    world: tl.tensor, queued: tl.tensor, sample: tl.tensor,
+) -> None:  # fmt: skip
+    """Hold the stream until the host has queued all of `sample`, and then until every rank is here."""
+    alarm = make_alarm(raised, report, timeout_ms)
+    if wait_until(queued, sample, alarm, FOR_HOST, 0, 0, "sys"):
+        mailbox = Mailbox(inbox, outbox, world)
+        post_to_all(mailbox, 0, sample)
+        wait_for_all(mailbox, 0, sample, alarm, FOR_START)

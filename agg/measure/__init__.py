@@ -1,0 +1,1 @@
+"""Checking, timing and the state of the machine."""

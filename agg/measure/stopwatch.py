@@ -1,0 +1,94 @@
+"""Timing single calls so that every rank starts together and the host's work is left out."""
+
+import time
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+
+from agg.fabric.base import Fabric
+from agg.fabric.control import COMPILE_GRACE_S
+from agg.kernels.launch import FP_FUSION, words
+from agg.kernels.start_line import start_line_kernel
+
+# Waits for a timed call to end, and returns its milliseconds.
+Reading = Callable[[], float]
+
+
+class Stopwatch(Protocol):
+    cache: str
+
+    def time(self, call: Callable[[], object]) -> Reading: ...
+
+    def close(self) -> None: ...
+
+
+def make_stopwatch(fabric: Fabric) -> Stopwatch:
+    """Collective."""
+    return DeviceStopwatch(fabric) if fabric.device.type == "cuda" else HostStopwatch(fabric)
+
+
+class HostStopwatch:
+    cache = "uncontrolled"
+
+    def __init__(self, fabric: Fabric) -> None:
+        self._control = fabric.control
+
+    def time(self, call: Callable[[], object]) -> Reading:
+        self._control.barrier("reach the start of a timed call")
+        started = time.perf_counter()
+        call()
+        elapsed_ms = (time.perf_counter() - started) * 1000
+        return lambda: elapsed_ms
+
+    def close(self) -> None:
+        pass
+
+
+class DeviceStopwatch:
+    """Each call is queued behind a start line, which opens once all of the call is in the stream.
+
+    A call's kernels must have run before: loading one would wait for the start line.
+    """
+
+    cache = "cold"
+
+    def __init__(self, fabric: Fabric) -> None:
+        self._fabric = fabric
+        self._mailbox = fabric.mailbox()
+        self._queued = torch.zeros(1, dtype=torch.int32, pin_memory=True)
+        self._queued_view = self._queued.numpy()
+        self._samples = 0
+        l2_bytes = torch.cuda.get_device_properties(fabric.device).L2_cache_size
+        self._evictor = torch.ones(3 * l2_bytes // 4, dtype=torch.float32, device=fabric.device)
+        self._start_line(ctas=0)
+        fabric.control.barrier("compile its kernels", COMPILE_GRACE_S)
+
+    def time(self, call: Callable[[], object]) -> Reading:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        self._samples += 1
+        # Reading leaves clean lines; after a fill, the timed call would pay to write them back.
+        self._evictor.amax()
+        self._start_line(ctas=1)
+        try:
+            start.record()
+            call()
+            end.record()
+        finally:
+            self._queued_view[0] = self._samples
+
+        def read() -> float:
+            self._fabric.synchronize(end)
+            return start.elapsed_time(end)
+
+        return read
+
+    def _start_line(self, ctas: int) -> None:
+        fabric = self._fabric
+        start_line_kernel[(ctas,)](
+            words(self._mailbox.local), self._mailbox.addresses, *fabric.alarm.kernel_arguments,
+            fabric.world, self._queued, self._samples, num_warps=2, **FP_FUSION,
+        )  # fmt: skip
+
+    def close(self) -> None:
+        self._fabric.free(self._mailbox)

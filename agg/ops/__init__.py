@@ -1,0 +1,1 @@
+"""Callable operators, their workspace and their baselines."""

@@ -1,0 +1,78 @@
+"""The memory that the all-gather operators keep between calls."""
+
+from dataclasses import dataclass
+from types import TracebackType
+
+import torch
+
+from agg.errors import BadInput
+from agg.fabric.base import Fabric
+from agg.kernels import protocol
+from agg.plan.options import MIN_BLOCK_M
+
+
+@dataclass(frozen=True)
+class Launched:
+    """CTAs by the role that they took first, as the kernel counted them."""
+
+    comm_ctas: int
+    intra_ctas: int
+    inter_ctas: int
+    compute_ctas: int
+
+
+class Workspace:
+    """Serves any M up to `max_rows`, one call at a time. Making and closing it are collective.
+
+    The gathered A is the only large buffer: a rank's own rows of it are what its peers pull.
+    """
+
+    def __init__(self, fabric: Fabric, max_rows: int, k: int, dtype: torch.dtype) -> None:
+        self.fabric, self.max_rows, self.k, self.dtype = fabric, max_rows, k, dtype
+        self.closed = False
+        slots = protocol.ROWS_ARRIVED.value + -(-max_rows // MIN_BLOCK_M)
+        self.state = torch.zeros(slots, dtype=torch.int32, device=fabric.device)
+        self.buffer = fabric.allocate(max_rows * k * dtype.itemsize)
+        self.mailbox = fabric.mailbox()
+
+    @property
+    def size_bytes(self) -> int:
+        held = (
+            self.state,
+            self.buffer.local,
+            self.buffer.addresses,
+            self.mailbox.local,
+            self.mailbox.addresses,
+        )
+        return sum(tensor.nbytes for tensor in held)
+
+    def gathered(self, m: int) -> torch.Tensor:
+        """The gathered A of a call with `m` rows, valid until the next call."""
+        return self.buffer.local[: m * self.k * self.dtype.itemsize].view(self.dtype).view(m, self.k)
+
+    def check(self) -> None:
+        """Raise if the workspace is closed or one of its waits has expired."""
+        if self.closed:
+            raise BadInput("The workspace is closed. Make a new one.")
+        self.fabric.alarm.check()
+
+    def launched(self) -> Launched:
+        """Of the latest call, which this waits for."""
+        self.fabric.synchronize()
+        counts = self.state[protocol.LAUNCHED.value :][: protocol.ROLES.value].tolist()
+        comm_ctas = counts[protocol.COMM_ROLE.value]
+        return Launched(comm_ctas, comm_ctas, 0, counts[protocol.COMPUTE_ROLE.value])
+
+    def close(self) -> None:
+        if not self.closed:
+            self.closed = True
+            self.fabric.free(self.mailbox)
+            self.fabric.free(self.buffer)
+
+    def __enter__(self) -> "Workspace":
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        # After an error the ranks may be out of step, and a collective call could hang.
+        if error is None:
+            self.close()

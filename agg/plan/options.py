@@ -1,0 +1,81 @@
+"""The kernel's options and the values that each accepts."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from agg.errors import BadInput
+from agg.plan.names import ELEMENT_BYTES, choose
+
+OptionValue = bool | int | Literal["auto"]
+
+
+@dataclass(frozen=True)
+class KernelOptions:
+    """Everything that one launch depends on besides its operands. Nothing is left open."""
+
+    num_comm_sms: int
+    num_intra_comm_sms: int
+    rejoin: bool
+    chunk_kib: int
+    block_m: int
+    block_n: int
+    block_k: int
+    group_m: int
+    num_stages: int
+    num_warps: int
+
+    @property
+    def comm_ctas(self) -> int:
+        """On one node, the part of the budget that J leaves for other nodes computes."""
+        return self.num_intra_comm_sms or self.num_comm_sms
+
+
+_TILE_EDGES = (16, 32, 64, 128, 256)
+MIN_BLOCK_M = _TILE_EDGES[0]
+
+# The SM counts' upper bounds come from the device: see `agg.plan.resolve`.
+_ACCEPTED: Mapping[str, range | tuple[int, ...]] = {
+    "num_comm_sms": range(2**31),
+    "num_intra_comm_sms": range(2**31),
+    "chunk_kib": range(1, 65537),
+    "block_m": _TILE_EDGES,
+    "block_n": _TILE_EDGES,
+    "block_k": _TILE_EDGES,
+    "group_m": range(1, 257),
+    "num_stages": range(1, 17),
+    "num_warps": (4, 8),
+}
+OPTION_NAMES = (*_ACCEPTED, "rejoin")
+
+
+def tile_shared_bytes(block_m: int, block_n: int, block_k: int, num_stages: int, arch: int) -> int:
+    """Shared memory for the operand pipeline or the output tile, whichever is larger."""
+    buffers = num_stages if arch >= 90 else max(1, num_stages - 1)
+    barrier_bytes = 128
+    return max(buffers * (block_m + block_n) * block_k, block_m * block_n) * ELEMENT_BYTES + barrier_bytes
+
+
+def parse_option(name: str, value: object, origin: str) -> tuple[str, OptionValue]:
+    """Check one option as a user wrote it, in text or in TOML. `origin` says where, for the refusal."""
+    name = choose("option", name.replace("-", "_"), OPTION_NAMES)
+    word = str(value).strip().lower()
+    if name == "rejoin":
+        if word in ("true", "false"):
+            return name, word == "true"
+        raise BadInput(f"{origin}: rejoin cannot be {value!r}. Use true or false.")
+    if name == "num_comm_sms" and word == "auto":
+        return name, "auto"
+    accepted = _ACCEPTED[name]
+    if re.fullmatch("[0-9]{1,10}", word) and int(word) in accepted:
+        return name, int(word)
+    if name == "num_comm_sms":
+        remedy = "a whole number from 1 to one less than the SM count, or auto"
+    elif name == "num_intra_comm_sms":
+        remedy = "a whole number from 0 to num_comm_sms"
+    elif isinstance(accepted, range):
+        remedy = f"{accepted[0]} to {accepted[-1]}"
+    else:
+        remedy = "one of " + ", ".join(map(str, accepted))
+    raise BadInput(f"{origin}: {name} cannot be {value!r}. Use {remedy}.")

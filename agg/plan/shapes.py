@@ -1,0 +1,60 @@
+"""Problem sizes and how they are written."""
+
+import re
+from typing import NamedTuple
+
+from agg.errors import BadInput
+from agg.plan.names import ELEMENT_BYTES
+
+# The kernel's tile coordinates are 32-bit, with room to round up.
+MAX_EXTENT = 2**30
+_ROW_ALIGNMENT = 16 // ELEMENT_BYTES
+_EXTENT = re.compile(r"\s*([0-9]{1,15})\s*(k?)\s*")
+
+
+class Shape(NamedTuple):
+    """M is over all ranks and N is per rank."""
+
+    m: int
+    n: int
+    k: int
+
+    def __str__(self) -> str:
+        return f"{self.m}x{self.n}x{self.k}"
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.m * self.n * self.k
+
+    def received_bytes(self, world: int) -> int:
+        return (self.m - self.m // world) * self.k * ELEMENT_BYTES
+
+
+def parse_shape(text: str, world: int) -> Shape:
+    """Read `S` or `MxNxK`. Whether the shape can run is left to `check_shape`."""
+    parts = re.split("[x×]", text.lower())
+    found = [match for part in parts if (match := _EXTENT.fullmatch(part))]
+    if len(found) != len(parts) or len(parts) not in (1, 3):
+        raise BadInput(f"{text!r} is not a shape. Write S or MxNxK, as in 4096, 8k or 8192x7168x8192.")
+    extents = [int(match[1]) * (1024 if match[2] else 1) for match in found]
+    if len(extents) == 1:
+        return Shape(extents[0], extents[0] // world, extents[0])
+    return Shape(*extents)
+
+
+def check_shape(shape: Shape, world: int, written: str) -> Shape:
+    """Refuse a shape that `world` ranks cannot run."""
+    name = f"Shape {written}" if written == str(shape) else f"Shape {written} ({shape} at world {world})"
+    rules = (
+        ("M", shape.m, world, f"does not divide among {world} ranks"),
+        ("N", shape.n, _ROW_ALIGNMENT, "does not make 16-byte rows"),
+        ("K", shape.k, _ROW_ALIGNMENT, "does not make 16-byte rows"),
+    )
+    for letter, extent, unit, fault in rules:
+        if extent % unit:
+            below = extent // unit * unit
+            nearest = " or ".join(str(value) for value in (below, below + unit) if value)
+            raise BadInput(f"{name}: {letter} = {extent} {fault}. Use a multiple of {unit}, such as {nearest}.")
+        if not 0 < extent <= MAX_EXTENT:
+            raise BadInput(f"{name}: {letter} = {extent} is out of range. Use {unit} to {MAX_EXTENT}.")
+    return shape

@@ -1,0 +1,1 @@
+"""The results format. Never imports torch."""

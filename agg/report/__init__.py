@@ -1,0 +1,1 @@
+"""Tables and plots of results. Never imports torch."""

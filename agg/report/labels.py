@@ -1,0 +1,62 @@
+"""Words and number formats that tables and plots share."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from agg.plan.names import IMPLS
+from agg.records.results import Results, Row
+from agg.report.console import printable
+
+
+class Setup(NamedTuple):
+    """Rows can share a table or a plot only if they agree in all of these."""
+
+    device: str
+    op: str
+    dtype: str
+    world: int
+    placement: str
+    link: str
+    link_bytes_per_s: float | None
+
+    @property
+    def title(self) -> str:
+        link = "no link" if self.link == "none" else f"link {self.link}"
+        if self.link_bytes_per_s:
+            link += f" (modelled, {self.link_bytes_per_s / 1e9:g} GB/s)"
+        return printable(f"{self.op}, {self.dtype}, world {self.world}, placement {self.placement}, {link}")
+
+    @property
+    def subtitle(self) -> str:
+        caveat = {
+            "cpu": "; these times say nothing about a GPU",
+            "shared": "; all ranks on one GPU",
+            "solo": "; one rank on one GPU",
+        }
+        return printable(self.device) + caveat.get(self.placement, "")
+
+
+def by_setup(results: Results) -> dict[Setup, list[Row]]:
+    device = str(results.environment.get("device", "unknown device"))
+    groups: dict[Setup, list[Row]] = {}
+    for row in results.rows:
+        setup = Setup(device, row.op, row.dtype, row.world, row.placement, row.link, row.link_bytes_per_s)
+        groups.setdefault(setup, []).append(row)
+    return groups
+
+
+def timed_impls(rows: Iterable[Row]) -> list[str]:
+    """In their usual order, then any that this version does not know."""
+    present = dict.fromkeys(impl for row in rows for impl in row.timings or {})
+    return [impl for impl in IMPLS if impl in present] + [impl for impl in present if impl not in IMPLS]
+
+
+def format_ms(value: float | None) -> str:
+    """Four significant digits, without an exponent."""
+    if value is None:
+        return "-"
+    return f"{value:.{max(0, 4 - len(str(int(value)).lstrip('0')))}f}"
+
+
+def format_ratio(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2f}" if value >= 0.1 else f"{value:.2g}"

@@ -1,0 +1,1 @@
+"""The driver that takes a job to a results file."""

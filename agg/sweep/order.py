@@ -1,0 +1,25 @@
+"""What a worker is told to do."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from agg.plan.job import Job
+
+
+@dataclass(frozen=True)
+class Order:
+    job: Job
+    out: Path
+    overwrite: bool
+    print_table: bool = True
+
+    def collective_part(self) -> dict[str, Any]:
+        """What must be the same on every rank, under names that a refusal can use."""
+        job = self.job
+        facts = {name: getattr(job, name) for name in ("op", "dtype", "placement", "world")}
+        facts |= {"link": job.link.name, "impls": ",".join(job.impls), **asdict(job.method)}
+        facts["shapes"] = ",".join(str(row.shape) for row in job.rows)
+        return facts | {
+            f"{name} of {row.shape}": given.value for row in job.rows for name, given in row.given.items()
+        }

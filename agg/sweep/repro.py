@@ -1,0 +1,49 @@
+"""From a stored row back to a job that runs it alone."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from agg.errors import BadInput
+from agg.plan.job import Job, RowRequest
+from agg.plan.request import make_job
+from agg.plan.settings import Settings, give
+from agg.plan.shapes import parse_shape
+from agg.records.results import Results, Row
+
+
+def select_row(results: Results, path: Path, shape: str | None, row_id: str | None) -> Row:
+    """The one row that matches all that is given."""
+    if not results.rows:
+        raise BadInput(f"{path} has no rows. Name a file that agg sweep wrote.")
+    matches = [
+        row
+        for row in results.rows
+        if (shape is None or parse_shape(shape, row.world) == row.shape) and row_id in (None, row.id)
+    ]
+    if len(matches) == 1:
+        return matches[0]
+    wanted = " and ".join(f"{flag} {value}" for flag, value in (("--shape", shape), ("--row", row_id)) if value)
+    problem = f"has {len(matches) or 'no'} rows" + (f" that match {wanted}" if wanted else "")
+    ids = ", ".join(row.id for row in matches or results.rows)
+    raise BadInput(f"{path} {problem}. Choose one with --row: {ids}.")
+
+
+def stored_job(row: Row, timeout_s: float | None) -> Job:
+    """Built from the row alone: neither the environment nor today's defaults have a say."""
+    settings = Settings(
+        op=row.op,
+        dtype=row.dtype,
+        placement=row.placement,
+        link=row.link,
+        world=row.world,
+        shapes=[str(row.shape)],
+        impls=list(row.timings) if row.timings else None,
+        warmup=row.method.warmup,
+        iters=row.method.iters,
+        check_calls=row.method.check_calls,
+        timeout=row.method.timeout_s if timeout_s is None else timeout_s,
+    )
+    job, _ = make_job(settings, environ={}, count_gpus=lambda: row.world)
+    given = dict(give(name, value, "stored", f"The stored {name} = {value}") for name, value in row.options.items())
+    link = replace(job.link, paced_bytes_per_s=row.link_bytes_per_s or job.link.paced_bytes_per_s)
+    return replace(job, link=link, rows=(RowRequest(row.id, row.shape, given),))

@@ -1,0 +1,38 @@
+"""Starting a sweep, as its launcher or as one of the user's own torchrun workers."""
+
+import os
+import pickle
+import tempfile
+from pathlib import Path
+
+from agg.fabric.launch import run_workers
+from agg.fabric.probe import expected_device, free_host_bytes
+from agg.files import check_output
+from agg.plan.job import Job
+from agg.plan.placement import Torchrun
+from agg.plan.resolve import plan_rows
+from agg.records.planned import planned_record
+from agg.records.results import Results
+from agg.sweep.order import Order
+
+
+def dry_run(job: Job) -> Results:
+    """What would run. Memory is not checked, since the run may be meant for another machine."""
+    device = expected_device(job, dry_run=True)
+    rows = [planned_record(job, row) for row in plan_rows(job, device, host_bytes=None)]
+    return Results(environment={"device": device.name, "sms_per_rank": device.sm_count}, rows=rows)
+
+
+def start(order: Order) -> int:
+    """Returns the exit status."""
+    if Torchrun.detect(os.environ):
+        from agg.sweep.worker import work
+
+        return work(order)
+    # The workers check again with what they find; this refuses without the wait for them.
+    plan_rows(order.job, expected_device(order.job, dry_run=False), free_host_bytes())
+    check_output(order.out, order.overwrite)
+    with tempfile.TemporaryDirectory(prefix="agg-") as scratch:
+        order_file = Path(scratch, "order.pickle")
+        order_file.write_bytes(pickle.dumps(order))
+        return run_workers(order.job, "agg.sweep.worker", [str(order_file)], Path(scratch))
