@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from agg.kernels.instructions import device_function
+from agg.kernels.instructions import device_function, loop_bound
 from agg.kernels.pacing import Pace, book_link, wait_for_link
 from agg.kernels.protocol import (
     NEXT_CHUNK,
@@ -41,7 +41,7 @@ def copy_rows(
     words = rows * route.row_vectors * 4
     reads = tl.multiple_of(source.to(tl.pointer_type(tl.int32)), 16) + first_word
     writes = route.gathered + first_word
-    for start in tl.range(0, words, STEP_WORDS, num_stages=STAGES):
+    for start in tl.range(0, loop_bound(words), STEP_WORDS, num_stages=STAGES):
         offsets = start + tl.arange(0, STEP_WORDS)
         inside = offsets < words
         tl.store(writes + offsets, tl.load(reads + offsets, mask=inside, cache_modifier=".cg"), mask=inside)

@@ -2,7 +2,7 @@
 
 import triton.language as tl
 
-from agg.kernels.instructions import accumulate, device_function, narrow
+from agg.kernels.instructions import accumulate, device_function, loop_bound, narrow
 from agg.kernels.protocol import NEXT_TILE, Call, acquire_rows, claim
 
 
@@ -57,7 +57,7 @@ def compute_tiles(
         else:
             a, a_row, arrived = gathered, row, acquire_rows(call, block, rows, BLOCK_M, TMA)
         total = tl.full((BLOCK_M, BLOCK_N), 0, tl.float32)
-        for depth in range(0, tl.where(arrived, k, 0), BLOCK_K):
+        for depth in range(0, loop_bound(tl.where(arrived, k, 0)), BLOCK_K):
             total = accumulate(a.load([a_row, depth]), weight.load([column, depth]), total)
         # Poisoned here and not through the initial sum, which would make ptxas serialise wgmma.
         out.store([row, column], narrow(tl.where(arrived, total, float("nan")), out.dtype))

@@ -66,6 +66,10 @@ if not INTERPRETED:
     def narrow(total: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
         return total.to(DTYPE)
 
+    @triton.jit
+    def loop_bound(value: tl.tensor) -> tl.tensor:
+        return value
+
 else:
 
     def device_function(function: Callable) -> Callable:
@@ -105,3 +109,7 @@ else:
             return total.to(DTYPE)
         bits = total.to(tl.uint32, bitcast=True)
         return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+
+    def loop_bound(value: tl.tensor) -> int:
+        """Triton 3.6's interpreter cannot turn a scalar into an index under NumPy 2.4."""
+        return value.handle.data.item()

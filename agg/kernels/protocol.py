@@ -16,7 +16,7 @@ from agg.kernels.flags import (
     wait_for_all,
     wait_until,
 )
-from agg.kernels.instructions import device_function, fence_proxy_async
+from agg.kernels.instructions import device_function, fence_proxy_async, loop_bound
 
 # Mailbox topics. Each flag holds the epoch of the latest call for which it is true.
 SHARD_READY = tl.constexpr(0)
@@ -124,7 +124,7 @@ def leave(call: Call, BLOCK_M: tl.constexpr) -> None:
         roles = tl.arange(0, ROLES)
         tl.store(call.state + LAUNCHED + roles, tl.load(call.state + ROLE_COUNTS + roles, volatile=True))
         tl.debug_barrier()
-        end = ROWS_ARRIVED + tl.cdiv(call.world * call.rows_per_rank, BLOCK_M)
-        for start in range(TICKETS, end, 512):
+        end = tl.cdiv(call.world * call.rows_per_rank, BLOCK_M) + ROWS_ARRIVED
+        for start in range(TICKETS, loop_bound(end), 512):
             slots = start + tl.arange(0, 512)
             tl.store(call.state + slots, 0, mask=slots < end)
