@@ -1,0 +1,38 @@
+"""Running agg as its users do."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+AGG = [sys.executable, "-m", "agg"]
+
+
+def torchrun(ranks):
+    """On loopback, at a port of its own."""
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *rendezvous]
+
+
+def user_environment(**variables):
+    """Without the tests' own settings, and with this checkout's agg first."""
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(("AG_GEMM_", "TRITON_INTERPRET"))}
+    path = os.pathsep.join(filter(None, [str(ROOT), kept.get("PYTHONPATH")]))
+    return kept | {"PYTHONPATH": path} | variables
+
+
+def run(command, cwd, timeout=300, **variables):
+    return subprocess.run(
+        [str(part) for part in command],
+        cwd=cwd,
+        env=user_environment(**variables),
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+    )
+
+
+def agg(*arguments, cwd, **variables):
+    return run([*AGG, *arguments], cwd, **variables)
