@@ -24,12 +24,13 @@ _NAMED_LINKS = {"hbm": Link("hbm"), "host": Link("host"), "nvlink4": Link("nvlin
 
 def choose_link(placement: str, text: str | None) -> Link:
     if placement != "solo":
-        if text not in (None, _FIXED_LINKS[placement].name):
+        fixed = _FIXED_LINKS[placement]
+        if text is not None and text.strip().lower() != fixed.name:
             raise BadInput(
                 f"Link {text!r} needs the solo placement, and this run's is {placement}. "
-                "Leave the link out, or add --placement solo."
+                f"Use --placement solo, or --link {fixed.name}."
             )
-        return _FIXED_LINKS[placement]
+        return fixed
     written = "nvlink4" if text is None else text.strip()
     if written.lower() in _NAMED_LINKS:
         return _NAMED_LINKS[written.lower()]

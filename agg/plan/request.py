@@ -56,7 +56,8 @@ def _shapes(written: Sequence[str] | None, placement: str, world: int) -> list[S
         return _default_shapes(placement, world)
     if not written:
         raise BadInput("The list of shapes is empty. Name at least one, as in --shapes 4096,8192.")
-    return [check_shape(parse_shape(text, world), world, text) for text in written]
+    shapes = [parse_shape(text, world) for text in written]
+    return [check_shape(shape, world, text) for shape, text in zip(shapes, written, strict=True)]
 
 
 def _default_shapes(placement: str, world: int) -> list[Shape]:
@@ -89,12 +90,16 @@ def _method(settings: Settings) -> Method:
     counts = (
         ("warmup", settings.warmup, 0),
         ("iters", settings.iters, 1),
-        ("check-calls", settings.check_calls, 0),
+        ("check_calls", settings.check_calls, 0),
     )
     for name, count, least in counts:
         if count is not None and not least <= count <= MAX_COUNT:
-            raise BadInput(f"--{name} {count} is out of range. Use {least} to {MAX_COUNT}.")
+            raise BadInput(f"{name} cannot be {count}. Use {least} to {MAX_COUNT}.")
     timeout_s = Method.timeout_s if settings.timeout is None else settings.timeout
-    if not 0.1 <= timeout_s <= MAX_TIMEOUT_S:
-        raise BadInput(f"--timeout {timeout_s} is out of range. Use 0.1 to {MAX_TIMEOUT_S} seconds.")
+    check_timeout(timeout_s)
     return Method(settings.warmup, settings.iters, settings.check_calls or 0, float(timeout_s))
+
+
+def check_timeout(timeout_s: float) -> None:
+    if not 0.1 <= timeout_s <= MAX_TIMEOUT_S:
+        raise BadInput(f"timeout cannot be {timeout_s}. Use 0.1 to {MAX_TIMEOUT_S} seconds.")

@@ -36,6 +36,8 @@ def parse_shape(text: str, world: int) -> Shape:
     found = [match for part in parts if (match := _EXTENT.fullmatch(part))]
     if len(found) != len(parts) or len(parts) not in (1, 3):
         raise BadInput(f"{text!r} is not a shape. Write S or MxNxK, as in 4096, 8k or 8192x7168x8192.")
+    if any(re.match("0[0-9]", match[1]) for match in found):
+        raise BadInput(f"{text!r} is not a shape. Commas separate shapes, so write 4096 and not 4,096.")
     extents = [int(match[1]) * (1024 if match[2] else 1) for match in found]
     if len(extents) == 1:
         return Shape(extents[0], extents[0] // world, extents[0])
@@ -44,17 +46,21 @@ def parse_shape(text: str, world: int) -> Shape:
 
 def check_shape(shape: Shape, world: int, written: str) -> Shape:
     """Refuse a shape that `world` ranks cannot run."""
-    name = f"Shape {written}" if written == str(shape) else f"Shape {written} ({shape} at world {world})"
+    square = _EXTENT.fullmatch(written.lower())
+    name = f"Shape {written} ({shape} at world {world})" if square else f"Shape {written}"
     rules = (
         ("M", shape.m, world, f"does not divide among {world} ranks"),
         ("N", shape.n, _ROW_ALIGNMENT, "does not make 16-byte rows"),
         ("K", shape.k, _ROW_ALIGNMENT, "does not make 16-byte rows"),
     )
     for letter, extent, unit, fault in rules:
-        if extent % unit:
-            below = extent // unit * unit
-            nearest = " or ".join(str(value) for value in (below, below + unit) if value)
-            raise BadInput(f"{name}: {letter} = {extent} {fault}. Use a multiple of {unit}, such as {nearest}.")
+        # The remedy is for the number that was written: an S must meet all three rules at once.
+        size, step = (shape.m, world * _ROW_ALIGNMENT) if square else (extent, unit)
         if not 0 < extent <= MAX_EXTENT:
-            raise BadInput(f"{name}: {letter} = {extent} is out of range. Use {unit} to {MAX_EXTENT}.")
+            most = MAX_EXTENT // step * step
+            raise BadInput(f"{name}: {letter} = {extent} is out of range. Use {step} to {most}.")
+        if extent % unit:
+            below = size // step * step
+            nearest = " or ".join(str(value) for value in (below, below + step) if value)
+            raise BadInput(f"{name}: {letter} = {extent} {fault}. Use a multiple of {step}, such as {nearest}.")
     return shape

@@ -1,12 +1,15 @@
 """Sweep files: TOML with the command line's settings, options and a per-shape table."""
 
 import tomllib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from agg.errors import BadInput
 from agg.files import read_text
+from agg.plan.job import Given
 from agg.plan.names import choose, split_list
+from agg.plan.options import OPTION_NAMES
 from agg.plan.settings import Override, Settings, give
 
 _KINDS: dict[str, tuple[tuple[type, ...], str]] = {
@@ -22,26 +25,28 @@ def read_sweep_file(path: Path) -> Settings:
     text = read_text(path, "sweep file")
     try:
         values = _checked_values(tomllib.loads(text))
-        options = tuple(
-            give(name, value, "sweep-file", f"[options] {name} = {value}")
-            for name, value in values.pop("options", {}).items()
-        )
+        if not values:
+            raise BadInput("nothing is set. Add a setting, as in shapes = [4096], or leave the file out.")
+        options = tuple(_options("[options]", values.pop("options", {}), "sweep-file"))
         per_shape = values.pop("per_shape", {})
         overrides = tuple(override for item in per_shape.items() for override in _overrides(*item))
-    except tomllib.TOMLDecodeError as error:
-        raise BadInput(f"The sweep file {path} is not valid TOML: {error}.") from None
     except BadInput as error:
         raise BadInput(f"In {path}: {error}") from None
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"The sweep file {path} is not valid TOML: {error}. Correct it.") from None
     return Settings(**values, options=options, overrides=overrides)
 
 
 def _checked_values(document: dict[str, Any]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for written, value in document.items():
-        key = choose("key", written.replace("-", "_"), _KINDS)
+        if _plain(written) in OPTION_NAMES:
+            raise BadInput(f"{written} is a kernel option. Move it below a line that says [options].")
+        key = choose("key", _plain(written), _KINDS)
         kinds, description = _KINDS[key]
         if type(value) not in kinds:
-            raise BadInput(f"{written} cannot be {value!r}. Use {description}.")
+            quotes = ", without quotes" if isinstance(value, str) else ""
+            raise BadInput(f"{written} cannot be {value!r}. Use {description}{quotes}.")
         if key in values:
             raise BadInput(f"{key} is set twice. Keep one.")
         if list in kinds:
@@ -55,7 +60,15 @@ def _overrides(shape: str, table: object) -> list[Override]:
         raise BadInput(
             f"per_shape.{shape} cannot be {table!r}. Use a table, as in {shape} = {{ num_comm_sms = 8 }}."
         )
-    return [
-        Override(shape, *give(name, value, "per-shape-table", f"[per_shape.{shape}] {name} = {value}"))
-        for name, value in table.items()
-    ]
+    return [Override(shape, *option) for option in _options(f"[per_shape.{shape}]", table, "per-shape-table")]
+
+
+def _options(heading: str, table: dict[str, Any], source: str) -> Iterator[tuple[str, Given]]:
+    for name, value in table.items():
+        if _plain(name) in _KINDS:
+            raise BadInput(f"{name} is for the whole sweep, but stands below {heading}. Move it above every table.")
+        yield give(name, value, source, f"{heading} {name} = {value}")
+
+
+def _plain(key: str) -> str:
+    return key.strip().lower().replace("-", "_")
