@@ -3,6 +3,7 @@
 import codecs
 import os
 import secrets
+from contextlib import suppress
 from pathlib import Path
 
 from agg.errors import AggError, BadInput
@@ -44,6 +45,12 @@ def check_output(path: Path, overwrite: bool) -> None:
         raise BadInput(f"Cannot write {path}: {reason}. Choose another --out.") from None
 
 
+def check_not_input(out: Path, source: Path, what: str) -> None:
+    """--force is for old results, and does not reach the file that the command reads."""
+    if os.path.exists(out) and out.samefile(source):
+        raise BadInput(f"--out {out} is the {what}, which would be lost. Choose another.")
+
+
 def write_atomically(path: Path, data: bytes, overwrite: bool) -> None:
     """A reader, or a crash, finds the old file or the new one and never a part."""
     target = Path(os.path.realpath(path))
@@ -53,16 +60,29 @@ def write_atomically(path: Path, data: bytes, overwrite: bool) -> None:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        if not overwrite:
-            # Of two runs that both found the name free, only one gets it.
-            target.touch(exist_ok=False)
-        temporary.replace(target)
+        if overwrite:
+            temporary.replace(target)
+        else:
+            _claim(target, temporary)
     except FileExistsError:
         raise BadInput(f"{path} exists. Choose another --out, or add --force to overwrite it.") from None
     except OSError as error:
         raise AggError(f"Cannot write {path}: {error.strerror}. What it held before is kept.") from None
     finally:
-        temporary.unlink(missing_ok=True)
+        with suppress(OSError):
+            temporary.unlink()
+
+
+def _claim(target: Path, temporary: Path) -> None:
+    """Of two runs that both found the name free, only one gets it."""
+    try:
+        os.link(temporary, target)
+    except FileExistsError:
+        raise
+    except OSError:
+        # Some file systems have no hard links. There the name is empty for an instant.
+        target.touch(exist_ok=False)
+        temporary.replace(target)
 
 
 def _temporary_beside(target: Path) -> Path:

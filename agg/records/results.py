@@ -44,7 +44,7 @@ class Row(Record):
     world: Extent
     placement: str
     link: str
-    link_bytes_per_s: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    link_bytes_per_s: Annotated[float, Field(ge=1e-3, le=1e21)] | None = None
     options: dict[str, Any]
     option_sources: dict[str, str]
     method: RowMethod = RowMethod()

@@ -30,9 +30,9 @@ def load(path: Path) -> Results:
         document = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise BadInput(f"{path} is not whole JSON ({error}). Name a file that agg sweep wrote.") from None
-    if not isinstance(document, dict) or type(document.get("format")) is not int or "rows" not in document:
+    if not isinstance(document, dict) or type(document.get("format")) is not int or document["format"] < 1:
         raise BadInput(f"{path} is not an agg results file. Name a file that agg sweep wrote.")
-    if document["format"] != FORMAT:
+    if document["format"] > FORMAT:
         raise BadInput(f"{path} has format {document['format']}, and this agg reads format {FORMAT}. Upgrade agg.")
     try:
         return Results.model_validate(document)

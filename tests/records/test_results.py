@@ -1,0 +1,42 @@
+import pytest
+
+from tests.records.samples import make_row
+
+
+def test_a_paced_link_takes_bytes_over_its_rate_whatever_the_gather_took():
+    row = make_row()
+    assert (row.link_ms, row.limit_ratio, row.speedup) == pytest.approx((2.0, 1.25, 1.3))
+
+
+def test_shape_8192_takes_317_microseconds_on_nvlink4():
+    row = make_row(m=8192, n=1024, k=8192, link="nvlink4", link_bytes_per_s=370e9)
+    assert row.link_ms == pytest.approx(0.317407, rel=1e-5)
+
+
+def test_a_gemm_slower_than_the_link_is_the_limit():
+    assert make_row({"fused": 4.4, "gemm": 4.0}).limit_ratio == pytest.approx(1.1)
+
+
+def test_a_real_link_takes_the_time_of_the_fastest_gather():
+    row = make_row({"fused": 3.0, "gemm": 1.0, "gather": 2.5, "copy": 2.0}, link="p2p", link_bytes_per_s=None)
+    assert (row.link_ms, row.limit_ratio) == (2.0, 1.5)
+
+
+def test_one_rank_receives_nothing():
+    row = make_row(world=1)
+    assert (row.link_ms, row.limit_ratio) == (0, 2.5)
+
+
+def test_ranks_without_a_link_have_a_speedup_and_no_limit():
+    row = make_row(placement="shared", link="none", link_bytes_per_s=None)
+    assert (row.link_ms, row.limit_ratio, row.speedup) == (None, None, 1.3)
+
+
+def test_nothing_is_derived_from_what_was_not_timed():
+    row = make_row({"fused": 3.0, "gemm": 1.0}, link="host", link_bytes_per_s=None)
+    assert (row.link_ms, row.limit_ratio, row.speedup) == (None, None, None)
+
+
+def test_a_failed_row_reports_no_speed():
+    row = make_row(status="failed")
+    assert (row.median_ms("fused"), row.limit_ratio, row.speedup) == (None, None, None)
