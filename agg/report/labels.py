@@ -37,7 +37,7 @@ class Setup(NamedTuple):
 
 
 def by_setup(results: Results) -> dict[Setup, list[Row]]:
-    device = str(results.environment.get("device", "unknown device"))
+    device = str(results.environment.get("device") or "unknown device")
     groups: dict[Setup, list[Row]] = {}
     for row in results.rows:
         setup = Setup(device, row.op, row.dtype, row.world, row.placement, row.link, row.link_bytes_per_s)
@@ -55,7 +55,8 @@ def format_ms(value: float | None) -> str:
     """Four significant digits, without an exponent."""
     if value is None:
         return "-"
-    return f"{value:.{max(0, 4 - len(str(int(value)).lstrip('0')))}f}"
+    exponent = int(f"{value:.3e}".partition("e")[2])
+    return f"{value:.{max(0, 3 - exponent)}f}"
 
 
 def format_ratio(value: float | None) -> str:

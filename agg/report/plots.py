@@ -1,52 +1,39 @@
 """Time and TFLOP/s by shape, one mark per implementation."""
 
 import io
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+import textwrap
+import warnings
+from collections.abc import Iterator, Sequence
 
 import matplotlib
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from agg.records.results import Row
-from agg.report.console import printable
 from agg.report.labels import Setup, format_ratio, timed_impls
+from agg.report.marks import SPREAD_PERCENTILES, Quantity, draw_impls, draw_limit
 
 FORMATS = ("png", "svg")
-SPREAD_PERCENTILES = (10, 90)
-# Okabe and Ito's colours, which stay distinct with any common colour blindness, each with its own marker.
-_STYLES = {
-    "fused": ("#D55E00", "o"),
-    "gemm": ("#0072B2", "s"),
-    "gather": ("#009E73", "v"),
-    "serial": ("#777777", "D"),
-    "copy": ("#CC79A7", "^"),
-}
-_OTHER_STYLE = ("#E69F00", "P")
 _SETTINGS = {"text.parse_math": False, "text.usetex": False, "svg.fonttype": "none", "svg.hashsalt": "agg"}
-_SLOT_WIDTH = 0.76
 _MOST_LABELS = 40
-
-
-@dataclass(frozen=True)
-class Quantity:
-    name: str
-    axis_label: str
-    of: Callable[[Row, float], float]  # from a time in milliseconds
-    left_out: tuple[str, ...] = ()
-    bars: bool = False  # from zero; otherwise points on a log scale
+# Up to this many shapes, each mark carries its value and a quantity may have a panel per shape.
+_MOST_DETAILED = 12
+_PANELS_ACROSS = 6
+# Beside a bar this many times as tall, another is too short to see.
+_MOST_BAR_RATIO = 50
+_GATHERS = ("gather", "copy")
 
 
 QUANTITIES = (
-    Quantity("time", "time per call (ms), lower is better", lambda row, ms: ms),
+    Quantity("time", "time per call (ms), lower is better", lambda row, ms: ms, grows_with_shape=True),
     Quantity(
         "tflops",
         "TFLOP/s per rank, higher is better",
         lambda row, ms: row.shape.flops / ms / 1e9,
-        left_out=("gather", "copy"),
-        bars=True,
+        left_out=_GATHERS,
     ),
 )
 
@@ -56,36 +43,54 @@ def render(setup: Setup, rows: Sequence[Row]) -> Iterator[tuple[str, bytes]]:
     for quantity in QUANTITIES:
         if not _drawn_impls(rows, quantity):
             continue
-        with matplotlib.rc_context(_SETTINGS):  # type: ignore[arg-type]
+        images = {extension: io.BytesIO() for extension in FORMATS}
+        with matplotlib.rc_context(_SETTINGS), warnings.catch_warnings():  # type: ignore[arg-type]
+            # The PNG shows a box for a character that the font lacks, and the SVG keeps it.
+            warnings.filterwarnings("ignore", "Glyph .* missing")
             figure = draw(setup, rows, quantity)
-            for extension in FORMATS:
-                image = io.BytesIO()
+            for extension, image in images.items():
                 figure.savefig(image, format=extension, dpi=130, metadata={"Date": None})
-                yield f"{quantity.name}.{extension}", image.getvalue()
+        for extension, image in images.items():
+            yield f"{quantity.name}.{extension}", image.getvalue()
 
 
 def draw(setup: Setup, rows: Sequence[Row], quantity: Quantity) -> Figure:
-    figure = Figure(figsize=(min(max(8.0, 1.5 + 1.35 * len(rows)), 24.0), 5.0), layout="constrained")
-    axes = figure.subplots()
+    """Bars from zero, on which a gap of a few percent shows; points on a log scale where bars would vanish."""
+    detailed = len(rows) <= _MOST_DETAILED
+    bars = all(map(_suits_bars, rows)) and (detailed or not quantity.grows_with_shape)
+    panels = [[row] for row in rows] if bars and quantity.grows_with_shape else [list(rows)]
+    down = -(-len(panels) // _PANELS_ACROSS)
+    across = -(-len(panels) // down)
+    wanted_inches = 2.1 * across if len(panels) > 1 else 1.5 + 1.45 * len(rows)
+    figure = Figure(figsize=(min(max(8.0, wanted_inches), 24.0), 1.6 + 3.6 * down), layout="constrained")
     impls = _drawn_impls(rows, quantity)
-    width = _SLOT_WIDTH / max(len(impls), 3)
-    for index, impl in enumerate(impls):
-        _draw_impl(axes, rows, quantity, impl, (index - (len(impls) - 1) / 2) * width, width)
-    _draw_limit(axes, rows, quantity)
-    _label_axes(axes, rows, quantity)
-    figure.suptitle(f"{setup.title}\n{setup.subtitle}", fontsize=11)
+    legend: dict[str, Artist] = {}
+    for index, panel in enumerate(panels):
+        axes = figure.add_subplot(down, across, index + 1)
+        legend |= draw_impls(axes, panel, quantity, impls, bars, detailed)
+        legend |= draw_limit(axes, panel, quantity)
+        _label_axes(axes, panel, bars)
+    figure.supylabel(quantity.axis_label, fontsize=10)
+    columns = int(figure.get_figwidth() * 11)
+    title = [textwrap.fill(line, columns, max_lines=2) for line in (setup.title, setup.subtitle)]
+    figure.suptitle("\n".join(title), fontsize=11)
     low, high = SPREAD_PERCENTILES
-    handles, labels = axes.get_legend_handles_labels()
+    scales = ", each on its own scale" if len(panels) > 1 else ""
     figure.legend(
-        handles,
-        labels,
+        legend.values(),
+        legend,
         loc="outside lower center",
-        ncols=len(labels),
+        ncols=len(legend),
         frameon=False,
-        title=f"medians; whiskers span the {low}th to {high}th percentile",
+        title=f"Shapes are M x N x K{scales}. Medians; whiskers span the {low}th to {high}th percentile.",
         title_fontsize=9,
     )
     return figure
+
+
+def _suits_bars(row: Row) -> bool:
+    times_ms = [ms for impl in row.timings or {} if impl not in _GATHERS and (ms := row.median_ms(impl))]
+    return not times_ms or max(times_ms) <= _MOST_BAR_RATIO * min(times_ms)
 
 
 def _drawn_impls(rows: Sequence[Row], quantity: Quantity) -> list[str]:
@@ -94,48 +99,21 @@ def _drawn_impls(rows: Sequence[Row], quantity: Quantity) -> list[str]:
     ]
 
 
-def _draw_impl(axes: Axes, rows: Sequence[Row], quantity: Quantity, impl: str, offset: float, width: float) -> None:
-    points = []
-    for slot, row in enumerate(rows):
-        if row.timings and (median_ms := row.median_ms(impl)):
-            ends = [quantity.of(row, ms) for ms in np.percentile(row.timings[impl].samples_ms, SPREAD_PERCENTILES)]
-            points.append((slot + offset, quantity.of(row, median_ms), min(ends), max(ends)))
-    x, middle, low, high = np.array(points).T
-    colour, marker = _STYLES.get(impl, _OTHER_STYLE)
-    if quantity.bars:
-        axes.bar(x, middle, width * 0.92, color=colour, label=printable(impl))
-    else:
-        axes.plot(x, middle, marker, color=colour, markersize=6, label=printable(impl))
-    whiskers = np.maximum([middle - low, high - middle], 0)
-    axes.errorbar(
-        x, middle, whiskers, fmt="none", ecolor="black" if quantity.bars else colour, capsize=4, linewidth=1
-    )
-
-
-def _draw_limit(axes: Axes, rows: Sequence[Row], quantity: Quantity) -> None:
-    """Ranks that share a device have no link, which leaves the GEMM alone as the bound to draw."""
-    linked = rows[0].link != "none"
-    times_ms = [row.limit_ms if linked else row.median_ms("gemm") for row in rows]
-    limits = {slot: quantity.of(rows[slot], ms) for slot, ms in enumerate(times_ms) if ms}
-    if limits:
-        slots = np.array(list(limits))
-        label = "limit: max(gemm, link)" if linked else "limit: gemm (no link)"
-        axes.hlines(list(limits.values()), slots - 0.44, slots + 0.44, "black", "dashed", linewidth=1, label=label)
-
-
-def _label_axes(axes: Axes, rows: Sequence[Row], quantity: Quantity) -> None:
+def _label_axes(axes: Axes, rows: Sequence[Row], bars: bool) -> None:
     slots = range(0, len(rows), -(-len(rows) // _MOST_LABELS))
-    axes.set_xticks(slots, [_tick(rows[slot]) for slot in slots], fontsize=8, rotation=90 if len(rows) > 16 else 0)
-    axes.set_xlim(-0.55, len(rows) - 0.45)
-    axes.set_xlabel("M x N x K")
-    axes.set_ylabel(quantity.axis_label)
-    if not quantity.bars:
+    axes.set_xticks(slots, [_tick(rows[slot]) for slot in slots], fontsize=9, rotation=90 if len(rows) > 15 else 0)
+    axes.set_xlim(-0.52, len(rows) - 0.48)
+    axes.margins(y=0.09)
+    axes.tick_params(axis="y", labelsize=9)
+    if not bars:
         axes.set_yscale("log")
         low, high = axes.get_ylim()
         steps = (1,) if high > 3000 * low else (1, 2, 5) if high > 5 * low else np.arange(1, 10, 0.5)
         axes.yaxis.set_major_locator(LogLocator(subs=tuple(steps), numticks=30))
         axes.yaxis.set_minor_formatter(NullFormatter())
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    if not axes.has_data():
+        axes.set_yticks([])
     axes.grid(axis="y", alpha=0.25)
     axes.set_axisbelow(True)
     axes.spines[["top", "right"]].set_visible(False)

@@ -1,0 +1,85 @@
+"""What is drawn inside a plot's axes: medians, their spread and the limit."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from matplotlib.artist import Artist
+from matplotlib.axes import Axes
+
+from agg.records.results import Row
+from agg.report.console import printable
+
+SPREAD_PERCENTILES = (10, 90)
+# Okabe and Ito's colours, which stay distinct with any common colour blindness, each with its own marker.
+_STYLES = {
+    "fused": ("#D55E00", "o"),
+    "gemm": ("#0072B2", "s"),
+    "gather": ("#009E73", "v"),
+    "serial": ("#777777", "D"),
+    "copy": ("#CC79A7", "^"),
+}
+_OTHER_STYLE = ("#E69F00", "P")
+_SLOT_WIDTH = 0.84
+
+
+@dataclass(frozen=True)
+class Quantity:
+    name: str
+    axis_label: str
+    of: Callable[[Row, float], float]  # from a time in milliseconds
+    left_out: tuple[str, ...] = ()
+    grows_with_shape: bool = False  # too much for shapes to share a linear axis
+
+
+def draw_impls(
+    axes: Axes, rows: Sequence[Row], quantity: Quantity, impls: Sequence[str], bars: bool, values: bool
+) -> dict[str, Artist]:
+    """Returns the legend's entries."""
+    width = _SLOT_WIDTH / max(len(impls), 3)
+    legend: dict[str, Artist] = {}
+    for index, impl in enumerate(impls):
+        points = _points(rows, quantity, impl)
+        if not points:
+            continue
+        slots, middle, low, high = np.array(points).T
+        x = slots + (index - (len(impls) - 1) / 2) * width
+        colour, marker = _STYLES.get(impl, _OTHER_STYLE)
+        marks = axes.bar(x, middle, width * 0.92, color=colour) if bars else axes.plot(x, middle, marker, c=colour)
+        legend[printable(impl)] = marks[0]
+        whiskers = np.maximum([middle - low, high - middle], 0)
+        axes.errorbar(x, middle, whiskers, fmt="none", ecolor="black" if bars else colour, capsize=3, linewidth=1)
+        if values:
+            for at, value, top in zip(x, middle, np.maximum(middle, high), strict=True):
+                _write_value(axes, value, (at, top))
+    return legend
+
+
+def _points(rows: Sequence[Row], quantity: Quantity, impl: str) -> list[tuple[int, float, float, float]]:
+    """For each row that has one: its slot, the median, and the whiskers' ends."""
+    points = []
+    for slot, row in enumerate(rows):
+        if row.timings and (median_ms := row.median_ms(impl)):
+            ends = [quantity.of(row, ms) for ms in np.percentile(row.timings[impl].samples_ms, SPREAD_PERCENTILES)]
+            points.append((slot, quantity.of(row, median_ms), min(ends), max(ends)))
+    return points
+
+
+def _write_value(axes: Axes, value: float, above: tuple[float, float]) -> None:
+    text = f"{value:.0f}" if value >= 99.95 else f"{value:#.3g}" if value >= 0.1 else f"{value:.2g}"
+    backing = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
+    axes.annotate(
+        text, above, (0, 4), textcoords="offset points", ha="center", va="bottom", fontsize=8, bbox=backing
+    )
+
+
+def draw_limit(axes: Axes, rows: Sequence[Row], quantity: Quantity) -> dict[str, Artist]:
+    """Ranks that share a device have no link, which leaves the GEMM alone as the bound to draw."""
+    linked = rows[0].link != "none"
+    times_ms = [row.limit_ms if linked else row.median_ms("gemm") for row in rows]
+    limits = {slot: quantity.of(rows[slot], ms) for slot, ms in enumerate(times_ms) if ms}
+    if not limits:
+        return {}
+    slots = np.array(list(limits))
+    lines = axes.hlines(list(limits.values()), slots - 0.46, slots + 0.46, "black", "dashed", linewidth=1)
+    return {"limit: max(gemm, link)" if linked else "limit: gemm (no link)": lines}
