@@ -1,5 +1,6 @@
 """The `agg` command."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -42,6 +43,9 @@ def _agg(
 
 
 def main() -> None:
+    # A name from a file may hold characters that the terminal's encoding lacks.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="agg")
     except AggError as error:

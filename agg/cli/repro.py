@@ -8,8 +8,11 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from agg.cli.numbers import seconds
 from agg.errors import BadInput
+from agg.files import check_not_input, check_output
 from agg.plan.placement import Torchrun
+from agg.plan.request import check_timeout
 from agg.records import store
 from agg.report.console import print_note
 from agg.report.reproduction import print_reproduction
@@ -23,21 +26,39 @@ def repro(
     shape: Annotated[str | None, Option(metavar="S", help="The row's shape, as S or MxNxK.")] = None,
     row: Annotated[str | None, Option(metavar="ID", help="The row's id.")] = None,
     out: Annotated[Path | None, Option(metavar="FILE", help="Keep the new row in this file.")] = None,
-    timeout: Annotated[float | None, Option(metavar="SECONDS", help="The longest wait for a peer. Default: as stored.")] = None,
+    timeout: Annotated[float | None, Option(parser=seconds, metavar="SECONDS", help="The longest wait for a peer. Default: as stored.")] = None,
     force: Annotated[bool, Option("--force", help="Overwrite that file.")] = False,
 ) -> None:  # fmt: skip
-    """Run one stored row alone, in new processes, with exactly its stored options."""
+    """Run one stored row again, alone.
+
+    It runs in new processes, with exactly its stored options whatever the environment says.
+    """
     if Torchrun.detect(os.environ):
         raise BadInput("agg repro starts its own workers. Run it without torchrun.")
     results = store.load(file)
     stored = select_row(results, file, shape, row)
-    if out and os.path.exists(out) and out.samefile(file):
-        raise BadInput(f"--out {out} is the file being reproduced, whose rows would be lost. Choose another.")
+    if timeout is not None:
+        check_timeout(timeout)
+    if out:
+        check_not_input(out, file, "file being reproduced")
+        check_output(out, force)
     with tempfile.TemporaryDirectory(prefix="agg-") as scratch:
         path = out or Path(scratch, "again.json")
-        status = start(Order(stored_job(stored, timeout), path, force, print_table=False))
-        if status == 0:
+        before = _version(path)
+        try:
+            status = start(Order(stored_job(stored, timeout), path, force, print_table=False))
+        except BadInput as error:
+            raise BadInput(
+                f"Row {stored.id} cannot run here as stored, and only agg sweep changes a row's settings. {error}"
+            ) from None
+        # A failed row is saved too, and its differences are the first clue to why it failed.
+        if _version(path) != before:
             print_reproduction(stored, results.environment, store.load(path))
             if out:
                 print_note(f"Saved {out}")
     raise typer.Exit(status)
+
+
+def _version(path: Path) -> tuple[int, int] | None:
+    """Changes with every save, since each one makes a new file."""
+    return (path.stat().st_ino, path.stat().st_mtime_ns) if path.exists() else None

@@ -8,7 +8,10 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from agg.cli.numbers import seconds, whole_number
+from agg.errors import BadInput
 from agg.fabric.probe import count_gpus
+from agg.files import check_not_input
 from agg.plan.job import Given
 from agg.plan.names import split_list
 from agg.plan.options import OPTION_NAMES
@@ -26,7 +29,7 @@ from agg.sweep.start import start
 def sweep(
     file: Annotated[Path | None, typer.Argument(metavar="[SWEEP.toml]", help="Settings that the flags override.")] = None,
     shapes: Annotated[list[str] | None, Option(metavar="LIST", help="S (M = K = S, N = S / world) or MxNxK, as in 4096,8k,8192x7168x8192.")] = None,
-    world: Annotated[int | None, Option(metavar="W", help="Ranks. Default: torchrun's, else the GPU count; 8 on solo, 2 on shared and cpu.")] = None,
+    world: Annotated[int | None, Option(parser=whole_number, metavar="W", help="Ranks. Default: torchrun's, else the GPU count; 8 on solo, 2 on shared and cpu.")] = None,
     out: Annotated[Path | None, Option(metavar="FILE", help="The results file. Default: agg-DATE-TIME.json.")] = None,
     op: Annotated[str | None, Option(metavar="NAME", help="ag-gemm.")] = None,
     dtype: Annotated[str | None, Option(metavar="NAME", help="bf16 (default) or fp16.")] = None,
@@ -39,10 +42,10 @@ def sweep(
     sms_per_shape: Annotated[list[str] | None, Option(metavar="LIST", help="--num-comm-sms for single shapes, as in 4096=8,16384=8.")] = None,
     intra_per_shape: Annotated[list[str] | None, Option(metavar="LIST", help="--num-intra-comm-sms for single shapes. AG_GEMM_INTRA_OVERRIDE_<M> wins over it.")] = None,
     option: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help=f"A kernel option: {', '.join(OPTION_NAMES)}.")] = None,
-    warmup: Annotated[int | None, Option(metavar="N", help="Untimed rounds. Default: about a second's worth on a GPU.")] = None,
-    iters: Annotated[int | None, Option(metavar="N", help="Samples per implementation. Default: 30 to 300 on a GPU, 3 on cpu.")] = None,
-    check_calls: Annotated[int | None, Option(metavar="N", help="Also check N back-to-back calls with changing data.")] = None,
-    timeout: Annotated[float | None, Option(metavar="SECONDS", help="The longest wait for a peer. Default: 60.")] = None,
+    warmup: Annotated[int | None, Option(parser=whole_number, metavar="N", help="Untimed rounds. Default: about a second's worth on a GPU.")] = None,
+    iters: Annotated[int | None, Option(parser=whole_number, metavar="N", help="Samples per implementation. Default: 30 to 300 on a GPU, 3 on cpu.")] = None,
+    check_calls: Annotated[int | None, Option(parser=whole_number, metavar="N", help="Also check N back-to-back calls with changing data.")] = None,
+    timeout: Annotated[float | None, Option(parser=seconds, metavar="SECONDS", help="The longest wait for a peer. Default: 60.")] = None,
     force: Annotated[bool, Option("--force", help="Overwrite the results file.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Print each row's resolved options and stop. Needs no GPU.")] = False,
 ) -> None:  # fmt: skip
@@ -63,7 +66,11 @@ def sweep(
         overrides=_overrides("--sms-per-shape", "num_comm_sms", sms_per_shape)
         + _overrides("--intra-per-shape", "num_intra_comm_sms", intra_per_shape),
     )
-    job, warnings = make_job(settings.over(read_sweep_file(file)) if file else settings, os.environ, count_gpus)
+    if file:
+        settings = settings.over(_file_settings(file))
+        if out:
+            check_not_input(out, file, "sweep file")
+    job, warnings = make_job(settings, os.environ, count_gpus)
     torchrun = Torchrun.detect(os.environ)
     if not torchrun or torchrun.rank == 0:
         for warning in warnings:
@@ -72,6 +79,16 @@ def sweep(
             print(store.dumps(plan_only(job)), end="")
     if not dry_run:
         raise typer.Exit(start(Order(job, out or Path(f"agg-{datetime.now():%Y%m%d-%H%M%S}.json"), force)))
+
+
+def _file_settings(file: Path) -> Settings:
+    """A space in a list leaves its next item where the file's name goes."""
+    if not file.suffix and not os.path.exists(file):
+        raise BadInput(
+            f"There is no sweep file {file}. Check the path, or write lists with commas and no spaces, "
+            "as in --shapes 4096,8192."
+        )
+    return read_sweep_file(file)
 
 
 def _items(lists: list[str] | None) -> list[str] | None:

@@ -1,0 +1,17 @@
+"""Numbers in flags. Typer's own refusal does not name the value."""
+
+import typer
+
+
+def whole_number(text: str) -> int:
+    try:
+        return int(text)
+    except ValueError:
+        raise typer.BadParameter(f"{text!r} is not a whole number. Use digits only, as in 8.") from None
+
+
+def seconds(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise typer.BadParameter(f"{text!r} is not a number. Use seconds without a unit, as in 60.") from None

@@ -1,0 +1,64 @@
+import os
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from agg.records import store
+from tests.cli.invoke import invoke, invoke_without_torch
+from tests.records.samples import FORMAT_1, make_results, make_row
+
+
+def save(name, *rows, **environment):
+    Path(name).parent.mkdir(exist_ok=True)
+    store.save(make_results(*rows, **environment), Path(name), overwrite=False)
+    return name
+
+
+def svg_text(path):
+    return "\n".join(text.text or "" for text in ElementTree.parse(path).iterfind(".//{*}text"))
+
+
+def test_a_real_run_gives_png_and_svg_without_torch_on_an_ascii_terminal(tmp_path):
+    done = invoke_without_torch("plot", FORMAT_1, "--out", "new/é", cwd=tmp_path, PYTHONIOENCODING="ascii")
+    assert done.returncode == 0, done.stderr
+    assert len(done.stdout.splitlines()) == len(os.listdir("new/é")) == 4
+    for quantity in ("time", "tflops"):
+        assert Path(f"new/é/format-1-{quantity}.png").read_bytes().startswith(b"\x89PNG")
+        assert "placement cpu, no link" in svg_text(f"new/é/format-1-{quantity}.svg")
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_the_title_names_placement_and_link_and_a_files_text_stays_text():
+    device = r"$\nope{$ <b>&amp; 显卡"
+    assert invoke("plot", save("run.json", make_row({"_$mine$": 1.0}), device=device + "\0")).status == 0
+    text = svg_text("plots/run-time.svg")
+    assert "placement solo, link 7GB/s" in text
+    assert device + r"\x00" in text
+    assert "_$mine$" in text
+
+
+def test_files_of_one_name_and_links_in_one_file_each_get_their_own_plots():
+    hbm, host, paced = (make_row({"gather": 1.0}, link=link) for link in ("hbm", "host", "7GB/s"))
+    assert invoke("plot", save("a/run.json", hbm, host), save("b/run.json", paced)).status == 0
+    assert len(os.listdir("plots")) == 6
+    for stem, link in (("run", "hbm"), ("run-2", "host"), ("run-3", "7GB/s")):
+        assert f"link {link}" in svg_text(f"plots/{stem}-time.svg")
+
+
+def test_a_failed_row_gets_a_warning():
+    status, _, err = invoke("plot", save("run.json", make_row({"gather": 1.0}), make_row(status="failed", m=16)))
+    assert status == 0
+    assert "no times are drawn for 16x1000x1000" in err
+
+
+def test_a_file_without_times_is_refused_before_anything_is_drawn():
+    status, _, err = invoke("plot", FORMAT_1, save("dry.json", make_row({}, status="planned")))
+    assert (status, os.listdir()) == (2, ["dry.json"])
+    assert "dry.json has no row that was timed" in err
+
+
+def test_an_output_folder_that_is_a_file_is_refused():
+    status, _, err = invoke("plot", save("run.json"), "--out", "run.json")
+    assert status == 2
+    assert "run.json is not a folder" in err
