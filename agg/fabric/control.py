@@ -36,27 +36,37 @@ class Control:
     @classmethod
     def from_torchrun(cls, timeout_s: float, attempt: str) -> "Control":
         patience = timedelta(seconds=timeout_s + START_GRACE_S)
-        store, rank, size = next(dist.rendezvous("env://", timeout=patience))
+        try:
+            store, rank, size = next(dist.rendezvous("env://", timeout=patience))
+        except dist.DistError as error:
+            reason = str(error).partition("\n")[0]
+            raise PeerTimeout(f"This rank could not reach torchrun: {reason}") from None
         return cls(rank, size, timeout_s, dist.PrefixStore(f"agg/{attempt}", store))
 
     def exchange(self, value: Any, what: str, grace_s: float = 0.0) -> list[Any]:
         """Every rank's `value`, as JSON, in rank order. `what` completes "waited for rank 1 to"."""
         if self.store is None:
             return [json.loads(json.dumps(value))]
+        try:
+            return self._exchange(self.store, value, what, grace_s)
+        except dist.DistError:
+            raise PeerTimeout(f"Rank {self.rank} lost torchrun while it waited for the others to {what}.") from None
+
+    def _exchange(self, store: dist.Store, value: Any, what: str, grace_s: float) -> list[Any]:
         self._exchanges += 1
         keys = [f"{self._exchanges}/{rank}" for rank in range(self.size)]
-        self.store.set(keys[self.rank], json.dumps(value))
+        store.set(keys[self.rank], json.dumps(value))
         started = time.monotonic()
-        while not self.store.check(keys):
+        while not store.check(keys):
             waited_s = time.monotonic() - started
             if waited_s > self.timeout_s + grace_s:
-                late = [str(rank) for rank, key in enumerate(keys) if not self.store.check([key])]
+                late = [str(rank) for rank, key in enumerate(keys) if not store.check([key])]
                 if late:
                     raise PeerTimeout(
                         f"Rank {self.rank} waited {waited_s:.3g} s for rank {', '.join(late)} to {what}."
                     )
             time.sleep(min(0.01, 0.0001 + waited_s / 10))
-        return [json.loads(text) for text in self.store.multi_get(keys)]
+        return [json.loads(text) for text in store.multi_get(keys)]
 
     def barrier(self, what: str, grace_s: float = 0.0) -> None:
         self.exchange(None, what, grace_s)

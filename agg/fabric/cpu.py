@@ -5,6 +5,7 @@ import os
 import torch
 import torch.distributed as dist
 
+from agg.errors import AggError
 from agg.fabric.base import Fabric, Gather, Symmetric
 from agg.fabric.control import Control
 from agg.fabric.groups import group_gather, start_group
@@ -24,11 +25,18 @@ class CpuFabric(Fabric):
         try:
             os.ftruncate(descriptor, size_bytes)
             paths = self.control.exchange(f"/proc/{os.getpid()}/fd/{descriptor}", "allocate a buffer")
-            mapped = tuple(torch.from_file(path, shared=True, size=size_bytes, dtype=torch.uint8) for path in paths)
+            mapped = tuple(self._map(peer, path, size_bytes) for peer, path in enumerate(paths))
             self.control.barrier("map a buffer")
         finally:
             os.close(descriptor)
         return Symmetric(mapped[self.rank], torch.tensor([peer.data_ptr() for peer in mapped]), mapped)
+
+    def _map(self, peer: int, path: str, size_bytes: int) -> torch.Tensor:
+        try:
+            return torch.from_file(path, shared=True, size=size_bytes, dtype=torch.uint8)
+        except RuntimeError as error:
+            reason = str(error).partition("\n")[0] if os.path.exists(path) else "that rank has stopped"
+            raise AggError(f"Rank {self.rank} cannot map rank {peer}'s buffer: {reason}.") from None
 
     def own_gather(self, buffer: Symmetric) -> Gather:
         return group_gather

@@ -1,6 +1,8 @@
 """The torch.distributed process group behind a library's all-gather."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 
 import torch
@@ -17,23 +19,30 @@ def start_group(control: Control, device: torch.device) -> None:
     on_gpu = device.type == "cuda"
     # On a GPU the fabric's own deadline comes first: NCCL's ends the process with a stack dump.
     timeout_s = control.timeout_s + (3 if on_gpu else 1) * START_GRACE_S
-    dist.init_process_group(
-        "nccl" if on_gpu else "gloo",
-        store=control.store or dist.HashStore(),
-        rank=control.rank,
-        world_size=control.size,
-        timeout=timedelta(seconds=timeout_s),
-        device_id=device if on_gpu else None,
-    )
+    backend = "nccl" if on_gpu else "gloo"
+    with _in_plain_words(f"Starting {backend}", control.rank):
+        dist.init_process_group(
+            backend,
+            store=control.store or dist.HashStore(),
+            rank=control.rank,
+            world_size=control.size,
+            timeout=timedelta(seconds=timeout_s),
+            device_id=device if on_gpu else None,
+        )
 
 
 def group_gather(shard: torch.Tensor, gathered: torch.Tensor) -> None:
     # PyTorch 2.13 renamed the call and warns about the old name.
     gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-    try:
+    with _in_plain_words(f"The {dist.get_backend()} all-gather", dist.get_rank()):
         gather(gathered.view(torch.uint8), shard.view(torch.uint8))
+
+
+@contextmanager
+def _in_plain_words(what: str, rank: int) -> Iterator[None]:
+    """The libraries report a lost peer with a page of C++ frames."""
+    try:
+        yield
     except RuntimeError as error:
         reason = str(error).partition("\n")[0]
-        raise PeerTimeout(
-            f"The {dist.get_backend()} all-gather failed on rank {dist.get_rank()}: {reason}"
-        ) from None
+        raise PeerTimeout(f"{what} failed on rank {rank}: {reason}") from None

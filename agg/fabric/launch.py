@@ -3,19 +3,30 @@
 import logging
 import os
 import signal
+import sys
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from types import FrameType
 
-from agg.errors import AggError
+from agg.errors import AggError, BadInput
 from agg.fabric import mps
 from agg.plan.job import Job
+
+STOP_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 
 
 def run_workers(job: Job, module: str, arguments: Sequence[str], scratch: Path) -> int:
     """Run `python -m module` on every rank and return the exit status. `scratch` takes torchrun's files."""
-    variables = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1")}
+    variables = {
+        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1"),
+        # The workers import what this process would, and not a namesake in the current folder.
+        "PYTHONSAFEPATH": "1",
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        # The other signals keep the handlers that `_torchrun` gives them.
+        "PET_SIGNALS_TO_HANDLE": "SIGTERM",
+    }
     with ExitStack() as stack:
         if job.placement == "shared":
             daemon = mps.Daemon()
@@ -38,30 +49,73 @@ def run_workers(job: Job, module: str, arguments: Sequence[str], scratch: Path) 
 
 
 def _torchrun(arguments: list[str]) -> int:
-    from torch.distributed.elastic.multiprocessing import SignalException
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-    from torch.distributed.run import parse_args, run
+    received: list[int] = []
+    # An exception from a signal handler would abort torch's import, or be lost in it.
+    with _on_stop_signals(lambda number, frame: received.append(number)):
+        from torch.distributed.elastic.multiprocessing import SignalException
+        from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+        from torch.distributed.run import parse_args, run
+
+    def stop(number: int, frame: FrameType | None) -> None:
+        received.append(number)
+        if len(received) == 1:
+            # The workers get SIGTERM, which unlike SIGINT ends a starting Python without a traceback.
+            raise SignalException("stopped", sigval=signal.SIGTERM)
 
     # torchrun would log a page for each worker that exits with a status; the worker has said why.
     logging.disable(logging.ERROR)
     try:
-        run(parse_args(arguments))
+        with _on_stop_signals(stop):
+            if not received:
+                run(parse_args(arguments))
     except SignalException as interrupt:
-        return 128 + interrupt.sigval
+        received.append(interrupt.sigval)
     except ChildFailedError as error:
-        for rank, failure in sorted(error.failures.items(), key=lambda item: item[1].timestamp):
-            if failure.exitcode < 0 and failure.exitcode != -signal.SIGTERM:
-                raise AggError(f"Rank {rank} was ended by {failure.signal_name()}.") from None
-        return 2 if any(failure.exitcode == 2 for failure in error.failures.values()) else 1
+        return exit_status({rank: failure.exitcode for rank, failure in error.failures.items()})
+    except Exception:
+        if not received:  # torchrun's rendezvous wraps the handler's exception in its own
+            raise
     finally:
         logging.disable(logging.NOTSET)
-    return 0
+    return 128 + received[0] if received else 0
+
+
+def exit_status(codes: Mapping[int, int]) -> int:
+    """From the failed ranks' exit codes, first seen first. Raises for a rank that ended without saying why."""
+    spoken = {code for code in codes.values() if code in (AggError.status, BadInput.status)}
+    silent = {rank: code for rank, code in codes.items() if code not in spoken}
+    # Once one rank has failed, torchrun sends the others SIGTERM.
+    causes = {rank: code for rank, code in silent.items() if code not in (-signal.SIGTERM, 128 + signal.SIGTERM)}
+    if spoken and not causes:
+        return max(spoken)
+    rank, code = next(iter((causes or silent).items()))
+    names = {number: member.name for member in signal.Signals for number in (-member, 128 + member)}
+    ending = f"was ended by {names[code]}" if code in names else f"exited with status {code}"
+    raise AggError(f"Rank {rank} {ending}.")
+
+
+@contextmanager
+def _on_stop_signals(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+    before = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+    if before[signal.SIGHUP] == signal.SIG_IGN:  # under nohup
+        del before[signal.SIGHUP]
+    try:
+        for number in before:
+            signal.signal(number, handler)
+        yield
+    finally:
+        for number, previous in before.items():
+            signal.signal(number, previous)
 
 
 @contextmanager
 def _environment(variables: Mapping[str, str]) -> Iterator[None]:
     """torchrun's workers inherit this process's environment, and take no other."""
     before = dict(os.environ)
+    # A cluster sets these for its own torchrun: its node count, its restarts, its interpreter.
+    for name in before:
+        if name.startswith("PET_") or name == "PYTHON_EXEC":
+            del os.environ[name]
     os.environ.update(variables)
     try:
         yield

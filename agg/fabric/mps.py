@@ -39,6 +39,7 @@ class Daemon:
         self._lock = _lock(self.folder, fcntl.LOCK_SH)
         self._keeper = subprocess.Popen(
             [sys.executable, "-m", __name__, str(self.folder)],
+            cwd=Path(__file__).parents[2],  # where -m finds this agg and no namesake
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -88,7 +89,7 @@ def _control(folder: Path, *arguments: str, command: str = "") -> tuple[bool, st
     """Whether the control program succeeded, and what it said."""
     environ = {name: value for name, value in os.environ.items() if not name.startswith("CUDA_MPS_")}
     # A file and not a pipe, which the daemon would keep open.
-    with tempfile.TemporaryFile("w+") as output:
+    with tempfile.TemporaryFile("w+", errors="replace") as output:
         try:
             status = subprocess.run(
                 [CONTROL_PROGRAM, *arguments],
@@ -102,6 +103,8 @@ def _control(folder: Path, *arguments: str, command: str = "") -> tuple[bool, st
             ).returncode
         except subprocess.TimeoutExpired:
             return False, f"no answer in {_PATIENCE_S} s"
+        except OSError as error:
+            return False, str(error.strerror)
         output.seek(0)
         return status == 0, output.read().strip()
 

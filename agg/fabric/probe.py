@@ -2,6 +2,7 @@
 
 import ctypes
 import platform
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -53,10 +54,10 @@ def free_host_bytes() -> int:
     """What the kernel says is available, within this container's limit if it has one."""
     facts = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
     free = int(facts["MemAvailable"].split()[0]) * 1024
-    try:
-        return min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    except (OSError, ValueError):
-        return free
+    for limit in ("memory.max", "memory/memory.limit_in_bytes"):  # cgroup v2 and v1
+        with suppress(OSError, ValueError):
+            free = min(free, int(Path("/sys/fs/cgroup", limit).read_text()))
+    return free
 
 
 def interpreter_device(world: int) -> DeviceSpec:

@@ -11,7 +11,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, NoReturn
 
 from agg.errors import AggError
-from agg.fabric.control import Control, RefusedTogether
+from agg.fabric.launch import STOP_SIGNALS
 from agg.fabric.placements import open_fabric
 from agg.files import check_output
 from agg.report.console import print_error, print_note
@@ -21,7 +21,6 @@ from agg.sweep.order import Order
 if TYPE_CHECKING:
     from agg.fabric.base import Fabric
 
-_STOP_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 _PR_SET_PDEATHSIG = 1
 
 
@@ -32,40 +31,59 @@ class _Stopped(BaseException):
 
 def work(order: Order) -> int:
     """Returns the exit status, or ends the process itself when the ranks are out of step."""
+    _end_with_torchrun()
+    from agg.fabric.control import Control, RefusedTogether  # imports torch, which takes seconds
+
     fabric: Fabric | None = None
     control: Control | None = None
+    earlier_output = _identity(order.out)
+    status = 1
     try:
-        _stop_on_signals()
-        control = Control.from_torchrun(order.job.method.timeout_s, os.environ["TORCHELASTIC_RESTART_COUNT"])
-        control.require_same(order.collective_part(), "sweeps")
-        with control.together("check the output"):
-            if control.rank == 0:
-                check_output(order.out, order.overwrite)
-        fabric = open_fabric(order.job, control)
-        return _sweep(order, fabric)
+        try:
+            control = Control.from_torchrun(order.job.method.timeout_s, os.environ["TORCHELASTIC_RESTART_COUNT"])
+            control.require_same(order.collective_part(), "sweeps")
+            with control.together("check the output"):
+                if control.rank == 0:
+                    check_output(order.out, order.overwrite)
+            fabric = open_fabric(order.job, control)
+            return _sweep(order, fabric)
+        finally:
+            # Inside the outer try, so that a signal either is caught there or comes too late.
+            _ignore_signals()
     except RefusedTogether as refusal:
+        status = refusal.status
         if control:
             if control.rank == 0:
                 print_error(refusal)
             # torchrun stops every rank once one exits, which must not be before rank 0 has spoken.
-            with suppress(AggError, _Stopped):
+            with suppress(AggError):
                 control.barrier("stop")
-        _leave(fabric, refusal.status)
     except AggError as error:
+        status = error.status
         print_error(error)
-        _leave(fabric, error.status)
     except _Stopped as stop:
-        if control and control.rank == 0 and fabric and order.print_table and order.out.exists():
-            print_note(f"Stopped. The rows that finished are in {order.out}.")
-        _leave(fabric, 128 + stop.number)
+        status = 128 + stop.number
     except Exception:
         sys.excepthook(*sys.exc_info())
-        _leave(fabric, 1)
+    if fabric and fabric.rank == 0 and order.print_table and _identity(order.out) != earlier_output:
+        with suppress(OSError):  # the terminal may be what has gone
+            print_note(f"Stopped. The rows that finished are in {order.out}.")
+    _leave(fabric, status)
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    """Changes with every save, so a file from an earlier run is not taken for this one's."""
+    try:
+        facts = path.stat()
+    except OSError:
+        return None
+    return facts.st_ino, facts.st_mtime_ns
 
 
 def _sweep(order: Order, fabric: "Fabric") -> int:
     from agg.sweep.driver import run_sweep  # imports the kernels, so only once the fabric is open
 
+    _unwind_on_signals()
     results = run_sweep(order, fabric)
     fabric.close()
     if fabric.rank == 0 and order.print_table:
@@ -76,30 +94,35 @@ def _sweep(order: Order, fabric: "Fabric") -> int:
             if row.error:
                 print_error(f"Shape {row.shape}: {row.error}")
     fabric.control.barrier("report")
-    _ignore_signals()
     return int(fabric.rank == 0 and any(row.status != "ok" for row in results.rows))
 
 
-def _stop_on_signals() -> None:
+def _end_with_torchrun() -> None:
+    """Until the sweep starts there is nothing to undo, so a signal ends even an import or a blocked call."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_DFL)
+    # The workers are in process groups of their own, and would outlive a torchrun that is killed.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
+def _unwind_on_signals() -> None:
     def stop(number: int, frame: FrameType | None) -> None:
         _ignore_signals()
         raise _Stopped(number)
 
-    for number in _STOP_SIGNALS:
+    for number in STOP_SIGNALS:
         signal.signal(number, stop)
-    # Workers are in process groups of their own, and would outlive a torchrun that is killed.
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
 def _ignore_signals() -> None:
-    for number in _STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
+    # Not SIG_IGN, with which Python prints an error for a signal that has arrived but not been handled.
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda number, frame: None)
 
 
 def _leave(fabric: "Fabric | None", status: int) -> NoReturn:
     """Skips the interpreter's shutdown, in which libraries make collective calls."""
     try:
-        _ignore_signals()
         if fabric:
             fabric.abandon()
         sys.stdout.flush()
