@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -17,7 +18,9 @@ def torchrun(ranks):
 
 def user_environment(**variables):
     """Without the tests' own settings, and with this checkout's agg first."""
-    kept = {name: value for name, value in os.environ.items() if not name.startswith(("AG_GEMM_", "TRITON_INTERPRET"))}
+    kept = {
+        name: value for name, value in os.environ.items() if not name.startswith(("AG_GEMM_", "TRITON_INTERPRET"))
+    }
     path = os.pathsep.join(filter(None, [str(ROOT), kept.get("PYTHONPATH")]))
     return kept | {"PYTHONPATH": path} | variables
 
@@ -36,3 +39,12 @@ def run(command, cwd, timeout=300, **variables):
 
 def agg(*arguments, cwd, **variables):
     return run([*AGG, *arguments], cwd, **variables)
+
+
+def wait_for(condition, what, timeout=180):
+    """Returns the condition's first true value. The limit is generous: only a failure waits it out."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"waited {timeout} s for {what}"
+        time.sleep(0.02)
+    return value

@@ -1,0 +1,60 @@
+import sys
+
+import pytest
+import torch.distributed as dist
+
+from agg.errors import BadInput, PeerTimeout
+from agg.fabric.control import Control, RefusedTogether
+from tests.commands import run
+from tests.fabric.ranks import on_ranks
+
+
+def test_exchanges_return_every_ranks_value_in_order():
+    def twice(control):
+        return control.exchange(control.rank, "count"), control.exchange(10 * control.rank, "count again")
+
+    assert on_ranks(3, twice) == [([0, 1, 2], [0, 10, 20])] * 3
+
+
+def test_a_timeout_names_only_the_ranks_that_are_missing():
+    store = dist.HashStore()
+    with pytest.raises(PeerTimeout, match="for rank 0, 1 to arrive"):
+        Control(2, 3, 0.05, store).barrier("arrive")
+    with pytest.raises(PeerTimeout, match="for rank 1 to arrive"):
+        Control(0, 3, 0.05, store).barrier("arrive")
+
+
+def test_one_ranks_refusal_stops_all_with_its_message():
+    def body(control):
+        with control.together("try"):
+            if control.rank == 1:
+                raise BadInput("No room.")
+
+    assert [(type(error), str(error)) for error in on_ranks(3, body)] == [(RefusedTogether, "No room.")] * 3
+
+
+def test_a_setting_that_only_one_rank_has_is_named_on_all():
+    errors = on_ranks(3, lambda control: control.require_same({"sms": 8} if control.rank == 2 else {}, "options"))
+    assert all("sms is not set on rank 0 and 8 on rank 2" in str(error) for error in errors)
+
+
+def test_losing_the_store_is_reported_in_plain_words():
+    server = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    control = Control(0, 2, 60, dist.TCPStore("127.0.0.1", server.port))
+    del server
+    with pytest.raises(PeerTimeout, match="lost torchrun"):
+        control.barrier("arrive")
+
+
+def test_the_watchdog_ends_a_blocked_call_and_spares_a_finished_one(tmp_path):
+    script = """
+import time
+from agg.fabric.watchdog import watchdog
+with watchdog(1, "the quick call"):
+    pass
+with watchdog(1.5, "the blocked call"):
+    time.sleep(200)
+"""
+    done = run([sys.executable, "-c", script], tmp_path)
+    assert done.returncode == 1
+    assert "the blocked call took over 1.5 s" in done.stderr and "quick" not in done.stderr

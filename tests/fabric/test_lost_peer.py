@@ -1,0 +1,35 @@
+"""A peer that has gone is reported in a sentence, wherever its absence is met."""
+
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from agg.errors import AggError
+from agg.fabric import groups
+from agg.fabric.control import Control
+from agg.fabric.cpu import CpuFabric
+from agg.plan.request import make_job
+from agg.plan.settings import Settings
+
+
+@pytest.fixture(autouse=True)
+def own_environment(monkeypatch):
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        monkeypatch.setenv(name, "lo")
+
+
+def test_a_peer_that_never_joins_the_process_group(monkeypatch):
+    monkeypatch.setattr(groups, "START_GRACE_S", 0)
+    with pytest.raises(AggError, match=r"^Starting gloo failed on rank 0: [^\n]*$"):
+        groups.start_group(Control(0, 2, 0.2, dist.HashStore()), torch.device("cpu"))
+
+
+def test_a_peer_that_goes_between_offering_its_buffer_and_the_mapping(monkeypatch):
+    monkeypatch.setattr("agg.fabric.cpu.start_group", lambda control, device: None)
+    job, _ = make_job(Settings(placement="cpu", world=2), {}, lambda: 0)
+    control = Control.alone(60)
+    monkeypatch.setattr(control, "exchange", lambda path, what: [path, f"/proc/{os.getpid()}/fd/999999"])
+    with pytest.raises(AggError, match="cannot map rank 1's buffer: that rank has stopped"):
+        CpuFabric(job, control).allocate(64)
