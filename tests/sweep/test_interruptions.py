@@ -67,6 +67,7 @@ def test_a_rank_that_freezes_in_a_call_is_named_after_the_timeout(tmp_path):
     with RunningSweep(tmp_path, "--timeout", "8", shapes=["16", f"16x{FROZEN}x16"], **WITH_FAULTS) as sweep:
         sweep.wait_for_workers()
         sweep.wait_until(lambda: not is_running(sweep.workers[0]), "rank 0 to give up")
+        assert is_running(sweep.workers[1]), sweep.said()
         # torchrun would wait half a minute more before it killed the frozen rank.
         os.kill(sweep.workers[1], signal.SIGCONT)
         assert sweep.finish() == 1
