@@ -14,7 +14,7 @@ def spoil_output(out):
     out[-1] = 0
 
 
-def after_fused(n, call, operands, workspace):
+def after_fused(n, nth_check, operands, workspace):
     if n == STALE_BLOCK:
         # One of the block's 16 steps along K used the wrong data.
         operands.out[128:, 128:] -= operands.a[128:, :16] @ operands.weight[128:, :16].T
@@ -22,7 +22,7 @@ def after_fused(n, call, operands, workspace):
         operands.out[3, 5] = float("nan")
     elif n == WRONG_GATHER:
         workspace.gathered(len(operands.a))[0, 0] += 1
-    elif n == LATE and call > 1:
+    elif n == LATE and nth_check > 1:
         spoil_output(operands.out)
 
 
@@ -31,31 +31,34 @@ def install():
     from agg.measure import check
     from agg.sweep import row
 
-    bind_impls, all_gather_gemm = row.bind_impls, check.all_gather_gemm
+    check_impls, measure, all_gather_gemm = row.check_impls, row.measure, check.all_gather_gemm
+    checks = []  # the N of each check so far
 
-    def bind_spoilt(operands, workspace, *rest):
-        impls, n, calls = bind_impls(operands, workspace, *rest), len(operands.weight), []
+    def check_spoilt(impls, operands, workspace, *rest):
+        n = len(operands.weight)
+        checks.append(n)
 
         def fused():
             if n == FROZEN:
                 os.kill(os.getpid(), signal.SIGSTOP)
-            calls.append(impls["fused"].run())
-            after_fused(n, len(calls), operands, workspace)
+            impls["fused"].run()
+            after_fused(n, checks.count(n), operands, workspace)
 
-        def gemm():
-            if n != WRONG_BASELINE:
-                impls["gemm"].run()
-            if n == SLOW:
-                time.sleep(SLOW_S)
+        spoilt = {"fused": replace(impls["fused"], run=fused)}
+        if n == WRONG_BASELINE:
+            spoilt["gemm"] = replace(impls["gemm"], run=lambda: None)
+        return check_impls(impls | spoilt, operands, workspace, *rest)
 
-        return impls | {"fused": replace(impls["fused"], run=fused), "gemm": replace(impls["gemm"], run=gemm)}
+    def measure_slowed(calls, *rest):
+        slowed = {"gemm": lambda: time.sleep(SLOW_S)} if checks[-1] == SLOW else {}
+        return measure(calls | slowed, *rest)
 
     def spoilt_call(shard, weight, out, *rest):
         all_gather_gemm(shard, weight, out, *rest)
         if len(weight) == BACK_TO_BACK:
             spoil_output(out)
 
-    row.bind_impls, check.all_gather_gemm = bind_spoilt, spoilt_call
+    row.check_impls, row.measure, check.all_gather_gemm = check_spoilt, measure_slowed, spoilt_call
 
 
 if os.environ.get("LOCAL_RANK") == "1":
