@@ -7,10 +7,12 @@ from agg.kernels import flags
 
 _WAITS = {
     flags.FOR_READERS.value: "rank {peer} to finish its previous call",
-    flags.FOR_SHARD.value: "rank {peer} to offer its shard (row block {block})",
+    flags.FOR_SHARD.value: "rank {peer} to offer its shard (row {block})",
     flags.FOR_ROWS.value: "row block {block}, from rank {peer}, to be copied",
     flags.FOR_LINK.value: "the paced link to deliver rank {peer}'s shard",
     flags.FOR_START.value: "rank {peer} to reach the start of a timed call",
+    flags.FOR_BARRIER.value: "rank {peer} to reach a barrier",
+    flags.FOR_TILES.value: "its other CTAs to finish their tiles",
     flags.FOR_HOST.value: "its own host to queue a timed call",
 }
 

@@ -1,5 +1,6 @@
 """What every placement offers to the operators."""
 
+import ctypes
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -11,6 +12,7 @@ import torch
 from agg.errors import PeerTimeout
 from agg.fabric.alarm import HostAlarm
 from agg.fabric.control import START_GRACE_S, Control
+from agg.fabric.cuda import copy_async
 from agg.fabric.watchdog import watchdog
 from agg.kernels.flags import MAILBOX_ROW, MAILBOX_TOPICS
 from agg.plan.device import DeviceSpec
@@ -35,12 +37,14 @@ class Fabric(ABC):
     """One rank's view of a placement. Allocating, freeing and closing are collective."""
 
     plays_peers = False
+    shares_device = False
 
     def __init__(self, control: Control, world: int, link: Link, device: torch.device, spec: DeviceSpec) -> None:
         self.control, self.rank, self.world = control, control.rank, world
         self.link, self.device, self.spec = link, device, spec
         self.alarm = HostAlarm(device, self.rank, control.timeout_s)
-        self.link_free_at_ns = torch.zeros(1, dtype=torch.int64, device=device)
+        link_free_at_ns = torch.zeros(1, dtype=torch.int64, device=device)
+        self.pace_arguments = (link_free_at_ns, 1e9 / link.paced_bytes_per_s if link.paced_bytes_per_s else 0.0)
 
     @abstractmethod
     def allocate(self, size_bytes: int) -> Symmetric:
@@ -64,6 +68,13 @@ class Fabric(ABC):
         """This placement's all-gather, if it has a faster or more usual one than agg's copy."""
         return None
 
+    def copy_from(self, address: int, target: torch.Tensor) -> None:
+        """Fill `target` from one of a buffer's addresses with the driver's own copy, in stream order."""
+        if self.device.type == "cuda":
+            copy_async(target.data_ptr(), address, target.nbytes, torch.cuda.current_stream().cuda_stream)
+        else:
+            ctypes.memmove(target.data_ptr(), address, target.nbytes)
+
     def held_bytes(self) -> int | None:
         """Device memory that this rank has asked for and not given back."""
         return torch.cuda.memory_allocated(self.device) if self.device.type == "cuda" else None
@@ -78,10 +89,6 @@ class Fabric(ABC):
         """Let the kernels drain, without any call that needs a peer."""
         self.alarm.cancel_waits()
         self._wait_for_device(None, START_GRACE_S / 2)
-
-    def ns_per_row(self, row_bytes: int) -> float:
-        rate = self.link.paced_bytes_per_s
-        return row_bytes / rate * 1e9 if rate else 0.0
 
     def blocking(self, what: str) -> AbstractContextManager[None]:
         """Put a deadline on a library call that waits for the peers."""

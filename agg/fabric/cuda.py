@@ -1,8 +1,11 @@
-"""Taking a GPU for this rank."""
+"""Taking a GPU for this rank, and the driver calls that torch lacks."""
+
+import ctypes
+import functools
 
 import torch
 
-from agg.errors import BadInput
+from agg.errors import AggError, BadInput
 from agg.fabric.probe import check_gpu_count, count_gpus
 from agg.plan.device import DeviceSpec
 from agg.plan.job import Job
@@ -28,3 +31,15 @@ def take_gpu(job: Job, index: int) -> tuple[torch.device, DeviceSpec]:
     )
     spec.check_supported()
     return device, spec
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def copy_async(target: int, source: int, size_bytes: int, stream: int) -> None:
+    """Between plain addresses: for a tensor on a peer's GPU, torch would make a context there."""
+    arguments = map(ctypes.c_uint64, (target, source, size_bytes, stream))
+    if status := _driver().cuMemcpyAsync(*arguments):
+        raise AggError(f"The driver refused a copy of {size_bytes:,} bytes, with CUDA error {status}.")

@@ -7,8 +7,9 @@ import torch
 from agg.fabric.base import MAILBOX_BYTES, Fabric, Gather, Symmetric
 from agg.fabric.control import Control
 from agg.fabric.cuda import take_gpu
-from agg.kernels.launch import copy_constants, row_vectors, words
+from agg.kernels.launch import FP_FUSION, copy_constants, row_vectors, words
 from agg.kernels.paced_gather import paced_gather_kernel
+from agg.plan.chunks import STEP_ROWS, cut_chunks
 from agg.plan.job import Job
 
 # The paced gather's first chunks must all be copied before the link has carried them.
@@ -49,14 +50,12 @@ class SoloFabric(Fabric):
         return partial(self._paced_gather if self.link.paced_bytes_per_s else _direct_gather, buffer.mapped[0])
 
     def _paced_gather(self, peers: torch.Tensor, shard: torch.Tensor, gathered: torch.Tensor) -> None:
-        rows_per_rank, row_bytes = shard.shape[0], shard.shape[1] * shard.element_size()
-        ctas = self.spec.sm_count
-        own_ctas = max(1, ctas // 2)
-        paced_gather_kernel[(ctas,)](
-            *self.alarm.kernel_arguments, self.link_free_at_ns, self.ns_per_row(row_bytes),
-            words(shard), words(gathered), words(peers),
-            gathered.shape[0], rows_per_rank, row_vectors(shard), max(1, _PACED_CHUNK_BYTES // row_bytes), own_ctas,
-            **copy_constants(self.spec), num_warps=8,
+        chunks = cut_chunks(STEP_ROWS, shard[0].nbytes, _PACED_CHUNK_BYTES)
+        paced_gather_kernel[(self.spec.sm_count // 2 * 2,)](
+            *self.alarm.kernel_arguments, *self.pace_arguments,
+            words(shard), words(gathered), words(peers), len(gathered), len(shard),
+            row_vectors(shard), chunks.segment_bytes // 16, chunks.rows, *copy_constants(self.spec),
+            num_warps=8, **FP_FUSION,
         )  # fmt: skip
 
 

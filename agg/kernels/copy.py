@@ -1,15 +1,24 @@
-"""The communication role: stage this rank's shard, then pull the peers' shards."""
+"""The roles that produce the gathered A: staging this rank's shard, and pulling the peers' shards."""
 
 from typing import NamedTuple
 
 import triton.language as tl
 
-from agg.kernels.instructions import device_function, loop_bound
+from agg.kernels.blocks import STEP_BYTES, copy_block
+from agg.kernels.flags import finish_add
+from agg.kernels.instructions import LANES, device_function, loop_bound
+from agg.kernels.marks import COPYING, PACED, PER_CHUNK, PER_PIECE, STAGING, WAITING, mark
+from agg.kernels.order import locate
 from agg.kernels.pacing import Pace, book_link, wait_for_link
 from agg.kernels.protocol import (
+    HEAD_READY,
     NEXT_CHUNK,
+    NEXT_PIECE,
+    SHARD_READY,
     Call,
+    begin_claim,
     claim,
+    release_peers,
     release_rows,
     release_staged,
     wait_for_readers,
@@ -18,69 +27,104 @@ from agg.kernels.protocol import (
 
 
 class Route(NamedTuple):
-    """Where rows come from and go to, as int32 words whatever their dtype."""
+    """Where rows come from and go to. Widths are in 16-byte vectors."""
 
     shard: tl.tensor
     gathered: tl.tensor
     sources: tl.tensor  # per rank, the address of its gathered buffer
-    row_vectors: tl.tensor  # 16-byte units in a row
-    chunk_rows: tl.tensor  # at most one row block
+    row_vectors: tl.tensor
+    piece_rows: tl.tensor  # staged at a time
+    segment_vectors: tl.tensor
+    chunk_rows: tl.tensor
+    group_chunks: tl.tensor  # chunks down one segment before the next segment starts
 
 
 @device_function
-def copy_rows(
-    source: tl.tensor,
-    route: Route,
-    first_row: tl.tensor,
-    rows: tl.tensor,
-    STEP_WORDS: tl.constexpr,
-    STAGES: tl.constexpr,
-) -> None:
-    """Copy rows into the gathered buffer from the same place in the buffer at address `source`."""
-    first_word = first_row.to(tl.int64) * route.row_vectors * 4
-    words = rows * route.row_vectors * 4
-    reads = tl.multiple_of(source.to(tl.pointer_type(tl.int32)), 16) + first_word
-    writes = route.gathered + first_word
-    for start in tl.range(0, loop_bound(words), STEP_WORDS, num_stages=STAGES):
-        offsets = start + tl.arange(0, STEP_WORDS)
-        inside = offsets < words
-        tl.store(writes + offsets, tl.load(reads + offsets, mask=inside, cache_modifier=".cg"), mask=inside)
+def _head_vectors(route: Route) -> tl.tensor:
+    """A quarter of a row, in whole steps. The peers pull it while the rest is staged, so the link starts sooner."""
+    return route.row_vectors // (STEP_BYTES // 4) * (STEP_BYTES // 16)
 
 
 @device_function
-def copy_chunks(
+def stage_shard(
+    call: Call, route: Route, pulls: tl.tensor, marks: tl.tensor | None, TMA: tl.constexpr, STAGES: tl.constexpr
+) -> tl.tensor:
+    """Copy the shard into its rows of the gathered buffer, where the peers can reach it. False after an alarm.
+
+    A CTA that `pulls` next claims a moment later than the others, and so stages only what they leave.
+    """
+    row_bytes = route.row_vectors.to(tl.int64) * 16
+    head_vectors = _head_vectors(route)
+    pieces = tl.cdiv(call.rows_per_rank, route.piece_rows)
+    next_claim = tl.full((LANES,), 0, tl.int32)
+    if pulls == 0:
+        next_claim = begin_claim(call, NEXT_PIECE)
+    healthy = wait_for_readers(call)
+    if pulls:
+        next_claim = begin_claim(call, NEXT_PIECE)
+    piece = finish_add(next_claim)
+    while healthy & (piece < pieces):
+        slot = tl.num_programs(0) + piece * PER_PIECE
+        mark(marks, slot, STAGING)
+        row = piece * route.piece_rows
+        rows = tl.minimum(route.piece_rows, call.rows_per_rank - row)
+        for topic in range(loop_bound(tl.where(head_vectors > 0, HEAD_READY, SHARD_READY)), SHARD_READY + 1):
+            first = tl.where(topic == HEAD_READY, 0, head_vectors)
+            vectors = tl.where(topic == HEAD_READY, head_vectors, route.row_vectors - head_vectors)
+            offset = row * row_bytes + first.to(tl.int64) * 16
+            target = route.gathered.to(tl.int64) + call.rank * call.rows_per_rank * row_bytes + offset
+            copy_block(route.shard.to(tl.int64) + offset, target, route.row_vectors, rows, vectors, TMA, STAGES)
+            release_staged(call, topic, pieces)
+        piece = claim(call, NEXT_PIECE)
+        mark(marks, slot + 1, WAITING)
+    return healthy
+
+
+@device_function
+def pull_chunks(
     call: Call,
     route: Route,
     pace: Pace,
+    healthy: tl.tensor,
+    comm_ctas: tl.tensor,
+    marks: tl.tensor | None,
     BLOCK_M: tl.constexpr,
-    STEP_WORDS: tl.constexpr,
+    TMA: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """Step 0 stages the own shard. Step s pulls from rank + s, so no peer serves two ranks at once."""
-    chunks_per_shard = tl.cdiv(call.rows_per_rank, route.chunk_rows)
-    source = route.shard.to(tl.int64) - (call.rank * call.rows_per_rank).to(tl.int64) * route.row_vectors * 16
-    source_rank = call.rank
-    healthy = wait_for_readers(call)
+    """Step s pulls from rank + s, so no peer serves two ranks at once. Counts rows by block, unless BLOCK_M is 0."""
+    source, source_rank, source_topic = tl.full((), 0, tl.int64), call.rank, tl.full((), 0, tl.int32)
     chunk = claim(call, NEXT_CHUNK)
-    while healthy & (chunk < call.world * chunks_per_shard):
-        owner = (call.rank + chunk // chunks_per_shard) % call.world
-        row_in_shard = chunk % chunks_per_shard * route.chunk_rows
-        rows = tl.minimum(route.chunk_rows, call.rows_per_rank - row_in_shard)
-        first_row = owner * call.rows_per_rank + row_in_shard
-        if owner != source_rank:
-            source = tl.load(route.sources + owner)
-            source_rank = owner
-            healthy = wait_for_shard(call, owner, first_row // BLOCK_M)
+    while healthy & (chunk < (call.world - 1) * call.chunks_per_shard):
+        owner = (call.rank + 1 + chunk // call.chunks_per_shard) % call.world
+        down = call.chunks_per_shard // call.segments
+        row_chunk, segment = locate(chunk % call.chunks_per_shard, down, call.segments, route.group_chunks)
+        first_row = owner * call.rows_per_rank + row_chunk * route.chunk_rows
+        rows = tl.minimum(route.chunk_rows, call.rows_per_rank - row_chunk * route.chunk_rows)
+        vectors = tl.minimum(route.segment_vectors, route.row_vectors - segment * route.segment_vectors)
+        slot = tl.num_programs(0) * (1 + PER_PIECE) + chunk * PER_CHUNK
+        in_first_head = (chunk < call.chunks_per_shard) & (
+            (segment + 1) * route.segment_vectors <= _head_vectors(route)
+        )
+        topic = tl.where(in_first_head, HEAD_READY, SHARD_READY)
+        if (owner != source_rank) | (topic > source_topic):
+            mark(marks, slot, WAITING)
+            source, source_rank, source_topic = tl.load(route.sources + owner), owner, topic
+            healthy = wait_for_shard(call, topic, owner, first_row)
         if healthy:
-            paced = (owner != call.rank) & (pace.ns_per_row > 0)
-            arrival_ns = tl.full((), 0, tl.int64)
-            if paced:
-                arrival_ns = book_link(pace, rows)
-            copy_rows(source, route, first_row, rows, STEP_WORDS, STAGES)
-            if paced:
-                healthy = wait_for_link(arrival_ns, call.alarm, owner, first_row // BLOCK_M)
+            mark(marks, slot + 1, COPYING)
+            size_bytes = rows.to(tl.int64) * vectors * 16
+            booking = book_link(pace, size_bytes)
+            offset = (first_row.to(tl.int64) * route.row_vectors + segment * route.segment_vectors) * 16
+            target = route.gathered.to(tl.int64) + offset
+            copy_block(source + offset, target, route.row_vectors, rows, vectors, TMA, STAGES)
+            if pace.ns_per_byte > 0:
+                mark(marks, slot + 2, PACED)
+            healthy = wait_for_link(pace, booking, size_bytes, call.alarm, owner)
         if healthy:
-            if owner == call.rank:
-                release_staged(call, rows)
-            release_rows(call, first_row, rows, BLOCK_M)
-            chunk = claim(call, NEXT_CHUNK)
+            next_claim = begin_claim(call, NEXT_CHUNK)
+            if BLOCK_M:
+                release_rows(call, first_row, rows, segment, BLOCK_M)
+            chunk = finish_add(next_claim)
+    if healthy:
+        release_peers(call, comm_ctas)

@@ -4,11 +4,19 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from agg.kernels.instructions import any_thread, device_function, load_acquire_sys, now_ns, pause, store_release_sys
+from agg.kernels.instructions import (
+    LANES,
+    any_thread,
+    device_function,
+    load_acquire,
+    now_ns,
+    pause,
+    store_release_sys,
+)
 
 # A mailbox has one row of flags per topic, and in each row one flag per rank.
 MAILBOX_ROW = tl.constexpr(64)
-MAILBOX_TOPICS = 2
+MAILBOX_TOPICS = 4
 
 # What a wait was for. The alarm's report is: cause << 48 | peer << 32 | row block.
 FOR_READERS = tl.constexpr(1)
@@ -17,6 +25,11 @@ FOR_ROWS = tl.constexpr(3)
 FOR_LINK = tl.constexpr(4)
 FOR_START = tl.constexpr(5)
 FOR_HOST = tl.constexpr(6)
+FOR_BARRIER = tl.constexpr(7)
+FOR_TILES = tl.constexpr(8)
+
+# A wait this short does not look at the alarm, which would double the time that each poll takes.
+_BRIEF_NS = tl.constexpr(50_000)
 
 
 class Alarm(NamedTuple):
@@ -41,21 +54,41 @@ def make_alarm(raised: tl.tensor, report: tl.tensor, timeout_ms: tl.tensor) -> A
 
 
 @device_function
+def begin_add(counter: tl.tensor, amount: tl.tensor) -> tl.tensor:
+    """Add to a counter without stopping for the answer, which `finish_add` gives to every thread."""
+    lanes = tl.arange(0, LANES)
+    return tl.atomic_add(counter + lanes, amount, mask=lanes == 0, sem="relaxed")
+
+
+@device_function
+def finish_add(pending: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.where(tl.arange(0, LANES) == 0, pending, 0))
+
+
+@device_function
 def is_raised(alarm: Alarm) -> tl.tensor:
     return tl.atomic_add(alarm.raised, 0, sem="relaxed") != 0
 
 
 @device_function
 def keep_waiting(
-    alarm: Alarm, deadline_ns: tl.tensor, cause: tl.constexpr, peer: tl.tensor, block: tl.tensor
+    alarm: Alarm,
+    since_ns: tl.tensor,
+    cause: tl.constexpr,
+    peer: tl.tensor,
+    block: tl.tensor,
+    PATIENCE: tl.constexpr = 1,
 ) -> tl.tensor:
     """False once this wait or any other has expired. The first to expire writes the report."""
     pause()
-    if any_thread(now_ns() > deadline_ns):  # noqa: SIM102 (Triton's `and` evaluates both sides)
-        if tl.atomic_xchg(alarm.raised, 1, sem="relaxed") == 0:
-            report = (tl.cast(cause, tl.int64) << 48) | (tl.cast(peer, tl.int64) << 32) | block
-            tl.store(alarm.report, report)
-    return is_raised(alarm) == 0
+    healthy = tl.full((), True, tl.int1)
+    if any_thread(now_ns() - since_ns > _BRIEF_NS):
+        if any_thread(now_ns() - since_ns > PATIENCE * alarm.timeout_ns):  # noqa: SIM102 (no short-circuit `and`)
+            if tl.atomic_xchg(alarm.raised, 1, sem="relaxed") == 0:
+                report = (tl.cast(cause, tl.int64) << 48) | (tl.cast(peer, tl.int64) << 32) | block
+                tl.store(alarm.report, report)
+        healthy = is_raised(alarm) == 0
+    return healthy
 
 
 @device_function
@@ -64,49 +97,60 @@ def wait_until(
     target: tl.tensor,
     alarm: Alarm,
     cause: tl.constexpr,
-    peer: tl.tensor,
-    block: tl.tensor,
     SCOPE: tl.constexpr,
-    PATIENCE: tl.constexpr = 1,
+    PATIENCE: tl.constexpr,
 ) -> tl.tensor:
     """Acquire `flag` once it has reached `target`; False if the alarm came first.
 
     Comparing the difference with zero stays right when the count wraps.
     """
-    deadline_ns = now_ns() + PATIENCE * alarm.timeout_ns
+    since_ns = now_ns()
     reached = tl.atomic_add(flag, 0, sem="acquire", scope=SCOPE) - target >= 0
     waiting = reached == 0
     while waiting:
-        waiting = keep_waiting(alarm, deadline_ns, cause, peer, block)
+        waiting = keep_waiting(alarm, since_ns, cause, 0, 0, PATIENCE)
         reached = tl.atomic_add(flag, 0, sem="acquire", scope=SCOPE) - target >= 0
         waiting = waiting & (reached == 0)
     return reached
 
 
 @device_function
-def first_behind(mailbox: Mailbox, topic: tl.constexpr, epoch: tl.tensor) -> tl.tensor:
-    """The lowest rank that has not yet posted `epoch`, or the world size if all have."""
-    ranks = tl.arange(0, MAILBOX_ROW)
-    posted = load_acquire_sys(mailbox.inbox + topic * MAILBOX_ROW + ranks)
-    return tl.minimum(tl.min(tl.where(posted - epoch < 0, ranks, MAILBOX_ROW)), mailbox.world)
+def _first_behind(mailbox: Mailbox, topic: tl.tensor, epoch: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """The lowest wanted rank that has not yet posted `epoch`, or the world size if all have."""
+    ranks = tl.arange(0, LANES)
+    posted = load_acquire(mailbox.inbox + topic * MAILBOX_ROW + ranks, wanted, "sys")
+    return tl.min(tl.where(wanted & (posted - epoch < 0), ranks, mailbox.world))
+
+
+@device_function
+def wait_for_ranks(
+    mailbox: Mailbox,
+    topic: tl.tensor,
+    epoch: tl.tensor,
+    wanted: tl.tensor,
+    alarm: Alarm,
+    cause: tl.constexpr,
+    block: tl.tensor,
+) -> tl.tensor:
+    """Acquire the post of `epoch` by each rank in the mask `wanted`; False if the alarm came first."""
+    since_ns = now_ns()
+    healthy = tl.full((), True, tl.int1)
+    late = _first_behind(mailbox, topic, epoch, wanted)
+    while healthy & (late < mailbox.world):
+        healthy = keep_waiting(alarm, since_ns, cause, late, block)
+        late = _first_behind(mailbox, topic, epoch, wanted)
+    return healthy
 
 
 @device_function
 def wait_for_all(
     mailbox: Mailbox, topic: tl.constexpr, epoch: tl.tensor, alarm: Alarm, cause: tl.constexpr
 ) -> tl.tensor:
-    """Acquire every rank's post of `epoch`; False if the alarm is raised."""
-    deadline_ns = now_ns() + alarm.timeout_ns
-    healthy = is_raised(alarm) == 0
-    late = first_behind(mailbox, topic, epoch)
-    while healthy & any_thread(late < mailbox.world):
-        healthy = keep_waiting(alarm, deadline_ns, cause, late, 0)
-        late = first_behind(mailbox, topic, epoch)
-    return healthy
+    return wait_for_ranks(mailbox, topic, epoch, tl.arange(0, LANES) < mailbox.world, alarm, cause, 0)
 
 
 @device_function
-def post_to_all(mailbox: Mailbox, topic: tl.constexpr, epoch: tl.tensor) -> None:
+def post_to_all(mailbox: Mailbox, topic: tl.tensor, epoch: tl.tensor) -> None:
     """Release `epoch` to every rank. The barrier puts all this CTA's accesses before the flag."""
     ranks = tl.arange(0, MAILBOX_ROW)
     present = ranks < mailbox.world

@@ -3,59 +3,88 @@
 import triton
 import triton.language as tl
 
-from agg.kernels.copy import Route, copy_chunks
+from agg.kernels.copy import Route, pull_chunks, stage_shard
 from agg.kernels.flags import Mailbox, make_alarm
-from agg.kernels.gemm import compute_tiles
+from agg.kernels.gemm import Product, compute_tiles
+from agg.kernels.marks import DONE, WAITING, mark
 from agg.kernels.pacing import Pace
+from agg.kernels.partials import Split
 from agg.kernels.protocol import COMM_ROLE, COMPUTE_ROLE, TICKETS, claim, count_role, enter, leave
 
 # Never specialised on their value, so that one binary serves every shape, rank and split.
-GATHER_SIZES = ["timeout_ms", "rank", "world", "rows_per_rank", "row_vectors", "chunk_rows"]
+GATHER_SIZES = [
+    "timeout_ms", "rank", "world", "rows_per_rank",
+    "row_vectors", "piece_rows", "segment_vectors", "segments", "chunk_rows", "group_chunks",
+]  # fmt: skip
+_GEMM_SIZES = [
+    "n_vectors",
+    "group_m",
+    "split_tiles",
+    "split_parts",
+    "comm_ctas",
+    "stage_ctas",
+    "rejoin",
+    "lockstep",
+    "end_slot",
+]
 
 
-@triton.jit(do_not_specialize=[*GATHER_SIZES, "n", "k", "group_m", "comm_ctas", "rejoin"])
+@triton.jit(do_not_specialize=GATHER_SIZES + _GEMM_SIZES)
 def all_gather_gemm_kernel(
     state: tl.tensor, inbox: tl.tensor, outbox: tl.tensor,
     raised: tl.tensor, report: tl.tensor, timeout_ms: tl.tensor,
-    free_at_ns: tl.tensor, ns_per_row: tl.tensor,
+    free_at_ns: tl.tensor, ns_per_byte: tl.tensor,
     rank: tl.tensor, world: tl.tensor, rows_per_rank: tl.tensor,
-    shard: tl.tensor, gathered: tl.tensor, sources: tl.tensor, row_vectors: tl.tensor, chunk_rows: tl.tensor,
+    shard: tl.tensor, gathered: tl.tensor, sources: tl.tensor, row_vectors: tl.tensor, piece_rows: tl.tensor,
+    segment_vectors: tl.tensor, segments: tl.tensor, chunk_rows: tl.tensor, group_chunks: tl.tensor,
     shard_tiles: tl.tensor_descriptor, gathered_tiles: tl.tensor_descriptor,
     weight_tiles: tl.tensor_descriptor, out_tiles: tl.tensor_descriptor,
-    n: tl.tensor, k: tl.tensor, group_m: tl.tensor, comm_ctas: tl.tensor, rejoin: tl.tensor,
+    out: tl.tensor, n_vectors: tl.tensor, group_m: tl.tensor,
+    split_tiles: tl.tensor, split_parts: tl.tensor, partial_sums: tl.tensor,
+    comm_ctas: tl.tensor, stage_ctas: tl.tensor, rejoin: tl.tensor, lockstep: tl.tensor,
+    marks: tl.tensor | None, end_slot: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, TMA: tl.constexpr,
-    STEP_WORDS: tl.constexpr, COPY_STAGES: tl.constexpr,
+    COPY_STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
+    mark(marks, tl.program_id(0), WAITING)
     alarm = make_alarm(raised, report, timeout_ms)
-    call = enter(state, Mailbox(inbox, outbox, world), alarm, rank, rows_per_rank)
+    call = enter(state, Mailbox(inbox, outbox, world), alarm, rank, rows_per_rank, chunk_rows, segments)
     # The first tickets copy: the producers are running before anything waits for them.
-    copies = claim(call, TICKETS) < comm_ctas
-    if copies:
-        count_role(call, COMM_ROLE)
-        route = Route(shard, gathered, sources, row_vectors, chunk_rows)
-        copy_chunks(call, route, Pace(free_at_ns, ns_per_row), BLOCK_M, STEP_WORDS, COPY_STAGES)
-    else:
-        count_role(call, COMPUTE_ROLE)
-    if (copies == 0) | (rejoin != 0):
-        compute_tiles(
-            call, shard_tiles, gathered_tiles, weight_tiles, out_tiles,
-            n, k, group_m, BLOCK_M, BLOCK_N, BLOCK_K, TMA,
+    ticket = claim(call, TICKETS)
+    count_role(call, tl.where(ticket < comm_ctas, COMM_ROLE, COMPUTE_ROLE))
+    if ticket < stage_ctas:
+        route = Route(shard, gathered, sources, row_vectors, piece_rows, segment_vectors, chunk_rows, group_chunks)
+        healthy = stage_shard(call, route, ticket < comm_ctas, marks, TMA, COPY_STAGES)
+        if ticket < comm_ctas:
+            pace = Pace(free_at_ns, ns_per_byte)
+            pull_chunks(call, route, pace, healthy, comm_ctas, marks, BLOCK_M, TMA, COPY_STAGES)
+    if (ticket >= comm_ctas) | (rejoin != 0):
+        product = Product(
+            shard_tiles, gathered_tiles, weight_tiles, out_tiles, out,
+            n_vectors * 8, row_vectors * 8, segment_vectors * 8, group_m,
         )  # fmt: skip
-    leave(call, BLOCK_M)
+        split = Split(split_tiles, split_parts, partial_sums)
+        compute_tiles(
+            call, product, split, lockstep != 0, ticket < comm_ctas, marks, BLOCK_M, BLOCK_N, BLOCK_K, TMA
+        )
+    mark(marks, end_slot + tl.program_id(0), DONE)
+    leave(call, tl.cdiv(world * rows_per_rank, BLOCK_M))
 
 
 @triton.jit(do_not_specialize=GATHER_SIZES)
 def all_gather_kernel(
     state: tl.tensor, inbox: tl.tensor, outbox: tl.tensor,
     raised: tl.tensor, report: tl.tensor, timeout_ms: tl.tensor,
-    free_at_ns: tl.tensor, ns_per_row: tl.tensor,
+    free_at_ns: tl.tensor, ns_per_byte: tl.tensor,
     rank: tl.tensor, world: tl.tensor, rows_per_rank: tl.tensor,
-    shard: tl.tensor, gathered: tl.tensor, sources: tl.tensor, row_vectors: tl.tensor, chunk_rows: tl.tensor,
-    BLOCK_M: tl.constexpr, STEP_WORDS: tl.constexpr, COPY_STAGES: tl.constexpr,
+    shard: tl.tensor, gathered: tl.tensor, sources: tl.tensor, row_vectors: tl.tensor, piece_rows: tl.tensor,
+    segment_vectors: tl.tensor, segments: tl.tensor, chunk_rows: tl.tensor, group_chunks: tl.tensor,
+    TMA: tl.constexpr, COPY_STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     alarm = make_alarm(raised, report, timeout_ms)
-    call = enter(state, Mailbox(inbox, outbox, world), alarm, rank, rows_per_rank)
+    call = enter(state, Mailbox(inbox, outbox, world), alarm, rank, rows_per_rank, chunk_rows, segments)
     count_role(call, COMM_ROLE)
-    route = Route(shard, gathered, sources, row_vectors, chunk_rows)
-    copy_chunks(call, route, Pace(free_at_ns, ns_per_row), BLOCK_M, STEP_WORDS, COPY_STAGES)
-    leave(call, BLOCK_M)
+    route = Route(shard, gathered, sources, row_vectors, piece_rows, segment_vectors, chunk_rows, group_chunks)
+    healthy = stage_shard(call, route, tl.full((), False, tl.int1), None, TMA, COPY_STAGES)
+    pull_chunks(call, route, Pace(free_at_ns, ns_per_byte), healthy, tl.num_programs(0), None, 0, TMA, COPY_STAGES)
+    leave(call, 0)

@@ -1,64 +1,171 @@
 """The compute role: multiply output tiles in the order that their rows arrive."""
 
+from typing import NamedTuple
+
 import triton.language as tl
 
+from agg.kernels.flags import finish_add
 from agg.kernels.instructions import accumulate, device_function, loop_bound, narrow
-from agg.kernels.protocol import NEXT_TILE, Call, acquire_rows, claim
+from agg.kernels.marks import COMPUTING, PER_CHUNK, PER_PIECE, PER_TILE, SUMMING, WAITING, mark
+from agg.kernels.order import locate
+from agg.kernels.partials import STRIPS, Split, add_parts, store_part
+from agg.kernels.protocol import (
+    NEXT_TILE,
+    Call,
+    acquire_parts,
+    acquire_rows,
+    begin_claim,
+    claim,
+    release_part,
+    wait_for_wave,
+)
+
+
+class Product(NamedTuple):
+    shard: tl.tensor_descriptor
+    gathered: tl.tensor_descriptor
+    weight: tl.tensor_descriptor
+    out_tiles: tl.tensor_descriptor
+    out: tl.tensor
+    n: tl.tensor
+    k: tl.tensor
+    segment_depth: tl.tensor  # the columns of A in one segment
+    group_m: tl.tensor
 
 
 @device_function
-def locate_tile(
-    tile: tl.tensor,
-    first_block: tl.tensor,
-    row_blocks: tl.tensor,
-    column_blocks: tl.tensor,
-    group_m: tl.tensor,
+def multiply_tile(
+    call: Call,
+    product: Product,
+    row: tl.tensor,
+    column: tl.tensor,
+    depth: tl.tensor,
+    end: tl.tensor,
+    all_arrived: tl.tensor,
+    marks: tl.tensor | None,
+    slot: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    TMA: tl.constexpr,
 ) -> tl.tuple:
-    """A tile's row block and column block.
+    """A tile's sum from `depth` to `end` along K, following its rows as they arrive; NaN if they never do.
 
-    Row blocks go round from `first_block`, as the copy does. They are taken `group_m` at a
-    time, column by column, so that tiles which run together share their operands in L2.
+    Also returns `all_arrived`, brought up to date: once it holds, no tile need poll.
     """
-    group_start = tile // (group_m * column_blocks) * group_m
-    height = tl.minimum(group_m, row_blocks - group_start)
-    in_group = tile - group_start * column_blocks
-    return (first_block + group_start + in_group % height) % row_blocks, in_group // height
+    end_row = tl.minimum(row + BLOCK_M, call.world * call.rows_per_rank)
+    own_row = call.rank * call.rows_per_rank
+    own_rows = tl.maximum(0, tl.minimum(end_row, own_row + call.rows_per_rank) - tl.maximum(row, own_row))
+    rows = end_row - row - own_rows
+    # Rows wholly in the own shard are read in place, so they need not wait to be staged.
+    own = rows == 0
+    if own:
+        a, a_row = product.shard, row - own_row
+    else:
+        a, a_row = product.gathered, row
+    total = tl.full((BLOCK_M, BLOCK_N), 0, tl.float32)
+    healthy = tl.full((), True, tl.int1)
+    while healthy & (depth < end):
+        stop = end
+        if (own | all_arrived) == 0:
+            mark(marks, slot, WAITING)
+            arrived = acquire_rows(call, row // BLOCK_M, rows, depth // product.segment_depth, BLOCK_M, TMA)
+            all_arrived = arrived > call.segments
+            stop = tl.minimum(end, tl.minimum(arrived, call.segments) * product.segment_depth)
+            healthy = stop > depth
+        mark(marks, slot + 1, COMPUTING)
+        for step in range(loop_bound(depth), loop_bound(stop), BLOCK_K):
+            total = accumulate(a.load([a_row, step]), product.weight.load([column, step]), total)
+        depth, slot = stop, slot + 2
+    # Poisoned here and not through the initial sum, which would make ptxas serialise wgmma.
+    return tl.where(healthy, total, float("nan")), all_arrived
+
+
+@device_function
+def _place_tile(
+    call: Call, product: Product, tile: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
+) -> tl.tuple:
+    """A tile's first row and column. The own shard's tiles come first; the rest go round as the copy does."""
+    row_blocks, column_blocks = tl.cdiv(call.world * call.rows_per_rank, BLOCK_M), tl.cdiv(product.n, BLOCK_N)
+    first_block = tl.cdiv(call.rank * call.rows_per_rank, BLOCK_M)
+    blocks = tl.maximum(0, (call.rank + 1) * call.rows_per_rank // BLOCK_M - first_block)
+    if tile >= blocks * column_blocks:
+        tile, first_block, blocks = tile - blocks * column_blocks, first_block + blocks, row_blocks - blocks
+    block, column_block = locate(tile, blocks, column_blocks, product.group_m)
+    block += first_block
+    return tl.where(block < row_blocks, block, block - row_blocks) * BLOCK_M, column_block * BLOCK_N
 
 
 @device_function
 def compute_tiles(
     call: Call,
-    shard: tl.tensor_descriptor,
-    gathered: tl.tensor_descriptor,
-    weight: tl.tensor_descriptor,
-    out: tl.tensor_descriptor,
-    n: tl.tensor,
-    k: tl.tensor,
-    group_m: tl.tensor,
+    product: Product,
+    split: Split,
+    lockstep: tl.tensor,
+    rejoins: tl.tensor,
+    marks: tl.tensor | None,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     TMA: tl.constexpr,
 ) -> None:
-    """A tile whose rows never arrive is filled with NaN."""
-    m = call.world * call.rows_per_rank
-    own_row = call.rank * call.rows_per_rank
-    row_blocks = tl.cdiv(m, BLOCK_M)
-    column_blocks = tl.cdiv(n, BLOCK_N)
-    tile = claim(call, NEXT_TILE)
-    while tile < row_blocks * column_blocks:
-        block, column_block = locate_tile(tile, tl.cdiv(own_row, BLOCK_M), row_blocks, column_blocks, group_m)
-        row = block * BLOCK_M
-        column = column_block * BLOCK_N
-        rows = tl.minimum(BLOCK_M, m - row)
-        # Rows wholly in the own shard are read in place, so they need not wait to be staged.
-        if (row >= own_row) & (row + rows <= own_row + call.rows_per_rank):
-            a, a_row, arrived = shard, row - own_row, tl.full((), True, tl.int1)
+    """Claims whole tiles; then the split tiles' parts, in the order that K arrives; then their strips to sum."""
+    whole = tl.cdiv(call.world * call.rows_per_rank, BLOCK_M) * tl.cdiv(product.n, BLOCK_N) - split.tiles
+    first_strip = whole + split.tiles * split.parts
+    first_slot = tl.num_programs(0) * (1 + PER_PIECE) + (call.world - 1) * call.chunks_per_shard * PER_CHUNK
+    all_arrived = tl.full((), False, tl.int1)
+    if lockstep & rejoins:
+        wait_for_wave(call, 0, whole)
+    item = claim(call, NEXT_TILE)
+    while item < first_strip:
+        tile, part, depth, end = item, item * 0, item * 0, product.k
+        if item >= whole:
+            tile, part = whole + (item - whole) % split.tiles, (item - whole) // split.tiles
+            steps = tl.cdiv(product.k, BLOCK_K)
+            depth, end = steps * part // split.parts * BLOCK_K, steps * (part + 1) // split.parts * BLOCK_K
+        row, column = _place_tile(call, product, tile, BLOCK_M, BLOCK_N)
+        slot = first_slot + item * PER_TILE
+        total, all_arrived = multiply_tile(
+            call, product, row, column, depth, end, all_arrived, marks, slot, BLOCK_M, BLOCK_N, BLOCK_K, TMA
+        )
+        if lockstep & (item < whole):
+            mark(marks, slot + PER_TILE - 2, WAITING)
+            wait_for_wave(call, 1, whole)
+            mark(marks, slot + PER_TILE - 1, COMPUTING)
+        next_claim = begin_claim(call, NEXT_TILE)
+        if item < whole:
+            product.out_tiles.store([row, column], narrow(total, product.out.dtype.element_ty))
         else:
-            a, a_row, arrived = gathered, row, acquire_rows(call, block, rows, BLOCK_M, TMA)
-        total = tl.full((BLOCK_M, BLOCK_N), 0, tl.float32)
-        for depth in range(0, loop_bound(tl.where(arrived, k, 0)), BLOCK_K):
-            total = accumulate(a.load([a_row, depth]), weight.load([column, depth]), total)
-        # Poisoned here and not through the initial sum, which would make ptxas serialise wgmma.
-        out.store([row, column], narrow(tl.where(arrived, total, float("nan")), out.dtype))
-        tile = claim(call, NEXT_TILE)
+            store_part(split, tile - whole, part, total)
+            release_part(call, tile - whole)
+        item = finish_add(next_claim)
+    while item < first_strip + split.tiles * STRIPS:
+        _sum_strip(
+            call, product, split, whole, item - first_strip, marks, first_slot + item * PER_TILE, BLOCK_M, BLOCK_N
+        )
+        item = claim(call, NEXT_TILE)
+
+
+@device_function
+def _sum_strip(
+    call: Call,
+    product: Product,
+    split: Split,
+    whole: tl.tensor,
+    strip: tl.tensor,
+    marks: tl.tensor | None,
+    slot: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    split_tile, top = strip // STRIPS, strip % STRIPS * (BLOCK_M // STRIPS)
+    row, column = _place_tile(call, product, whole + split_tile, BLOCK_M, BLOCK_N)
+    mark(marks, slot, SUMMING)
+    stored = acquire_parts(call, split_tile, split.parts)
+    total = tl.where(stored, add_parts(split, split_tile, top, BLOCK_M, BLOCK_N), float("nan"))
+    rows = (row + top + tl.arange(0, BLOCK_M // STRIPS))[:, None]
+    columns = (column + tl.arange(0, BLOCK_N))[None, :]
+    inside = (rows < call.world * call.rows_per_rank) & (columns < product.n)
+    tl.store(
+        product.out + rows.to(tl.int64) * product.n + columns, narrow(total, product.out.dtype.element_ty), inside
+    )

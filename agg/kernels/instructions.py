@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
+# The most threads in a CTA.
+LANES = tl.constexpr(256)
 
 if not INTERPRETED:
     device_function = triton.jit
@@ -39,10 +41,15 @@ if not INTERPRETED:
         tl.inline_asm_elementwise("fence.proxy.async.global; mov.b32 $0, 0;", "=r", [], tl.int32, False, 1)
 
     @triton.jit
-    def load_acquire_sys(flags: tl.tensor) -> tl.tensor:
-        """Threads may hold copies of an element that differ: see `any_thread`."""
+    def load_acquire(flags: tl.tensor, mask: tl.tensor, SCOPE: tl.constexpr) -> tl.tensor:
+        """Flags are `LANES` long: of a shorter tensor, threads would hold copies that may differ."""
+        code: tl.constexpr = (
+            "{ .reg .pred p; setp.ne.b32 p, $2, 0; mov.b32 $0, 0; @p ld.acquire."
+            + SCOPE
+            + ".global.b32 $0, [$1]; }"
+        )
         return tl.inline_asm_elementwise(
-            "ld.acquire.sys.global.b32 $0, [$1];", "=r,l", [flags.to(tl.int64)], tl.int32, False, 1
+            code, "=&r,l,r", [flags.to(tl.int64), mask.to(tl.int32)], tl.int32, False, 1
         )
 
     @triton.jit
@@ -88,8 +95,8 @@ else:
     def fence_proxy_async() -> None:
         """The interpreter has one view of memory."""
 
-    def load_acquire_sys(flags: tl.tensor) -> tl.tensor:
-        return tl.atomic_add(flags, 0, sem="acquire", scope="sys")
+    def load_acquire(flags: tl.tensor, mask: tl.tensor, SCOPE: str) -> tl.tensor:
+        return tl.atomic_add(flags, 0, mask=mask, sem="acquire", scope=SCOPE)
 
     def store_release_sys(addresses: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
         tl.atomic_xchg(addresses.to(tl.pointer_type(tl.int32)), value, mask=mask, sem="release", scope="sys")

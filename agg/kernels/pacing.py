@@ -4,31 +4,46 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from agg.kernels.flags import FOR_LINK, Alarm, keep_waiting
-from agg.kernels.instructions import any_thread, device_function, now_ns
+from agg.kernels.flags import FOR_LINK, Alarm, begin_add, finish_add, keep_waiting
+from agg.kernels.instructions import LANES, any_thread, device_function, now_ns
 
 
 class Pace(NamedTuple):
     free_at_ns: tl.tensor  # int64: when the link will have delivered all that is booked
-    ns_per_row: tl.tensor  # 0 on a link that is not paced
+    ns_per_byte: tl.tensor  # 0 on a link that is not paced
 
 
 @device_function
-def book_link(pace: Pace, rows: tl.tensor) -> tl.tensor:
-    """Queue `rows` on the link and return when they arrive. A booking never starts in the past."""
-    cost_ns = (rows.to(tl.float32) * pace.ns_per_row).to(tl.int64) + 1
-    tl.atomic_max(pace.free_at_ns, now_ns(), sem="relaxed")
-    return tl.atomic_add(pace.free_at_ns, cost_ns, sem="relaxed") + cost_ns
+def _cost_ns(pace: Pace, size_bytes: tl.tensor) -> tl.tensor:
+    return (size_bytes.to(tl.float32) * pace.ns_per_byte).to(tl.int64) + 1
 
 
 @device_function
-def wait_for_link(arrival_ns: tl.tensor, alarm: Alarm, peer: tl.tensor, block: tl.tensor) -> tl.tensor:
-    """Hold copied rows back until their booked arrival; False if the alarm came first."""
-    deadline_ns = now_ns() + alarm.timeout_ns
+def book_link(pace: Pace, size_bytes: tl.tensor) -> tl.tensor:
+    """Queue bytes on the link, never from a time in the past. Returns the booking for `wait_for_link`."""
+    lanes = tl.arange(0, LANES)
+    booking = tl.full((LANES,), 0, tl.int64)
+    if (pace.ns_per_byte > 0) & (size_bytes > 0):
+        tl.atomic_max(pace.free_at_ns + lanes, now_ns(), mask=lanes == 0, sem="relaxed")
+        booking = begin_add(pace.free_at_ns, _cost_ns(pace, size_bytes))
+    return booking
+
+
+@device_function
+def wait_for_link(
+    pace: Pace, booking: tl.tensor, size_bytes: tl.tensor, alarm: Alarm, peer: tl.tensor
+) -> tl.tensor:
+    """Hold copied bytes back until their booked arrival; False if the alarm came first."""
     healthy = tl.full((), True, tl.int1)
-    # A poll of the alarm takes about a microsecond, so the last two are spent on the clock alone.
-    while healthy & any_thread(now_ns() < arrival_ns - 2000):
-        healthy = keep_waiting(alarm, deadline_ns, FOR_LINK, peer, block)
+    if (pace.ns_per_byte > 0) & (size_bytes > 0):
+        healthy = wait_for_time(finish_add(booking) + _cost_ns(pace, size_bytes), alarm, peer)
+    return healthy
+
+
+@device_function
+def wait_for_time(arrival_ns: tl.tensor, alarm: Alarm, peer: tl.tensor) -> tl.tensor:
+    since_ns = now_ns()
+    healthy = tl.full((), True, tl.int1)
     while healthy & any_thread(now_ns() < arrival_ns):
-        pass
+        healthy = keep_waiting(alarm, since_ns, FOR_LINK, peer, 0)
     return healthy

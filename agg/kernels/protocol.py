@@ -8,35 +8,51 @@ from agg.kernels.flags import (
     FOR_READERS,
     FOR_ROWS,
     FOR_SHARD,
-    MAILBOX_ROW,
+    FOR_TILES,
     Alarm,
     Mailbox,
-    is_raised,
+    begin_add,
+    finish_add,
+    keep_waiting,
     post_to_all,
     wait_for_all,
+    wait_for_ranks,
     wait_until,
 )
-from agg.kernels.instructions import device_function, fence_proxy_async, loop_bound
+from agg.kernels.instructions import LANES, device_function, fence_proxy_async, load_acquire, loop_bound, now_ns
+from agg.plan.options import MAX_SPLIT_PARTS
 
 # Mailbox topics. Each flag holds the epoch of the latest call for which it is true.
-SHARD_READY = tl.constexpr(0)
-CALL_DONE = tl.constexpr(1)
+HEAD_READY = tl.constexpr(0)  # the start of every row are staged
+SHARD_READY = tl.constexpr(1)
+PULLS_DONE = tl.constexpr(2)
+AT_BARRIER = tl.constexpr(3)  # counts barriers instead
 
 # The int32 state of one rank. These outlive a call:
 EPOCH = tl.constexpr(0)
-LAUNCHED = tl.constexpr(1)  # per role
+BARRIERS = tl.constexpr(1)
+LAUNCHED = tl.constexpr(2)  # per role
 # From here on, the last CTA of a call clears it. Busy counters have a cache line each.
 TICKETS = tl.constexpr(32)
 ROLE_COUNTS = tl.constexpr(64)  # per role
-NEXT_CHUNK = tl.constexpr(96)
-NEXT_TILE = tl.constexpr(128)
-ROWS_STAGED = tl.constexpr(160)
-CTAS_LEFT = tl.constexpr(192)
-ROWS_ARRIVED = tl.constexpr(224)  # per row block
+NEXT_PIECE = tl.constexpr(96)
+NEXT_CHUNK = tl.constexpr(128)
+NEXT_TILE = tl.constexpr(160)
+PIECES_STAGED = tl.constexpr(192)  # for HEAD_READY and SHARD_READY
+CHUNKS_ARRIVED = tl.constexpr(224)
+PULLERS_LEFT = tl.constexpr(256)
+CTAS_LEFT = tl.constexpr(288)
+TILES_DONE = tl.constexpr(320)
+PARTS_STORED = tl.constexpr(352)  # per split tile
+ROWS_ARRIVED = tl.constexpr(352 + MAX_SPLIT_PARTS)  # per row block and segment
 
 COMM_ROLE = tl.constexpr(0)
 COMPUTE_ROLE = tl.constexpr(1)
 ROLES = tl.constexpr(2)
+
+# In timeouts. A wait outlasts those that it depends on, so the report names the rank that is really late.
+_LONGER_WAIT = tl.constexpr(4)
+_LONGEST_WAIT = tl.constexpr(8)
 
 
 class Call(NamedTuple):
@@ -49,82 +65,167 @@ class Call(NamedTuple):
     rank: tl.tensor
     world: tl.tensor
     rows_per_rank: tl.tensor
+    segments: tl.tensor  # the pieces in which a row travels
+    chunks_per_shard: tl.tensor
 
 
 @device_function
-def enter(state: tl.tensor, mailbox: Mailbox, alarm: Alarm, rank: tl.tensor, rows_per_rank: tl.tensor) -> Call:
-    return Call(state, mailbox, alarm, tl.load(state + EPOCH) + 1, rank, mailbox.world, rows_per_rank)
+def enter(
+    state: tl.tensor,
+    mailbox: Mailbox,
+    alarm: Alarm,
+    rank: tl.tensor,
+    rows_per_rank: tl.tensor,
+    chunk_rows: tl.tensor,
+    segments: tl.tensor,
+) -> Call:
+    epoch = tl.load(state + EPOCH) + 1
+    chunks_per_shard = tl.cdiv(rows_per_rank, chunk_rows) * segments
+    return Call(state, mailbox, alarm, epoch, rank, mailbox.world, rows_per_rank, segments, chunks_per_shard)
+
+
+@device_function
+def begin_claim(call: Call, counter: tl.constexpr) -> tl.tensor:
+    """Ask for the next ticket, chunk or tile. Only a running CTA holds work, so none waits on an absent one."""
+    return begin_add(call.state + counter, 1)
 
 
 @device_function
 def claim(call: Call, counter: tl.constexpr) -> tl.tensor:
-    """The next ticket, chunk or tile. Only a running CTA holds work, so none waits on an absent one."""
-    return tl.atomic_add(call.state + counter, 1, sem="relaxed")
+    return finish_add(begin_claim(call, counter))
 
 
 @device_function
-def count_role(call: Call, role: tl.constexpr) -> None:
+def count_role(call: Call, role: tl.tensor) -> None:
     tl.atomic_add(call.state + ROLE_COUNTS + role, 1, sem="relaxed")
 
 
 @device_function
 def wait_for_readers(call: Call) -> tl.tensor:
-    """A slow peer may still be pulling the previous call's shard from the buffer about to be written."""
-    return wait_for_all(call.mailbox, CALL_DONE, call.epoch - 1, call.alarm, FOR_READERS)
+    """A slow peer may still be pulling the previous call's shard from the buffer about to be written.
+
+    False also if the alarm was raised before this call, which then copies and releases nothing.
+    """
+    raised = begin_add(call.alarm.raised, 0)
+    free = wait_for_all(call.mailbox, PULLS_DONE, call.epoch - 1, call.alarm, FOR_READERS)
+    return free & (finish_add(raised) == 0)
 
 
 @device_function
-def wait_for_shard(call: Call, peer: tl.tensor, block: tl.tensor) -> tl.tensor:
-    """Until the peer has staged this call's shard, its buffer holds the previous one."""
-    flag = call.mailbox.inbox + SHARD_READY * MAILBOX_ROW + peer
-    return wait_until(flag, call.epoch, call.alarm, FOR_SHARD, peer, block, "sys")
+def wait_for_shard(call: Call, topic: tl.tensor, peer: tl.tensor, row: tl.tensor) -> tl.tensor:
+    """Until the peer has staged this call's shard, its buffer holds the previous one.
+
+    Waits for this rank's own shard too, so that whoever acquires pulled rows may read the own rows beside them.
+    """
+    ranks = tl.arange(0, LANES)
+    wanted = (ranks == peer) | (ranks == call.rank)
+    return wait_for_ranks(call.mailbox, topic, call.epoch, wanted, call.alarm, FOR_SHARD, row)
 
 
 @device_function
-def release_rows(call: Call, first_row: tl.tensor, rows: tl.tensor, BLOCK_M: tl.constexpr) -> None:
-    """Count copied rows, which span two row blocks at most. The barrier puts every warp's stores first."""
+def wait_for_shards(call: Call) -> tl.tensor:
+    """As `wait_for_shard`, for every rank."""
+    return wait_for_all(call.mailbox, SHARD_READY, call.epoch, call.alarm, FOR_SHARD)
+
+
+@device_function
+def _is_last(call: Call, counter: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """True in the last of `count` CTAs to come here, which has then acquired all that the others did before."""
+    tl.debug_barrier()
+    return tl.atomic_add(call.state + counter, 1, sem="acq_rel", scope="gpu") == count - 1
+
+
+@device_function
+def release_staged(call: Call, topic: tl.tensor, pieces: tl.tensor) -> None:
+    """Tell the peers when the head of the shard, or all of it, is staged."""
+    if _is_last(call, topic + PIECES_STAGED, pieces):
+        post_to_all(call.mailbox, topic, call.epoch)
+
+
+@device_function
+def release_peers(call: Call, comm_ctas: tl.tensor) -> None:
+    """Once no CTA will read their buffers again, the peers may stage their next shards."""
+    if _is_last(call, PULLERS_LEFT, comm_ctas):
+        post_to_all(call.mailbox, PULLS_DONE, call.epoch)
+
+
+@device_function
+def release_rows(
+    call: Call, first_row: tl.tensor, rows: tl.tensor, segment: tl.tensor, BLOCK_M: tl.constexpr
+) -> None:
+    """Count a chunk, and its rows in the two row blocks that it may span. The barrier puts all its stores first."""
     block = first_row // BLOCK_M
     in_first = tl.minimum(rows, (block + 1) * BLOCK_M - first_row)
+    lanes = tl.arange(0, LANES)
+    slots = tl.where(lanes < 2, (block + lanes) * call.segments + segment + ROWS_ARRIVED, CHUNKS_ARRIVED)
+    amounts = tl.where(lanes == 0, in_first, tl.where(lanes == 1, rows - in_first, 1))
     tl.debug_barrier()
-    tl.atomic_add(call.state + ROWS_ARRIVED + block, in_first, sem="release", scope="gpu")
-    if in_first < rows:
-        tl.atomic_add(call.state + ROWS_ARRIVED + block + 1, rows - in_first, sem="release", scope="gpu")
+    tl.atomic_add(call.state + slots, amounts, mask=(lanes < 3) & (amounts > 0), sem="release", scope="gpu")
 
 
 @device_function
-def release_staged(call: Call, rows: tl.tensor) -> None:
-    """The CTA that completes the shard acquires the others' stores and passes them on to the peers."""
-    tl.debug_barrier()
-    staged = tl.atomic_add(call.state + ROWS_STAGED, rows, sem="acq_rel", scope="gpu") + rows
-    if staged == call.rows_per_rank:
-        post_to_all(call.mailbox, SHARD_READY, call.epoch)
+def _segments_arrived(call: Call, block: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    lanes = tl.arange(0, LANES)
+    slots = tl.where(lanes < call.segments, block * call.segments + lanes + ROWS_ARRIVED, CHUNKS_ARRIVED)
+    targets = tl.where(lanes < call.segments, rows, (call.world - 1) * call.chunks_per_shard)
+    polled = lanes <= call.segments
+    counts = load_acquire(call.state + slots, polled, "gpu")
+    return tl.min(tl.where(polled & (counts < targets), lanes, call.segments + 1))
 
 
 @device_function
 def acquire_rows(
-    call: Call, block: tl.tensor, rows: tl.tensor, BLOCK_M: tl.constexpr, TMA: tl.constexpr
+    call: Call, block: tl.tensor, rows: tl.tensor, segment: tl.tensor, BLOCK_M: tl.constexpr, TMA: tl.constexpr
 ) -> tl.tensor:
-    """Wait for a row block. TMA reads through another proxy, which an acquire alone does not order."""
+    """Wait for a block's `rows` from peers up to `segment`, and return how many segments are there.
+
+    One more than a row has means that all of A is, and at most `segment` that the alarm came first.
+    """
     owner = block * BLOCK_M // call.rows_per_rank
-    # Outlasts the copy's waits on peers, whose report names the rank that is really late.
-    arrived = wait_until(call.state + ROWS_ARRIVED + block, rows, call.alarm, FOR_ROWS, owner, block, "gpu", 4)
+    since_ns = now_ns()
+    healthy = tl.full((), True, tl.int1)
+    arrived = _segments_arrived(call, block, rows)
+    while healthy & (arrived <= segment):
+        healthy = keep_waiting(call.alarm, since_ns, FOR_ROWS, owner, block, _LONGER_WAIT)
+        arrived = _segments_arrived(call, block, rows)
+    # TMA reads through another proxy, which an acquire alone does not order.
     if TMA:
         fence_proxy_async()
     return arrived
 
 
 @device_function
-def leave(call: Call, BLOCK_M: tl.constexpr) -> None:
-    """The last CTA out readies the state for the next call, and frees the peers to overwrite their shards."""
+def release_part(call: Call, split_tile: tl.tensor) -> None:
     tl.debug_barrier()
-    if tl.atomic_add(call.state + CTAS_LEFT, 1, sem="acq_rel", scope="gpu") == tl.num_programs(0) - 1:
-        if is_raised(call.alarm) == 0:
-            post_to_all(call.mailbox, CALL_DONE, call.epoch)
-            tl.store(call.state + EPOCH, call.epoch)
+    tl.atomic_add(call.state + PARTS_STORED + split_tile, 1, sem="release", scope="gpu")
+
+
+@device_function
+def acquire_parts(call: Call, split_tile: tl.tensor, parts: tl.tensor) -> tl.tensor:
+    """Every part has been claimed by now, so each is stored or in the hands of a running CTA."""
+    return wait_until(call.state + PARTS_STORED + split_tile, parts, call.alarm, FOR_TILES, "gpu", _LONGEST_WAIT)
+
+
+@device_function
+def wait_for_wave(call: Call, finished: tl.tensor, whole_tiles: tl.tensor) -> None:
+    """Count this CTA's `finished` tiles, 0 or 1, and wait for all those that others have begun.
+
+    Tiles that start together stay within reach of each other in L2. No result depends on this wait.
+    """
+    begun = tl.minimum(tl.atomic_add(call.state + NEXT_TILE, 0, sem="relaxed"), whole_tiles)
+    tl.atomic_add(call.state + TILES_DONE, finished, sem="relaxed")
+    wait_until(call.state + TILES_DONE, begun, call.alarm, FOR_TILES, "gpu", _LONGEST_WAIT)
+
+
+@device_function
+def leave(call: Call, row_blocks: tl.tensor) -> None:
+    """The last CTA out readies the state for the next call."""
+    if _is_last(call, CTAS_LEFT, tl.num_programs(0)):
+        tl.store(call.state + EPOCH, call.epoch)
         roles = tl.arange(0, ROLES)
         tl.store(call.state + LAUNCHED + roles, tl.load(call.state + ROLE_COUNTS + roles, volatile=True))
         tl.debug_barrier()
-        end = tl.cdiv(call.world * call.rows_per_rank, BLOCK_M) + ROWS_ARRIVED
-        for start in range(TICKETS, loop_bound(end), 512):
-            slots = start + tl.arange(0, 512)
+        end = row_blocks * call.segments + ROWS_ARRIVED
+        for start in range(TICKETS, loop_bound(end), 1024):
+            slots = start + tl.arange(0, 1024)
             tl.store(call.state + slots, 0, mask=slots < end)

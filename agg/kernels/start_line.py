@@ -14,7 +14,7 @@ def start_line_kernel(
 ) -> None:  # fmt: skip
     """Hold the stream until the host has queued all of `sample`, and then until every rank is here."""
     alarm = make_alarm(raised, report, timeout_ms)
-    if wait_until(queued, sample, alarm, FOR_HOST, 0, 0, "sys"):
+    if wait_until(queued, sample, alarm, FOR_HOST, "sys", 1):
         mailbox = Mailbox(inbox, outbox, world)
         post_to_all(mailbox, 0, sample)
         wait_for_all(mailbox, 0, sample, alarm, FOR_START)

@@ -41,11 +41,12 @@ def check_impls(impls: Mapping[str, Impl], operands: Operands, workspace: Worksp
         gathered.fill_(math.nan)
         operands.out.fill_(math.nan)
         fabric.settle(f"get ready to check {name}")
-        impl.run()
+        returned = impl.run()
         fabric.synchronize()
-        error = _finite(rel_error(operands.out, reference)) if impl.multiplies else 0.0
+        got, out = returned if impl.allocates else (gathered, operands.out)
+        error = _finite(rel_error(out, reference)) if impl.multiplies else 0.0
         tolerance = TOLERANCES[workspace.dtype] * (1 if name == "fused" else _BASELINE_SLACK)
-        faults.append(_fault(name, error, tolerance, impl.gathers and bool(differs(gathered, operands.a))))
+        faults.append(_fault(name, error, tolerance, impl.gathers and bool(differs(got, operands.a))))
         if name == "fused":
             fused_error = error
     return _agree(fabric, fused_error, next(filter(None, faults), None))

@@ -2,12 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from agg.ops.all_gather_gemm import all_gather, all_gather_gemm
+from agg.fabric.control import COMPILE_GRACE_S
+from agg.kernels.instructions import INTERPRETED
+from agg.kernels.launch import Launch
+from agg.ops.all_gather_gemm import prepare_all_gather_gemm
+from agg.ops.async_tp import Unavailable, prepare_async_tp
+from agg.ops.gather import prepare_all_gather
+from agg.ops.pipelined import prepare_pipelined
 from agg.ops.workspace import Workspace
 from agg.plan.options import KernelOptions
+
+# With every SM copying, chunks of this size keep the copy's pipeline full and still share out evenly.
+_COPY_CHUNK_KIB = 256
 
 
 @dataclass(frozen=True)
@@ -20,42 +30,53 @@ class Operands:
 
 @dataclass(frozen=True)
 class Impl:
-    run: Callable[[], object]
-    gathers: bool
-    multiplies: bool
+    run: Callable[[], Any]
+    gathers: bool = True
+    multiplies: bool = True
+    allocates: bool = False  # `run` returns a gathered A and an output of its own
 
 
-def load_kernels(operands: Operands, workspace: Workspace, options: KernelOptions, names: tuple[str, ...]) -> None:
-    """Compile and load the kernels that wait for peers, so that no rank spins while another compiles."""
-    all_gather_gemm(operands.shard, operands.weight, operands.out, workspace, options, ctas=0)
-    if "copy" in names or not workspace.fabric.own_gather(workspace.buffer):
-        all_gather(operands.shard, workspace, options, ctas=0)
+def bind_impls(
+    names: tuple[str, ...], operands: Operands, workspace: Workspace, options: KernelOptions
+) -> tuple[dict[str, Impl], dict[str, str]]:
+    """Those of `names` that can run here, and why each of the others cannot. Collective.
 
-
-def bind_impls(operands: Operands, workspace: Workspace, options: KernelOptions) -> dict[str, Impl]:
-    shard, weight, out = operands.shard, operands.weight, operands.out
+    Returns once every rank has compiled and loaded its kernels, so that none spins while another compiles.
+    """
+    shard, weight, out, fabric = operands.shard, operands.weight, operands.out, workspace.fabric
     gathered = workspace.gathered(len(operands.a))
-    own_gather = workspace.fabric.own_gather(workspace.buffer)
 
-    def copy() -> None:
-        all_gather(shard, workspace, options)
+    def copy() -> Launch:
+        return prepare_all_gather(shard, workspace, fabric.spec.sm_count, _COPY_CHUNK_KIB)
 
-    def gather() -> None:
-        own_gather(shard, gathered) if own_gather else copy()
+    def gather() -> Launch:
+        own_gather = fabric.own_gather(workspace.buffer)
+        return (lambda: own_gather(shard, gathered)) if own_gather else copy()
 
-    def serial() -> None:
-        gather()
-        multiply(gathered, weight, out)
+    def serial() -> Launch:
+        first = gather()
+        return lambda: (first(), multiply(gathered, weight, out))
 
-    return {
-        "fused": Impl(
-            lambda: all_gather_gemm(shard, weight, out, workspace, options), gathers=True, multiplies=True
-        ),
-        "gemm": Impl(lambda: multiply(operands.a, weight, out), gathers=False, multiplies=True),
-        "gather": Impl(gather, gathers=True, multiplies=False),
-        "serial": Impl(serial, gathers=True, multiplies=True),
-        "copy": Impl(copy, gathers=True, multiplies=False),
+    def pipelined() -> Launch:
+        return prepare_pipelined(shard, out, lambda rows, into: multiply(rows, weight, into), workspace)
+
+    makers: dict[str, Callable[[], Impl]] = {
+        "fused": lambda: Impl(prepare_all_gather_gemm(shard, weight, out, workspace, options)),
+        "gemm": lambda: Impl(lambda: multiply(operands.a, weight, out), gathers=False),
+        "gather": lambda: Impl(gather(), multiplies=False),
+        "serial": lambda: Impl(serial()),
+        "pipelined": lambda: Impl(pipelined()),
+        "copy": lambda: Impl(copy(), multiplies=False),
     }
+    impls = {name: makers[name]() for name in names if name in makers}
+    fabric.control.barrier("compile its kernels", 0 if INTERPRETED else COMPILE_GRACE_S)
+    skipped = {}
+    if "async-tp" in names:
+        try:
+            impls["async-tp"] = Impl(prepare_async_tp(shard, weight, fabric), allocates=True)
+        except Unavailable as reason:
+            skipped["async-tp"] = str(reason)
+    return impls, skipped
 
 
 def multiply(a: torch.Tensor, weight: torch.Tensor, out: torch.Tensor) -> None:

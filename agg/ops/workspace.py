@@ -1,5 +1,6 @@
 """The memory that the all-gather operators keep between calls."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from types import TracebackType
 
@@ -8,7 +9,12 @@ import torch
 from agg.errors import BadInput
 from agg.fabric.base import Fabric
 from agg.kernels import protocol
-from agg.plan.options import MIN_BLOCK_M
+from agg.kernels.launch import Launch
+from agg.plan.chunks import MAX_SEGMENTS, STEP_BYTES, ceil_div
+from agg.plan.options import MAX_SPLIT_PARTS, MAX_TILE_ELEMENTS, MIN_BLOCK_M
+
+# Prepared launches that a workspace keeps: enough for every layer of a large model.
+_MOST_LAUNCHES = 1024
 
 
 @dataclass(frozen=True)
@@ -30,8 +36,13 @@ class Workspace:
     def __init__(self, fabric: Fabric, max_rows: int, k: int, dtype: torch.dtype) -> None:
         self.fabric, self.max_rows, self.k, self.dtype = fabric, max_rows, k, dtype
         self.closed = False
-        slots = protocol.ROWS_ARRIVED.value + -(-max_rows // MIN_BLOCK_M)
+        self.launches: dict[Hashable, Launch] = {}
+        segments = min(MAX_SEGMENTS, ceil_div(k * dtype.itemsize, STEP_BYTES))
+        slots = protocol.ROWS_ARRIVED.value + ceil_div(max_rows, MIN_BLOCK_M) * segments
         self.state = torch.zeros(slots, dtype=torch.int32, device=fabric.device)
+        self.partial_sums = torch.empty(
+            MAX_SPLIT_PARTS * MAX_TILE_ELEMENTS, dtype=torch.float32, device=fabric.device
+        )
         self.buffer = fabric.allocate(max_rows * k * dtype.itemsize)
         self.mailbox = fabric.mailbox()
 
@@ -39,6 +50,7 @@ class Workspace:
     def size_bytes(self) -> int:
         held = (
             self.state,
+            self.partial_sums,
             self.buffer.local,
             self.buffer.addresses,
             self.mailbox.local,
@@ -49,6 +61,12 @@ class Workspace:
     def gathered(self, m: int) -> torch.Tensor:
         """The gathered A of a call with `m` rows, valid until the next call."""
         return self.buffer.local[: m * self.k * self.dtype.itemsize].view(self.dtype).view(m, self.k)
+
+    def remember(self, key: Hashable, launch: Launch) -> Launch:
+        if len(self.launches) >= _MOST_LAUNCHES:
+            del self.launches[next(iter(self.launches))]
+        self.launches[key] = launch
+        return launch
 
     def check(self) -> None:
         """Raise if the workspace is closed or one of its waits has expired."""

@@ -1,33 +1,127 @@
-"""Values for the options that nobody gave."""
+"""Values for the options that nobody gave, from the shape, the link's rate and the copy rate of an SM."""
 
 import math
+from typing import NamedTuple
 
+from agg.plan.chunks import ceil_div
 from agg.plan.device import DeviceSpec
+from agg.plan.estimate import COPY_BYTES_PER_US, Estimate, copy_bytes_per_us
 from agg.plan.links import Link
-from agg.plan.options import tile_shared_bytes
+from agg.plan.options import MAX_SPLIT_PARTS, MAX_TILE_ELEMENTS, tile_shared_bytes
 from agg.plan.shapes import Shape
+
+
+class _Tile(NamedTuple):
+    block_m: int
+    block_n: int
+    block_k: int
+
+
+_TILES = (_Tile(128, 256, 64), _Tile(128, 128, 64), _Tile(64, 128, 128), _Tile(64, 64, 128))
+_MOST_STAGES = 6
+_SPLIT_PARTS = (2, 3, 4, 6, 8)
+# So few SMs reuse so little in L2 that the GEMM is bound by memory as soon as their tiles drift apart.
+_MOST_SMS_IN_LOCKSTEP = 40
 
 
 def default_options(
     shape: Shape, world: int, link: Link, device: DeviceSpec, given: dict[str, int]
 ) -> dict[str, int]:
-    block_m = given.get("block_m", 128)
-    block_n = given.get("block_n", 256 if device.arch >= 90 and device.shared_bytes > 200_000 else 128)
-    block_k = given.get("block_k", 64)
-    stages = [
-        s
-        for s in range(1, 5)
-        if tile_shared_bytes(block_m, block_n, block_k, s, device.arch) <= device.shared_bytes
-    ]
+    """Every option, each suited to those in `given` and to those chosen before it."""
+    rate = link.expected_bytes_per_s / 1e6
+    estimates = {
+        tile: Estimate(shape, world, device.sm_count, rate, tile.block_m, tile.block_n)
+        for tile in _tiles(device, given)
+    }
+    tile, estimate = min(estimates.items(), key=lambda item: item[1].total_us)
+    intra = given.get("num_intra_comm_sms", 0)
+    chunk_kib = given.get("chunk_kib", _chunk_kib(estimate, _comm_sms(estimate, COPY_BYTES_PER_US)))
+    budget = given.get("num_comm_sms", max(_comm_sms(estimate, copy_bytes_per_us(chunk_kib)), intra))
+    comm_ctas = min(max(1, intra or budget), device.sm_count - 1)
+    helpers = given.get("stage_helpers", _stage_helpers(estimate, comm_ctas))
+    split_tiles, split_parts = _split(estimate, comm_ctas, helpers, given)
     return {
-        "num_comm_sms": max(1, math.ceil(device.sm_count / 10), given.get("num_intra_comm_sms", 0)),
+        "num_comm_sms": budget,
         "num_intra_comm_sms": 0,
         "rejoin": True,
-        "chunk_kib": 512,
-        "block_m": block_m,
-        "block_n": block_n,
-        "block_k": block_k,
-        "group_m": 8,
-        "num_stages": max(stages, default=1),
-        "num_warps": 8,
+        "chunk_kib": chunk_kib,
+        **tile._asdict(),
+        "group_m": _group_m(estimate),
+        "num_stages": max(
+            (stages for stages in range(1, _MOST_STAGES + 1) if _fits(tile, stages, device)), default=1
+        ),
+        "num_warps": 8 if tile.block_m * tile.block_n > MAX_TILE_ELEMENTS // 2 else 4,
+        "split_tiles": split_tiles,
+        "split_parts": split_parts,
+        "stage_helpers": helpers,
+        "lockstep": device.sm_count <= _MOST_SMS_IN_LOCKSTEP,
     }
+
+
+def _fits(tile: _Tile, stages: int, device: DeviceSpec) -> bool:
+    return tile_shared_bytes(*tile, stages, device.arch) <= device.shared_bytes
+
+
+def _tiles(device: DeviceSpec, given: dict[str, int]) -> list[_Tile]:
+    """If none fits what is given, the smallest, which is then refused with its figures."""
+    tiles = [tile._replace(**{name: given[name] for name in _Tile._fields if name in given}) for tile in _TILES]
+    most = MAX_TILE_ELEMENTS * given.get("num_warps", 8) // 8
+    fitting = [
+        tile
+        for tile in tiles
+        if tile.block_m * tile.block_n <= most and _fits(tile, given.get("num_stages", 3), device)
+    ]
+    return fitting or tiles[-1:]
+
+
+def _comm_sms(estimate: Estimate, bytes_per_us: float) -> int:
+    """Too few is a cliff. Too many costs little, since they rejoin, until they queue for the link."""
+    ahead_of_gemm = max(2.5 * estimate.copy_share * estimate.sm_count, estimate.sm_count / 8)
+    needed = estimate.link_bytes_per_us / bytes_per_us
+    # A slow link's latency is hidden by few SMs, so it gets two to spare.
+    filling_link = max(needed, min(needed + 2, 12))
+    return max(1, math.ceil(min(ahead_of_gemm, filling_link, estimate.sm_count // 2)))
+
+
+def _chunk_kib(estimate: Estimate, comm_ctas: int) -> int:
+    """Large chunks copy faster, but all that is in flight arrives late for a GEMM that follows the link."""
+    share_kib = estimate.shard_bytes // 1024 // comm_ctas
+    wanted = min(share_kib // 3, 1024) if estimate.follows_link else min(share_kib, 2048)
+    return 1 << max(128, wanted).bit_length() - 1
+
+
+def _group_m(estimate: Estimate) -> int:
+    """Tall groups reuse the weight in L2, but a group's later waves can start only once all of it is there."""
+    waves = 8 * ceil_div(estimate.shape.n, estimate.block_n) / estimate.sm_count
+    return 4 if estimate.follows_link and waves > 2 else 8
+
+
+def _stage_helpers(estimate: Estimate, comm_ctas: int) -> int:
+    """The link is idle until the shard is staged. SMs with no tile of the own shard help at no cost."""
+    others = estimate.sm_count - comm_ctas
+    own_tiles = estimate.tiles // estimate.world
+    if estimate.follows_link:
+        return others
+    hurried = 4 * comm_ctas if estimate.link_us > 0.6 * estimate.busy_us else 0
+    return min(others, max(others - own_tiles, hurried))
+
+
+def _split(estimate: Estimate, comm_ctas: int, helpers: int, given: dict[str, int]) -> tuple[int, int]:
+    """The split of the last tiles that ends soonest, with the copy a little faster or slower than expected."""
+    if "split_tiles" in given or "split_parts" in given:
+        parts = given.get("split_parts", 2 if given.get("split_tiles", 0) <= MAX_SPLIT_PARTS // 2 else 1)
+        return MAX_SPLIT_PARTS // parts if parts > 1 else 0, parts
+    sm_count = estimate.sm_count
+    if estimate.link_us > estimate.busy_us:
+        return 0, 1
+    helpers = min(helpers, sm_count - comm_ctas)
+    staged_us = estimate.shard_bytes / COPY_BYTES_PER_US / (comm_ctas + helpers)
+    copied_us = staged_us + max(estimate.link_us, estimate.copy_sm_us / comm_ctas * (1 - 1 / estimate.world))
+    others_us = [staged_us] * helpers + [0.0] * (sm_count - comm_ctas - helpers)
+    rejoining = comm_ctas if given.get("rejoin", True) else 0
+
+    def expected_us(split: tuple[int, int]) -> float:
+        return sum(estimate.end_us(others_us + [copied_us * lag] * rejoining, *split) for lag in (0.95, 1.1, 1.25))
+
+    splits = [(min(estimate.tiles, MAX_SPLIT_PARTS // parts, sm_count // parts), parts) for parts in _SPLIT_PARTS]
+    return min([(0, 1), *(split for split in splits if split[0])], key=expected_us)

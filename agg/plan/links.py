@@ -1,5 +1,6 @@
 """What carries the peers' shards."""
 
+import math
 import re
 from dataclasses import dataclass
 
@@ -7,6 +8,7 @@ from agg.errors import BadInput
 
 # NVLink 4 offers 450 GB/s per direction, of which an all-gather achieves about this much.
 NVLINK4_BYTES_PER_S = 370e9
+_PCIE5_BYTES_PER_S = 55e9
 _RATE = re.compile(r"([0-9]{1,9}(?:\.[0-9]{1,9})?)\s*([MmGgTt])([Bb])(?:/[sS]|ps)")
 _UNITS = {"M": 1e6, "G": 1e9, "T": 1e12}
 
@@ -15,6 +17,12 @@ _UNITS = {"M": 1e6, "G": 1e9, "T": 1e12}
 class Link:
     name: str
     paced_bytes_per_s: float | None = None
+
+    @property
+    def expected_bytes_per_s(self) -> float:
+        """What the defaults plan for. Between real GPUs that is NVLink 4."""
+        unpaced = {"p2p": NVLINK4_BYTES_PER_S, "host": _PCIE5_BYTES_PER_S}
+        return self.paced_bytes_per_s or unpaced.get(self.name, math.inf)
 
 
 # `gpus` uses whatever joins the GPUs; ranks that share one device have no link.

@@ -8,7 +8,7 @@ from agg.errors import BadInput
 OPS = ("ag-gemm",)
 PLACEMENTS = ("gpus", "shared", "solo", "cpu")
 DTYPES = ("bf16", "fp16")
-IMPLS = ("fused", "gemm", "gather", "serial", "copy")
+IMPLS = ("fused", "gemm", "gather", "serial", "pipelined", "async-tp", "copy")
 
 ELEMENT_BYTES = 2
 MAX_WORLD = 64

@@ -8,6 +8,11 @@ from typing import Literal
 from agg.errors import BadInput
 from agg.plan.names import ELEMENT_BYTES, choose
 
+# Of a thread's 255 registers the accumulator can take 128, and a CTA has 256 threads at most.
+MAX_TILE_ELEMENTS = 128 * 256
+# Partial sums of the largest tile that fit in 15 MiB.
+MAX_SPLIT_PARTS = 120
+
 OptionValue = bool | int | Literal["auto"]
 
 
@@ -25,11 +30,22 @@ class KernelOptions:
     group_m: int
     num_stages: int
     num_warps: int
+    split_tiles: int = 0
+    split_parts: int = 1
+    stage_helpers: int = 0
+    lockstep: bool = False
 
     @property
     def comm_ctas(self) -> int:
         """On one node, the part of the budget that J leaves for other nodes computes."""
         return self.num_intra_comm_sms or self.num_comm_sms
+
+    def check_split_tiles(self) -> None:
+        if self.split_tiles * self.split_parts > MAX_SPLIT_PARTS:
+            raise BadInput(
+                f"split_tiles = {self.split_tiles} in split_parts = {self.split_parts} each makes more partial sums "
+                f"than the workspace holds. Keep their product at most {MAX_SPLIT_PARTS}."
+            )
 
 
 _TILE_EDGES = (16, 32, 64, 128, 256)
@@ -46,8 +62,12 @@ _ACCEPTED: Mapping[str, range | tuple[int, ...]] = {
     "group_m": range(1, 257),
     "num_stages": range(1, 17),
     "num_warps": (4, 8),
+    "split_tiles": range(MAX_SPLIT_PARTS + 1),
+    "split_parts": range(1, 17),
+    "stage_helpers": range(1025),
 }
-OPTION_NAMES = (*_ACCEPTED, "rejoin")
+_SWITCHES = ("rejoin", "lockstep")
+OPTION_NAMES = (*_ACCEPTED, *_SWITCHES)
 
 
 def tile_shared_bytes(block_m: int, block_n: int, block_k: int, num_stages: int, arch: int) -> int:
@@ -61,10 +81,10 @@ def parse_option(name: str, value: object, origin: str) -> tuple[str, OptionValu
     """Check one option as a user wrote it, in text or in TOML. `origin` says where, for the refusal."""
     name = choose("option", name.replace("-", "_"), OPTION_NAMES)
     word = str(value).strip().lower()
-    if name == "rejoin":
+    if name in _SWITCHES:
         if word in ("true", "false"):
             return name, word == "true"
-        raise BadInput(f"{origin}: rejoin cannot be {value!r}. Use true or false.")
+        raise BadInput(f"{origin}: {name} cannot be {value!r}. Use true or false.")
     if name == "num_comm_sms" and word == "auto":
         return name, "auto"
     accepted = _ACCEPTED[name]

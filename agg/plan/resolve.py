@@ -8,11 +8,8 @@ from agg.plan.defaults import default_options
 from agg.plan.device import DeviceSpec
 from agg.plan.job import Job, RowRequest
 from agg.plan.memory import check_memory
-from agg.plan.options import KernelOptions, tile_shared_bytes
+from agg.plan.options import MAX_TILE_ELEMENTS, KernelOptions, tile_shared_bytes
 from agg.plan.shapes import Shape
-
-# Of a thread's 255 registers, the accumulator can take this many.
-_MAX_SUMS_PER_THREAD = 128
 
 
 @dataclass(frozen=True)
@@ -41,7 +38,8 @@ def _plan_row(job: Job, request: RowRequest, device: DeviceSpec) -> PlannedRow:
     options = KernelOptions(**values)
     _check_split(job, request, options, device)
     _check_tile(request.shape, options, device)
-    sources = dict.fromkeys(values, "default")
+    options.check_split_tiles()
+    sources = dict.fromkeys(values, "default") | {"num_comm_sms": "auto"}
     sources |= {name: given.source if name in fixed else "auto" for name, given in request.given.items()}
     return PlannedRow(request.id, request.shape, options, sources)
 
@@ -73,7 +71,7 @@ def _check_tile(shape: Shape, options: KernelOptions, device: DeviceSpec) -> Non
             f"{tile} with num_stages = {options.num_stages} needs {needed:,} bytes of shared memory, and "
             f"{device.name} has {device.shared_bytes:,}. Use fewer stages or a smaller tile."
         )
-    most_sums = _MAX_SUMS_PER_THREAD * 32 * options.num_warps
+    most_sums = MAX_TILE_ELEMENTS * options.num_warps // 8
     if options.block_m * options.block_n > most_sums:
         raise BadInput(
             f"{tile} does not fit the registers of {options.num_warps} warps. "

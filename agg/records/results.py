@@ -53,6 +53,7 @@ class Row(Record):
     launched: dict[str, int] | None = None
     rel_error: float | None = None
     memory: Memory | None = None
+    skipped: dict[str, str] | None = None  # why each implementation that could not run did not
     timings: dict[str, Timing] | None = None
 
     @property

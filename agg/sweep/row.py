@@ -10,12 +10,11 @@ from typing import Any
 import torch
 
 from agg.fabric.base import Fabric
-from agg.fabric.control import COMPILE_GRACE_S
 from agg.measure.check import Verdict, check_back_to_back, check_impls
 from agg.measure.reference import TORCH_DTYPES, empty_operands
 from agg.measure.stopwatch import Stopwatch
 from agg.measure.timing import measure
-from agg.ops.impls import bind_impls, load_kernels
+from agg.ops.impls import bind_impls
 from agg.ops.workspace import Workspace
 from agg.plan.job import Job
 from agg.plan.resolve import PlannedRow
@@ -47,18 +46,15 @@ def _check_and_time(
     fabric = workspace.fabric
     operands = empty_operands(row.shape, workspace.dtype, fabric)
     announce("compiling")
-    load_kernels(operands, workspace, row.options, job.impls)
-    fabric.control.barrier("compile its kernels", COMPILE_GRACE_S)
-
-    impls = bind_impls(operands, workspace, row.options)
+    impls, skipped = bind_impls(tuple(dict.fromkeys((*job.impls, "fused"))), operands, workspace, row.options)
     # The fused kernel is checked even when it is not timed, and last, so that `launched` is its count.
-    checked = {name: impls[name] for name in job.impls if name != "fused"} | {"fused": impls["fused"]}
-    measured: dict[str, Any] = {}
+    checked = {name: impls[name] for name in impls if name != "fused"} | {"fused": impls["fused"]}
+    measured: dict[str, Any] = {"skipped": skipped or None}
     announce("checking")
     verdicts = {"before timing": check_impls(checked, operands, workspace)}
     if not verdicts["before timing"].fault:
         announce("timing")
-        calls = {name: impls[name].run for name in job.impls}
+        calls = {name: impls[name].run for name in job.impls if name in impls}
         samples = measure(calls, stopwatch, fabric.control, job.method, fabric.device.type)
         counts = {"warmup": samples.warmup, "iters": samples.iters}
         measured["method"] = RowMethod(**asdict(job.method) | counts, cache=stopwatch.cache)

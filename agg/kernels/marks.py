@@ -1,0 +1,32 @@
+"""Tracing: each CTA marks the time whenever its activity changes. With `marks` of None it compiles to nothing.
+
+Every mark has a slot of its own, so that none waits for a counter. A CTA fills its slots in rising order.
+"""
+
+import triton.language as tl
+
+from agg.kernels.instructions import device_function, now_ns
+from agg.plan.chunks import MAX_SEGMENTS
+
+WAITING = tl.constexpr(1)
+STAGING = tl.constexpr(2)
+COPYING = tl.constexpr(3)
+PACED = tl.constexpr(4)
+COMPUTING = tl.constexpr(5)
+SUMMING = tl.constexpr(6)  # a split tile, or waiting for its parts
+DONE = tl.constexpr(7)
+
+# The slots are: one per CTA for its start; these per staged piece (no more pieces than CTAs), per chunk
+# and per tile; and one per CTA for its end.
+PER_PIECE = tl.constexpr(2)
+PER_CHUNK = tl.constexpr(3)
+PER_TILE = tl.constexpr(2 * MAX_SEGMENTS + 2)
+# A mark is: the time's low bits << TIME_SHIFT | CTA << CTA_SHIFT | activity.
+TIME_SHIFT = tl.constexpr(16)
+CTA_SHIFT = tl.constexpr(4)
+
+
+@device_function
+def mark(marks: tl.tensor | None, slot: tl.tensor, activity: tl.tensor) -> None:
+    if marks is not None:
+        tl.store(marks + slot, (now_ns() << TIME_SHIFT) | (tl.program_id(0) << CTA_SHIFT) | activity)

@@ -1,0 +1,39 @@
+"""The last tiles, split along K so that the last wave keeps every SM busy."""
+
+from typing import NamedTuple
+
+import triton.language as tl
+
+from agg.kernels.instructions import device_function, loop_bound
+
+# A split tile is summed in this many strips, each a piece of work for a CTA that would otherwise be idle.
+STRIPS = tl.constexpr(4)
+
+
+class Split(NamedTuple):
+    tiles: tl.tensor  # how many of the last tiles are split
+    parts: tl.tensor  # into how many parts each
+    sums: tl.tensor  # float32: room for every part
+
+
+@device_function
+def store_part(split: Split, split_tile: tl.tensor, part: tl.tensor, total: tl.tensor) -> None:
+    height: tl.constexpr = total.shape[0]
+    width: tl.constexpr = total.shape[1]
+    first_row = (split_tile * split.parts + part) * height
+    tl.store(split.sums + (first_row + tl.arange(0, height))[:, None] * width + tl.arange(0, width)[None, :], total)
+
+
+@device_function
+def add_parts(
+    split: Split, split_tile: tl.tensor, top: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
+) -> tl.tensor:
+    """A strip of a tile, from its row `top`. Summed in the parts' order, so the result repeats bit for bit."""
+    strip = (top + tl.arange(0, BLOCK_M // STRIPS))[:, None] * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    total = tl.full(strip.shape, 0, tl.float32)
+    # Several loads in flight at once.
+    for first in range(0, loop_bound(split.parts), 4):
+        for step in tl.static_range(4):
+            sums = split.sums + (split_tile * split.parts + first + step) * (BLOCK_M * BLOCK_N)
+            total += tl.load(sums + strip, mask=first + step < split.parts, other=0, cache_modifier=".cg")
+    return total

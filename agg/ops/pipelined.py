@@ -1,0 +1,72 @@
+"""The usual overlap without a fused kernel: one stream copies shard by shard, and cuBLAS follows."""
+
+from collections.abc import Callable
+
+import torch
+
+from agg.kernels.launch import Launch, bind, words
+from agg.kernels.signals import barrier_kernel, shard_arrival_kernel
+from agg.ops.workspace import Workspace
+
+Multiply = Callable[[torch.Tensor, torch.Tensor], None]
+
+
+def prepare_pipelined(shard: torch.Tensor, out: torch.Tensor, multiply: Multiply, workspace: Workspace) -> Launch:
+    """`multiply` takes one shard's rows of A and of `out`. Collective.
+
+    The GEMMs alternate between two streams, so that each fills the last wave of the one before. The copies are
+    the driver's. On a paced link they run unpaced and each GEMM waits for the time at which its shard would have
+    arrived, so that the model takes no SM from cuBLAS while it has work.
+    """
+    fabric = workspace.fabric
+    shards, outs = workspace.gathered(len(out)).chunk(fabric.world), out.chunk(fabric.world)
+    peers = [(fabric.rank + step) % fabric.world for step in range(1, fabric.world)]
+    addresses = workspace.buffer.addresses.tolist()
+    arrivals = _prepare_arrivals(shard.nbytes, workspace)
+    barrier = None if fabric.plays_peers else _prepare_barrier(workspace)
+    streams = torch.get_device_module(fabric.device)
+    copier, other = streams.Stream(), streams.Stream()
+    copied = {peer: streams.Event() for peer in peers}
+
+    def run() -> None:
+        main = streams.current_stream()
+        if barrier:
+            barrier()  # the peers have finished reading the previous shard
+            shards[fabric.rank].copy_(shard)
+            barrier()
+        if arrivals:
+            arrivals[0]()
+        copier.wait_stream(main)
+        other.wait_stream(main)
+        with streams.stream(copier):
+            for peer in peers:
+                fabric.copy_from(addresses[peer] + peer * shard.nbytes, shards[peer])
+                copied[peer].record(copier)
+            if not barrier:
+                shards[fabric.rank].copy_(shard)
+        multiply(shard, outs[fabric.rank])
+        for step, peer in enumerate(peers, start=1):
+            stream = other if step % 2 else main
+            with streams.stream(stream):
+                copied[peer].wait(stream)
+                if arrivals:
+                    arrivals[step]()
+                multiply(shards[peer], outs[peer])
+        main.wait_stream(copier)
+        main.wait_stream(other)
+
+    return run
+
+
+def _prepare_barrier(workspace: Workspace) -> Launch:
+    fabric, mailbox = workspace.fabric, workspace.mailbox
+    arguments = (workspace.state, words(mailbox.local), mailbox.addresses, *fabric.alarm.kernel_arguments)
+    return bind(barrier_kernel, 1, *arguments, fabric.world, num_warps=2)
+
+
+def _prepare_arrivals(shard_bytes: int, workspace: Workspace) -> list[Launch]:
+    fabric = workspace.fabric
+    free_at_ns, ns_per_byte = fabric.pace_arguments
+    arguments = (*fabric.alarm.kernel_arguments, free_at_ns, shard_bytes * ns_per_byte)
+    steps = range(fabric.world if ns_per_byte else 0)
+    return [bind(shard_arrival_kernel, 1, *arguments, step, fabric.world, num_warps=1) for step in steps]
