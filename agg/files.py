@@ -87,3 +87,12 @@ def _claim(target: Path, temporary: Path) -> None:
 
 def _temporary_beside(target: Path) -> Path:
     return target.with_name(f".agg-{secrets.token_hex(6)}.tmp")
+
+
+def file_identity(path: Path) -> tuple[int, int] | None:
+    """Changes with every `write_atomically`, so a file from an earlier run is not taken for this one's."""
+    try:
+        facts = path.stat()
+    except OSError:
+        return None
+    return facts.st_ino, facts.st_mtime_ns

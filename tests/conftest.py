@@ -1,6 +1,10 @@
 import os
+import sys
 
+import pytest
 from hypothesis import HealthCheck, settings
+
+from agg.fabric.probe import count_gpus
 
 # Triton chooses on import. scripts/gpu_check.sh sets this to 0, and the kernel's tests then run on the GPU.
 os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -14,3 +18,14 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("agg")
+
+
+@pytest.fixture(autouse=True)
+def seeded_torch():
+    if torch := sys.modules.get("torch"):
+        torch.manual_seed(0)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (os.environ["TRITON_INTERPRET"] != "0" or not count_gpus()):
+        pytest.skip("needs a GPU, and scripts/gpu_check.sh to run it")

@@ -1,6 +1,7 @@
 """agg plot"""
 
 from collections import Counter
+from itertools import chain
 from pathlib import Path
 from typing import Annotated
 
@@ -17,8 +18,11 @@ def plot(
     files: Annotated[list[Path], typer.Argument(metavar="RUN.json...", help="Results files; each gets its own plots.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the plots.")] = Path("plots"),
 ) -> None:  # fmt: skip
-    """Draw time and TFLOP/s by shape, as PNG and SVG."""
-    from agg.report.plots import render  # matplotlib is slow to import
+    """Draw a sweep, as PNG and SVG.
+
+    Time and TFLOP/s by shape; time or bandwidth against the SM count; and a timeline of each trace.
+    """
+    from agg.report.render import render, render_traces  # matplotlib is slow to import
 
     runs = [(file, store.load(file)) for file in files]
     for file, results in runs:
@@ -34,7 +38,7 @@ def plot(
                 taken[file.stem] += 1
                 stem = f"{file.stem}-{taken[file.stem]}"
             taken[stem] += 1
-            for ending, image in render(setup, rows):
+            for ending, image in chain(render(setup, rows), render_traces(setup, rows, file.parent)):
                 path = out / f"{stem}-{ending}"
                 check_output(path, overwrite=True)
                 write_atomically(path, image, overwrite=True)

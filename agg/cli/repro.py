@@ -10,7 +10,7 @@ from typer import Option
 
 from agg.cli.numbers import seconds
 from agg.errors import BadInput
-from agg.files import check_not_input, check_output
+from agg.files import check_not_input, check_output, file_identity
 from agg.plan.placement import Torchrun
 from agg.plan.request import check_timeout
 from agg.records import store
@@ -44,7 +44,7 @@ def repro(
         check_output(out, force)
     with tempfile.TemporaryDirectory(prefix="agg-") as scratch:
         path = out or Path(scratch, "again.json")
-        before = _version(path)
+        before = file_identity(path)
         try:
             status = start(Order(stored_job(stored, timeout), path, force, print_table=False))
         except BadInput as error:
@@ -52,13 +52,8 @@ def repro(
                 f"Row {stored.id} cannot run here as stored, and only agg sweep changes a row's settings. {error}"
             ) from None
         # A failed row is saved too, and its differences are the first clue to why it failed.
-        if _version(path) != before:
+        if file_identity(path) != before:
             print_reproduction(stored, results.environment, store.load(path))
             if out:
                 print_note(f"Saved {out}")
     raise typer.Exit(status)
-
-
-def _version(path: Path) -> tuple[int, int] | None:
-    """Changes with every save, since each one makes a new file."""
-    return (path.stat().st_ino, path.stat().st_mtime_ns) if path.exists() else None

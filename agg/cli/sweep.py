@@ -1,6 +1,7 @@
 """agg sweep"""
 
 import os
+import re
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated
@@ -19,6 +20,7 @@ from agg.plan.placement import Torchrun
 from agg.plan.request import make_job
 from agg.plan.settings import Override, Settings, give, split_assignment
 from agg.plan.sweep_file import read_sweep_file
+from agg.plan.variants import VARIANTS
 from agg.records import store
 from agg.report.console import print_warning
 from agg.sweep.order import Order
@@ -31,21 +33,24 @@ def sweep(
     shapes: Annotated[list[str] | None, Option(metavar="LIST", help="S (M = K = S, N = S / world) or MxNxK, as in 4096,8k,8192x7168x8192.")] = None,
     world: Annotated[int | None, Option(parser=whole_number, metavar="W", help="Ranks. Default: torchrun's, else the GPU count; 8 on solo, 2 on shared and cpu.")] = None,
     out: Annotated[Path | None, Option(metavar="FILE", help="The results file. Default: agg-DATE-TIME.json.")] = None,
-    op: Annotated[str | None, Option(metavar="NAME", help="ag-gemm.")] = None,
+    op: Annotated[str | None, Option(metavar="NAME", help="ag-gemm (default), or gather for the all-gather alone.")] = None,
     dtype: Annotated[str | None, Option(metavar="NAME", help="bf16 (default) or fp16.")] = None,
-    impls: Annotated[list[str] | None, Option(metavar="LIST", help="What to time, of fused,gemm,gather,serial,copy. Default: all, with copy only on gpus.")] = None,
+    impls: Annotated[list[str] | None, Option(metavar="LIST", help="What to time, of fused,gemm,gather,serial,pipelined,async-tp,copy. Default: all, with copy only on gpus.")] = None,
     placement: Annotated[str | None, Option(metavar="NAME", help="auto (default), gpus, shared, solo or cpu.")] = None,
     link: Annotated[str | None, Option(metavar="NAME", help="On solo: nvlink4 (default), hbm, host or a rate such as 50GB/s.")] = None,
-    num_comm_sms: Annotated[str | None, Option(metavar="N", help="SMs that copy, or auto (default).")] = None,
+    num_comm_sms: Annotated[str | None, Option(metavar="N", help="SMs that copy, or auto (default). A list such as 4,8,16,auto gives a row for each.")] = None,
     num_intra_comm_sms: Annotated[str | None, Option(metavar="J", help="Of those, the SMs for peers in this node. 0 (default) means all.")] = None,
     rejoin: Annotated[bool | None, Option("--rejoin/--no-rejoin", help="Whether copying SMs compute once the copy is done. Default: they do.")] = None,
     sms_per_shape: Annotated[list[str] | None, Option(metavar="LIST", help="--num-comm-sms for single shapes, as in 4096=8,16384=8.")] = None,
     intra_per_shape: Annotated[list[str] | None, Option(metavar="LIST", help="--num-intra-comm-sms for single shapes. AG_GEMM_INTRA_OVERRIDE_<M> wins over it.")] = None,
-    option: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help=f"A kernel option: {', '.join(OPTION_NAMES)}.")] = None,
+    option: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help=f"A kernel option, or a list of its values: {', '.join(OPTION_NAMES)}.")] = None,
+    sizes: Annotated[list[str] | None, Option(metavar="LIST", help="For --op gather: sizes of the gathered A, as in 1MiB,256MiB.")] = None,
+    variant: Annotated[list[str] | None, Option(metavar="LIST", help=f"For --op gather: {', '.join(VARIANTS)}.")] = None,
     warmup: Annotated[int | None, Option(parser=whole_number, metavar="N", help="Untimed rounds. Default: about a second's worth on a GPU.")] = None,
     iters: Annotated[int | None, Option(parser=whole_number, metavar="N", help="Samples per implementation. Default: 30 to 300 on a GPU, 3 on cpu.")] = None,
     check_calls: Annotated[int | None, Option(parser=whole_number, metavar="N", help="Also check N back-to-back calls with changing data.")] = None,
     timeout: Annotated[float | None, Option(parser=seconds, metavar="SECONDS", help="The longest wait for a peer. Default: 60.")] = None,
+    trace: Annotated[bool, Option("--trace", help="Record each CTA's time in one more call, and say what bounds each row.")] = False,
     force: Annotated[bool, Option("--force", help="Overwrite the results file.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Print each row's resolved options and stop. Needs no GPU.")] = False,
 ) -> None:  # fmt: skip
@@ -57,11 +62,14 @@ def sweep(
         link=link,
         world=world,
         shapes=_items(shapes),
+        sizes=_items(sizes),
+        variant=_items(variant),
         impls=_items(impls),
         warmup=warmup,
         iters=iters,
         check_calls=check_calls,
         timeout=timeout,
+        trace=trace or None,
         options=_options(num_comm_sms, num_intra_comm_sms, rejoin, option),
         overrides=_overrides("--sms-per-shape", "num_comm_sms", sms_per_shape)
         + _overrides("--intra-per-shape", "num_intra_comm_sms", intra_per_shape),
@@ -107,7 +115,8 @@ def _options(
         ("num_intra_comm_sms", num_intra_comm_sms, f"--num-intra-comm-sms {num_intra_comm_sms}"),
         ("rejoin", rejoin, "--rejoin" if rejoin else "--no-rejoin"),
     ]
-    for text in _items(assignments) or []:
+    # A comma starts another option only where a name and '=' follow it.
+    for text in (part.strip(" ,") for whole in assignments or [] for part in re.split(r",(?=[^,]*=)", whole)):
         written.append((*split_assignment("--option", text, "num_stages=3"), f"--option {text}"))
     return tuple(give(name, value, "command-line", origin) for name, value, origin in written if value is not None)
 

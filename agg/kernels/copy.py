@@ -92,7 +92,7 @@ def pull_chunks(
     TMA: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """Step s pulls from rank + s, so no peer serves two ranks at once. Counts rows by block, unless BLOCK_M is 0."""
+    """Step s pulls from rank + s, so no peer serves two ranks at once. With a BLOCK_M of 0, no rows are counted."""
     source, source_rank, source_topic = tl.full((), 0, tl.int64), call.rank, tl.full((), 0, tl.int32)
     chunk = claim(call, NEXT_CHUNK)
     while healthy & (chunk < (call.world - 1) * call.chunks_per_shard):

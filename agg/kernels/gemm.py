@@ -6,7 +6,7 @@ import triton.language as tl
 
 from agg.kernels.flags import finish_add
 from agg.kernels.instructions import accumulate, device_function, loop_bound, narrow
-from agg.kernels.marks import COMPUTING, PER_CHUNK, PER_PIECE, PER_TILE, SUMMING, WAITING, mark
+from agg.kernels.marks import ALIGNING, COMPUTING, PER_CHUNK, PER_PIECE, PER_TILE, SUMMING, WAITING, mark
 from agg.kernels.order import locate
 from agg.kernels.partials import STRIPS, Split, add_parts, store_part
 from agg.kernels.protocol import (
@@ -129,7 +129,7 @@ def compute_tiles(
             call, product, row, column, depth, end, all_arrived, marks, slot, BLOCK_M, BLOCK_N, BLOCK_K, TMA
         )
         if lockstep & (item < whole):
-            mark(marks, slot + PER_TILE - 2, WAITING)
+            mark(marks, slot + PER_TILE - 2, ALIGNING)
             wait_for_wave(call, 1, whole)
             mark(marks, slot + PER_TILE - 1, COMPUTING)
         next_claim = begin_claim(call, NEXT_TILE)

@@ -14,7 +14,8 @@ COPYING = tl.constexpr(3)
 PACED = tl.constexpr(4)
 COMPUTING = tl.constexpr(5)
 SUMMING = tl.constexpr(6)  # a split tile, or waiting for its parts
-DONE = tl.constexpr(7)
+ALIGNING = tl.constexpr(7)  # waiting for the wave
+DONE = tl.constexpr(8)
 
 # The slots are: one per CTA for its start; these per staged piece (no more pieces than CTAs), per chunk
 # and per tile; and one per CTA for its end.

@@ -31,9 +31,11 @@ def add_parts(
     """A strip of a tile, from its row `top`. Summed in the parts' order, so the result repeats bit for bit."""
     strip = (top + tl.arange(0, BLOCK_M // STRIPS))[:, None] * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
     total = tl.full(strip.shape, 0, tl.float32)
+    size: tl.constexpr = BLOCK_M * BLOCK_N
+    end = (split_tile + 1) * split.parts * size
     # Several loads in flight at once.
     for first in range(0, loop_bound(split.parts), 4):
         for step in tl.static_range(4):
-            sums = split.sums + (split_tile * split.parts + first + step) * (BLOCK_M * BLOCK_N)
-            total += tl.load(sums + strip, mask=first + step < split.parts, other=0, cache_modifier=".cg")
+            places = (split_tile * split.parts + first + step) * size + strip
+            total += tl.load(split.sums + places, mask=places < end, other=0, cache_modifier=".cg")
     return total

@@ -1,35 +1,12 @@
-"""Random operands, their product in float32, and how far an output is from it."""
-
-import secrets
+"""The product in float32, and how far an output is from it."""
 
 import torch
 import torch.nn.functional as F
 
-from agg.fabric.base import Fabric
-from agg.ops.impls import Operands
 from agg.plan.memory import SLAB_ELEMENTS
-from agg.plan.shapes import Shape
 
 TORCH_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 ERROR_BLOCK = 128
-
-
-def empty_operands(shape: Shape, dtype: torch.dtype, fabric: Fabric) -> Operands:
-    a, weight, out = (
-        torch.empty(size, dtype=dtype, device=fabric.device)
-        for size in ((shape.m, shape.k), (shape.n, shape.k), (shape.m, shape.n))
-    )
-    return Operands(a, a.chunk(fabric.world)[fabric.rank], weight, out)
-
-
-def randomise(operands: Operands, fabric: Fabric) -> None:
-    """All ranks draw the same A, so each knows the right gather without trusting one."""
-    seed = fabric.control.from_rank_zero(lambda: secrets.randbits(62), "draw operands")
-    generator = torch.Generator(fabric.device)
-    operands.a.normal_(generator=generator.manual_seed(seed))
-    # Keeps the product near 1, far from both ends of fp16's range.
-    scale = operands.a.shape[1] ** -0.5
-    operands.weight.normal_(std=scale, generator=generator.manual_seed(seed + 1 + fabric.rank))
 
 
 def reference_product(a: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
@@ -61,7 +38,7 @@ def rel_error(out: torch.Tensor, reference: torch.Tensor) -> torch.Tensor:
 def differs(gathered: torch.Tensor, a: torch.Tensor) -> torch.Tensor:
     """Whether any bit differs."""
     rows = _slab_rows(a.shape[1])
-    slabs = zip(gathered.view(torch.int64).split(rows), a.view(torch.int64).split(rows), strict=True)
+    slabs = zip(gathered.view(torch.int16).split(rows), a.view(torch.int16).split(rows), strict=True)
     return torch.stack([(got != wanted).any() for got, wanted in slabs]).any()
 
 

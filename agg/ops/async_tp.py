@@ -23,7 +23,7 @@ def prepare_async_tp(
         os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
     # Lets PyTorch choose its single-kernel path, at the sizes where it holds that one faster.
     os.environ.setdefault("TORCH_SYMM_MEM_ENABLE_NATIVE_ASYNC_TP", "1")
-    import torch.distributed._symmetric_memory  # noqa: F401 (registers the operator)
+    import torch.distributed._symmetric_memory  # registers the operator
 
     group = dist.group.WORLD.group_name  # type: ignore[union-attr]
 

@@ -2,17 +2,64 @@
 
 import torch
 
+from agg.errors import BadInput
 from agg.kernels.fused import all_gather_kernel
 from agg.kernels.launch import Launch, bind, copy_constants
+from agg.kernels.select import gather_rows_kernel
 from agg.ops.operands import check_shard, copy_arguments
 from agg.ops.workspace import Workspace
 from agg.plan.chunks import STEP_ROWS, cut_chunks
+from agg.plan.options import GatherOptions
 
 
-def prepare_all_gather(shard: torch.Tensor, workspace: Workspace, ctas: int, chunk_kib: int) -> Launch:
-    """A launch that fills the workspace's gathered A with `ctas` CTAs. Collective."""
+def prepare_all_gather(shard: torch.Tensor, workspace: Workspace, options: GatherOptions) -> Launch:
+    """A launch that fills the workspace's gathered A. Collective."""
     check_shard(shard, workspace)
-    row_bytes, chunk_bytes = shard[0].nbytes, chunk_kib * 1024
+    arguments = [*_copy_arguments(shard, workspace, options), *copy_constants(workspace.fabric.spec)]
+    return bind(all_gather_kernel, options.comm_ctas, *arguments, num_warps=8)
+
+
+def prepare_gather_rows(
+    shard: torch.Tensor,
+    out: torch.Tensor,
+    workspace: Workspace,
+    options: GatherOptions,
+    index: torch.Tensor | None = None,
+    columns: slice | None = None,
+) -> Launch:
+    """A launch for out = all_gather(shard)[index, columns]. Collective; ranks may choose different parts.
+
+    The index is copied now, and may hold duplicates.
+    """
+    m = check_shard(shard, workspace)
+    rows = _checked_rows(torch.arange(m) if index is None else index, m).to(workspace.fabric.device, torch.int32)
+    chosen = range(workspace.k)[columns or slice(None)]
+    if chosen.step != 1 or not chosen:
+        raise BadInput(
+            f"columns = {columns} is empty or has a step. Use a plain slice of the {workspace.k} columns."
+        )
+    wanted = ((len(rows), len(chosen)), workspace.dtype, workspace.fabric.device)
+    if (out.shape, out.dtype, out.device) != wanted or not out.is_contiguous():
+        raise BadInput("out must be a contiguous tensor of shape {}, {} on {}.".format(*wanted))
+    grain = 1 if chosen.start % 8 or len(chosen) % 8 or out.data_ptr() % 16 else 8
+    launch = bind(
+        gather_rows_kernel, options.comm_ctas, *_copy_arguments(shard, workspace, options),
+        rows, out.view(torch.int16), len(rows), chosen.start // grain, len(chosen) // grain,
+        grain, *copy_constants(workspace.fabric.spec), num_warps=8,
+    )  # fmt: skip
+    return lambda held=rows: launch()  # type: ignore[misc]
+
+
+def _checked_rows(index: torch.Tensor, m: int) -> torch.Tensor:
+    if index.dim() != 1 or index.dtype not in (torch.int32, torch.int64) or not len(index):
+        raise BadInput(f"index is {index.dtype} of shape {tuple(index.shape)}. Use a list of int32 or int64 rows.")
+    outside = index[(index < -m) | (index >= m)]
+    if len(outside):
+        raise BadInput(f"index holds row {int(outside[0])}, and A has {m} rows. Use {-m} to {m - 1}.")
+    return index % m
+
+
+def _copy_arguments(shard: torch.Tensor, workspace: Workspace, options: GatherOptions) -> list[object]:
+    row_bytes, chunk_bytes = shard[0].nbytes, options.chunk_kib * 1024
     rows = min(len(shard), max(1, chunk_bytes // row_bytes // STEP_ROWS) * STEP_ROWS)
-    arguments = copy_arguments(shard, workspace, ctas, cut_chunks(rows, row_bytes, chunk_bytes), 1)
-    return bind(all_gather_kernel, ctas, *arguments, *copy_constants(workspace.fabric.spec), num_warps=8)
+    return copy_arguments(shard, workspace, options.comm_ctas, cut_chunks(rows, row_bytes, chunk_bytes), 1)

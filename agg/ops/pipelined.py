@@ -1,18 +1,15 @@
 """The usual overlap without a fused kernel: one stream copies shard by shard, and cuBLAS follows."""
 
-from collections.abc import Callable
-
 import torch
 
 from agg.kernels.launch import Launch, bind, words
 from agg.kernels.signals import barrier_kernel, shard_arrival_kernel
+from agg.ops.baselines import multiply
 from agg.ops.workspace import Workspace
 
-Multiply = Callable[[torch.Tensor, torch.Tensor], None]
 
-
-def prepare_pipelined(shard: torch.Tensor, out: torch.Tensor, multiply: Multiply, workspace: Workspace) -> Launch:
-    """`multiply` takes one shard's rows of A and of `out`. Collective.
+def prepare_pipelined(shard: torch.Tensor, weight: torch.Tensor, out: torch.Tensor, workspace: Workspace) -> Launch:
+    """Collective.
 
     The GEMMs alternate between two streams, so that each fills the last wave of the one before. The copies are
     the driver's. On a paced link they run unpaced and each GEMM waits for the time at which its shard would have
@@ -44,14 +41,14 @@ def prepare_pipelined(shard: torch.Tensor, out: torch.Tensor, multiply: Multiply
                 copied[peer].record(copier)
             if not barrier:
                 shards[fabric.rank].copy_(shard)
-        multiply(shard, outs[fabric.rank])
+        multiply(shard, weight, outs[fabric.rank])
         for step, peer in enumerate(peers, start=1):
             stream = other if step % 2 else main
             with streams.stream(stream):
                 copied[peer].wait(stream)
                 if arrivals:
                     arrivals[step]()
-                multiply(shards[peer], outs[peer])
+                multiply(shards[peer], weight, outs[peer])
         main.wait_stream(copier)
         main.wait_stream(other)
 

@@ -125,3 +125,8 @@ def _split(estimate: Estimate, comm_ctas: int, helpers: int, given: dict[str, in
 
     splits = [(min(estimate.tiles, MAX_SPLIT_PARTS // parts, sm_count // parts), parts) for parts in _SPLIT_PARTS]
     return min([(0, 1), *(split for split in splits if split[0])], key=expected_us)
+
+
+def gather_chunk_kib(size_bytes: int, ctas: int) -> int:
+    """For the gather alone: as large as still gives every CTA several chunks, so that they end together."""
+    return 1 << min(max(64, size_bytes // 1024 // ctas // 8), 4096).bit_length() - 1

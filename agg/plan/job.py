@@ -11,9 +11,14 @@ from agg.plan.shapes import Shape
 class Given:
     """An option's value, the kind of place that it came from, and how it was written there."""
 
-    value: OptionValue
+    value: OptionValue | tuple[OptionValue, ...]  # a tuple is a list to sweep over
     source: str
     origin: str
+
+    def choices(self) -> list["Given"]:
+        if not isinstance(self.value, tuple):
+            return [self]
+        return [Given(value, self.source, f"{str(value).lower()} in {self.origin}") for value in self.value]
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,7 @@ class RowRequest:
     id: str
     shape: Shape
     given: dict[str, Given]
+    variant: str | None = None
 
 
 @dataclass(frozen=True)
@@ -43,6 +49,7 @@ class Job:
     impls: tuple[str, ...]
     method: Method
     rows: tuple[RowRequest, ...]
+    trace: bool = False
 
     @property
     def processes(self) -> int:

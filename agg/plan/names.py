@@ -5,10 +5,8 @@ from collections.abc import Collection
 
 from agg.errors import BadInput
 
-OPS = ("ag-gemm",)
 PLACEMENTS = ("gpus", "shared", "solo", "cpu")
 DTYPES = ("bf16", "fp16")
-IMPLS = ("fused", "gemm", "gather", "serial", "pipelined", "async-tp", "copy")
 
 ELEMENT_BYTES = 2
 MAX_WORLD = 64

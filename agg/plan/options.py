@@ -43,15 +43,27 @@ class KernelOptions:
     def check_split_tiles(self) -> None:
         if self.split_tiles * self.split_parts > MAX_SPLIT_PARTS:
             raise BadInput(
-                f"split_tiles = {self.split_tiles} in split_parts = {self.split_parts} each makes more partial sums "
-                f"than the workspace holds. Keep their product at most {MAX_SPLIT_PARTS}."
+                f"split_tiles = {self.split_tiles} in split_parts = {self.split_parts} each makes more partial "
+                f"sums than the workspace holds. Keep their product at most {MAX_SPLIT_PARTS}."
             )
+
+
+@dataclass(frozen=True)
+class GatherOptions:
+    """For the gather alone, in which every CTA copies."""
+
+    num_comm_sms: int
+    chunk_kib: int
+
+    @property
+    def comm_ctas(self) -> int:
+        return self.num_comm_sms
 
 
 _TILE_EDGES = (16, 32, 64, 128, 256)
 MIN_BLOCK_M = _TILE_EDGES[0]
 
-# The SM counts' upper bounds come from the device: see `agg.plan.resolve`.
+# The SM counts' upper bounds come from the device: see `agg.plan.resolve_ag_gemm`.
 _ACCEPTED: Mapping[str, range | tuple[int, ...]] = {
     "num_comm_sms": range(2**31),
     "num_intra_comm_sms": range(2**31),
@@ -79,7 +91,10 @@ def tile_shared_bytes(block_m: int, block_n: int, block_k: int, num_stages: int,
 
 def parse_option(name: str, value: object, origin: str) -> tuple[str, OptionValue]:
     """Check one option as a user wrote it, in text or in TOML. `origin` says where, for the refusal."""
-    name = choose("option", name.replace("-", "_"), OPTION_NAMES)
+    try:
+        name = choose("option", name.replace("-", "_"), OPTION_NAMES)
+    except BadInput as error:
+        raise BadInput(f"{origin}: {error}") from None
     word = str(value).strip().lower()
     if name in _SWITCHES:
         if word in ("true", "false"):

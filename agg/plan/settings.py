@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from agg.errors import BadInput
 from agg.plan.job import Given
+from agg.plan.names import split_list
 from agg.plan.options import parse_option
 
 
@@ -26,11 +27,14 @@ class Settings:
     link: str | None = None
     world: int | None = None
     shapes: list[str] | None = None
+    sizes: list[str] | None = None
+    variant: list[str] | None = None
     impls: list[str] | None = None
     warmup: int | None = None
     iters: int | None = None
     check_calls: int | None = None
     timeout: float | None = None
+    trace: bool | None = None
     options: tuple[tuple[str, Given], ...] = ()
     overrides: tuple[Override, ...] = ()
 
@@ -43,8 +47,10 @@ class Settings:
 
 
 def give(name: str, value: object, source: str, origin: str) -> tuple[str, Given]:
-    name, parsed = parse_option(name, value, origin)
-    return name, Given(parsed, source, origin)
+    """`value` may be a list, or text with commas."""
+    items = value if isinstance(value, list) else split_list(value) if isinstance(value, str) else [value]
+    names, values = zip(*(parse_option(name, item, origin) for item in items or [value]), strict=True)
+    return names[0], Given(values if len(values) > 1 else values[0], source, origin)
 
 
 def split_assignment(flag: str, text: str, example: str) -> tuple[str, str]:

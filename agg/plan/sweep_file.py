@@ -15,9 +15,10 @@ from agg.plan.settings import Override, Settings, give
 _KINDS: dict[str, tuple[tuple[type, ...], str]] = {
     **dict.fromkeys(("op", "dtype", "placement", "link"), ((str,), "a name in quotes")),
     **dict.fromkeys(("world", "warmup", "iters", "check_calls"), ((int,), "a whole number")),
-    **dict.fromkeys(("shapes", "impls"), ((list, str, int), "a list in brackets")),
+    **dict.fromkeys(("shapes", "sizes", "variant", "impls"), ((list, str, int), "a list in brackets")),
     **dict.fromkeys(("options", "per_shape"), ((dict,), "a table")),
     "timeout": ((int, float), "a number of seconds"),
+    "trace": ((bool,), "true or false"),
 }
 
 

@@ -11,6 +11,7 @@ def planned_record(job: Job, row: PlannedRow) -> Row:
     return Row(
         id=row.id,
         op=job.op,
+        variant=row.variant,
         **row.shape._asdict(),
         dtype=job.dtype,
         world=job.world,

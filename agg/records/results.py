@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, computed_field
 
+from agg.plan.names import ELEMENT_BYTES
 from agg.plan.shapes import Shape
 
 FORMAT = 1
@@ -34,9 +35,16 @@ class Memory(Record):
     carried_over_bytes: int | None = None
 
 
+class TraceSummary(Record):
+    file: str  # from the results file's folder
+    bound: str
+    sm_time_shares: dict[str, float]  # by activity
+
+
 class Row(Record):
     id: str
     op: str
+    variant: str | None = None
     m: Extent
     n: Extent
     k: Extent
@@ -55,10 +63,16 @@ class Row(Record):
     memory: Memory | None = None
     skipped: dict[str, str] | None = None  # why each implementation that could not run did not
     timings: dict[str, Timing] | None = None
+    trace: TraceSummary | None = None
 
     @property
     def shape(self) -> Shape:
         return Shape(self.m, self.n, self.k)
+
+    @property
+    def gathered_bytes(self) -> int:
+        """The gather alone takes N of A's K columns."""
+        return self.m * (self.n if self.op == "gather" else self.k) * ELEMENT_BYTES
 
     def median_ms(self, impl: str) -> float | None:
         """None for an implementation that was not timed, and for every one of a failed row."""
@@ -72,7 +86,7 @@ class Row(Record):
         if self.link == "none" or self.status != "ok":
             return None
         if self.link_bytes_per_s:
-            return self.shape.received_bytes(self.world) / self.link_bytes_per_s * 1000
+            return self.gathered_bytes * (self.world - 1) // self.world / self.link_bytes_per_s * 1000
         return min(filter(None, map(self.median_ms, ("gather", "copy"))), default=None)
 
     @property

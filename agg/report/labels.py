@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from agg.plan.names import IMPLS
+from agg.plan.operators import OPERATORS
 from agg.records.results import Results, Row
 from agg.report.console import printable
 
@@ -36,19 +36,24 @@ class Setup(NamedTuple):
         return printable(self.device) + caveat.get(self.placement, "")
 
 
+def setup_of(row: Row, device: str) -> Setup:
+    return Setup(device, row.op, row.dtype, row.world, row.placement, row.link, row.link_bytes_per_s)
+
+
 def by_setup(results: Results) -> dict[Setup, list[Row]]:
     device = str(results.environment.get("device") or "unknown device")
     groups: dict[Setup, list[Row]] = {}
     for row in results.rows:
-        setup = Setup(device, row.op, row.dtype, row.world, row.placement, row.link, row.link_bytes_per_s)
-        groups.setdefault(setup, []).append(row)
+        groups.setdefault(setup_of(row, device), []).append(row)
     return groups
 
 
 def timed_impls(rows: Iterable[Row]) -> list[str]:
     """In their usual order, then any that this version does not know."""
+    rows = list(rows)
     present = dict.fromkeys(impl for row in rows for impl in row.timings or {})
-    return [impl for impl in IMPLS if impl in present] + [impl for impl in present if impl not in IMPLS]
+    usual = [impl for row in rows[:1] if row.op in OPERATORS for impl in OPERATORS[row.op].impls]
+    return [impl for impl in usual if impl in present] + [impl for impl in present if impl not in usual]
 
 
 def format_ms(value: float | None) -> str:
@@ -61,3 +66,13 @@ def format_ms(value: float | None) -> str:
 
 def format_ratio(value: float | None) -> str:
     return "-" if value is None else f"{value:.2f}" if value >= 0.1 else f"{value:.2g}"
+
+
+def format_size(size_bytes: int) -> str:
+    power = min(3, (size_bytes.bit_length() - 1) // 10)
+    return f"{size_bytes / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB')[power]}"
+
+
+def gb_per_s(row: Row, ms: float) -> float:
+    """All that is gathered, the own shard included, over the time."""
+    return row.gathered_bytes / ms / 1e6

@@ -17,9 +17,11 @@ _STYLES = {
     "gemm": ("#0072B2", "s"),
     "gather": ("#009E73", "v"),
     "serial": ("#777777", "D"),
+    "pipelined": ("#56B4E9", "<"),
+    "async-tp": ("#E69F00", ">"),
     "copy": ("#CC79A7", "^"),
 }
-_OTHER_STYLE = ("#E69F00", "P")
+_OTHER_STYLE = ("#F0E442", "P")
 _SLOT_WIDTH = 0.84
 
 

@@ -1,11 +1,7 @@
 """Time and TFLOP/s by shape, one mark per implementation."""
 
-import io
-import textwrap
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-import matplotlib
 import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
@@ -13,15 +9,14 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from agg.records.results import Row
+from agg.report.figures import tidy, write_title
 from agg.report.labels import Setup, format_ratio, timed_impls
 from agg.report.marks import SPREAD_PERCENTILES, Quantity, draw_impls, draw_limit
 
-FORMATS = ("png", "svg")
-_SETTINGS = {"text.parse_math": False, "text.usetex": False, "svg.fonttype": "none", "svg.hashsalt": "agg"}
 _MOST_LABELS = 40
 # Up to this many shapes, each mark carries its value and a quantity may have a panel per shape.
 _MOST_DETAILED = 12
-_PANELS_ACROSS = 6
+_PANELS_ACROSS = 4
 # Beside a bar this many times as tall, another is too short to see.
 _MOST_BAR_RATIO = 50
 _GATHERS = ("gather", "copy")
@@ -38,22 +33,6 @@ QUANTITIES = (
 )
 
 
-def render(setup: Setup, rows: Sequence[Row]) -> Iterator[tuple[str, bytes]]:
-    """The end of each file's name, such as `time.png`, and its contents."""
-    for quantity in QUANTITIES:
-        if not _drawn_impls(rows, quantity):
-            continue
-        images = {extension: io.BytesIO() for extension in FORMATS}
-        with matplotlib.rc_context(_SETTINGS), warnings.catch_warnings():  # type: ignore[arg-type]
-            # The PNG shows a box for a character that the font lacks, and the SVG keeps it.
-            warnings.filterwarnings("ignore", "Glyph .* missing")
-            figure = draw(setup, rows, quantity)
-            for extension, image in images.items():
-                figure.savefig(image, format=extension, dpi=130, metadata={"Date": None})
-        for extension, image in images.items():
-            yield f"{quantity.name}.{extension}", image.getvalue()
-
-
 def draw(setup: Setup, rows: Sequence[Row], quantity: Quantity) -> Figure:
     """Bars from zero, on which a gap of a few percent shows; points on a log scale where bars would vanish."""
     detailed = len(rows) <= _MOST_DETAILED
@@ -61,9 +40,11 @@ def draw(setup: Setup, rows: Sequence[Row], quantity: Quantity) -> Figure:
     panels = [[row] for row in rows] if bars and quantity.grows_with_shape else [list(rows)]
     down = -(-len(panels) // _PANELS_ACROSS)
     across = -(-len(panels) // down)
-    wanted_inches = 2.1 * across if len(panels) > 1 else 1.5 + 1.45 * len(rows)
+    wanted_inches = (
+        max(2.1, 0.55 * len(drawn_impls(rows, quantity))) * across if len(panels) > 1 else 1.5 + 1.45 * len(rows)
+    )
     figure = Figure(figsize=(min(max(8.0, wanted_inches), 24.0), 1.6 + 3.6 * down), layout="constrained")
-    impls = _drawn_impls(rows, quantity)
+    impls = drawn_impls(rows, quantity)
     legend: dict[str, Artist] = {}
     for index, panel in enumerate(panels):
         axes = figure.add_subplot(down, across, index + 1)
@@ -71,9 +52,7 @@ def draw(setup: Setup, rows: Sequence[Row], quantity: Quantity) -> Figure:
         legend |= draw_limit(axes, panel, quantity)
         _label_axes(axes, panel, bars)
     figure.supylabel(quantity.axis_label, fontsize=10)
-    columns = int(figure.get_figwidth() * 11)
-    title = [textwrap.fill(line, columns, max_lines=2) for line in (setup.title, setup.subtitle)]
-    figure.suptitle("\n".join(title), fontsize=11)
+    write_title(figure, setup)
     low, high = SPREAD_PERCENTILES
     scales = ", each on its own scale" if len(panels) > 1 else ""
     figure.legend(
@@ -93,7 +72,7 @@ def _suits_bars(row: Row) -> bool:
     return not times_ms or max(times_ms) <= _MOST_BAR_RATIO * min(times_ms)
 
 
-def _drawn_impls(rows: Sequence[Row], quantity: Quantity) -> list[str]:
+def drawn_impls(rows: Sequence[Row], quantity: Quantity) -> list[str]:
     return [
         impl for impl in timed_impls(row for row in rows if row.status == "ok") if impl not in quantity.left_out
     ]
@@ -114,9 +93,7 @@ def _label_axes(axes: Axes, rows: Sequence[Row], bars: bool) -> None:
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
     if not axes.has_data():
         axes.set_yticks([])
-    axes.grid(axis="y", alpha=0.25)
-    axes.set_axisbelow(True)
-    axes.spines[["top", "right"]].set_visible(False)
+    tidy(axes)
 
 
 def _tick(row: Row) -> str:

@@ -8,10 +8,11 @@ import torch
 from agg.errors import AggError
 from agg.fabric.base import Fabric
 from agg.fabric.probe import free_host_bytes
+from agg.files import check_output
 from agg.measure.environment import describe
 from agg.measure.reference import TORCH_DTYPES
 from agg.measure.stopwatch import make_stopwatch
-from agg.ops.impls import multiply
+from agg.ops.baselines import multiply
 from agg.plan.resolve import PlannedRow, plan_rows
 from agg.records import store
 from agg.records.planned import planned_record
@@ -19,6 +20,7 @@ from agg.records.results import Results, Row
 from agg.report.progress import SweepProgress
 from agg.sweep.order import Order
 from agg.sweep.row import run_row
+from agg.sweep.traces import save_trace, trace_path
 
 
 def run_sweep(order: Order, fabric: Fabric) -> Results:
@@ -43,11 +45,13 @@ def run_sweep(order: Order, fabric: Fabric) -> Results:
     with SweepProgress(len(rows), shown=leads) as progress:
         for row in rows:
             try:
-                finished = run_row(job, row, fabric, stopwatch, progress.announcer(row.shape))
+                finished, spans = run_row(job, row, fabric, stopwatch, progress.announcer(row.shape))
             except (AggError, torch.OutOfMemoryError) as error:
                 reason = str(error) if isinstance(error, AggError) else f"Rank {control.rank} ran out of memory."
                 record(planned_record(job, row).model_copy(update={"status": "failed", "error": reason}))
                 raise AggError(f"Shape {row.shape}: {reason}") from None
+            if spans and leads:
+                finished = save_trace(finished, spans, fabric.spec.name, order.out)
             record(finished)
     stopwatch.close()
     return results
@@ -60,4 +64,6 @@ def _plan(order: Order, fabric: Fabric) -> tuple[PlannedRow, ...]:
     memory_bytes = min(control.exchange(spec.memory_bytes, "measure its memory"))
     with control.together("plan the sweep"):
         rows = plan_rows(order.job, replace(spec, memory_bytes=memory_bytes), free_host_bytes())
+        if order.job.trace and control.rank == 0:
+            check_output(trace_path(order.out, rows[0].id), overwrite=True)
     return rows

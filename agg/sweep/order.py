@@ -17,9 +17,9 @@ class Order:
     def collective_part(self) -> dict[str, Any]:
         """What must be the same on every rank, under names that a refusal can use."""
         job = self.job
-        facts = {name: getattr(job, name) for name in ("op", "dtype", "placement", "world")}
+        facts = {name: getattr(job, name) for name in ("op", "dtype", "placement", "world", "trace")}
         facts |= {"link": job.link.name, "impls": ",".join(job.impls), **asdict(job.method)}
         facts["shapes"] = ",".join(str(row.shape) for row in job.rows)
-        return facts | {
-            f"{name} of {row.shape}": given.value for row in job.rows for name, given in row.given.items()
-        }
+        facts |= {f"{name} of {row.shape}": given.value for row in job.rows for name, given in row.given.items()}
+        # The ids hold the variants, and each value of an option that is swept.
+        return facts | {"rows": ",".join(row.id for row in job.rows)}

@@ -36,7 +36,8 @@ def stored_job(row: Row, timeout_s: float | None) -> Job:
         placement=row.placement,
         link=row.link,
         world=row.world,
-        shapes=[str(row.shape)],
+        shapes=None if row.variant else [str(row.shape)],
+        variant=[row.variant] if row.variant else None,
         impls=list(row.timings) if row.timings else None,
         warmup=row.method.warmup,
         iters=row.method.iters,
@@ -46,4 +47,4 @@ def stored_job(row: Row, timeout_s: float | None) -> Job:
     job, _ = make_job(settings, environ={}, count_gpus=lambda: row.world)
     given = dict(give(name, value, "stored", f"The stored {name} = {value}") for name, value in row.options.items())
     link = replace(job.link, paced_bytes_per_s=row.link_bytes_per_s or job.link.paced_bytes_per_s)
-    return replace(job, link=link, rows=(RowRequest(row.id, row.shape, given),))
+    return replace(job, link=link, rows=(RowRequest(row.id, row.shape, given, row.variant),))

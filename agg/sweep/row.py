@@ -2,6 +2,7 @@
 
 import gc
 import math
+import pkgutil
 import statistics
 from collections.abc import Callable
 from dataclasses import asdict
@@ -11,25 +12,30 @@ import torch
 
 from agg.fabric.base import Fabric
 from agg.measure.check import Verdict, check_back_to_back, check_impls
-from agg.measure.reference import TORCH_DTYPES, empty_operands
+from agg.measure.reference import TORCH_DTYPES
 from agg.measure.stopwatch import Stopwatch
 from agg.measure.timing import measure
-from agg.ops.impls import bind_impls
+from agg.measure.trial import Trial
 from agg.ops.workspace import Workspace
 from agg.plan.job import Job
+from agg.plan.operators import OPERATORS
 from agg.plan.resolve import PlannedRow
 from agg.records.planned import planned_record
 from agg.records.results import Memory, Row, RowMethod, Timing
+from agg.records.trace import Span
 
 
 def run_row(
     job: Job, row: PlannedRow, fabric: Fabric, stopwatch: Stopwatch, announce: Callable[[str], None]
-) -> Row:
-    """Collective. A wrong result gives a failed row; anything that puts the ranks out of step raises."""
+) -> tuple[Row, list[Span] | None]:
+    """The row, and its trace if the job asks for one. Collective.
+
+    A wrong result gives a failed row; anything that puts the ranks out of step raises.
+    """
     held_before = fabric.held_bytes()
     with Workspace(fabric, row.shape.m, row.shape.k, TORCH_DTYPES[job.dtype]) as workspace:
         workspace_bytes = workspace.size_bytes
-        measured = _check_and_time(job, row, workspace, stopwatch, announce)
+        measured, spans = _check_and_time(job, row, workspace, stopwatch, announce)
     del workspace
     gc.collect()
     carried_over = None
@@ -37,34 +43,36 @@ def run_row(
         carried_over = (fabric.held_bytes() or 0) - held_before
         torch.cuda.empty_cache()
     memory = Memory(workspace_bytes=workspace_bytes, carried_over_bytes=carried_over)
-    return planned_record(job, row).model_copy(update=measured | {"memory": memory})
+    return planned_record(job, row).model_copy(update=measured | {"memory": memory}), spans
 
 
 def _check_and_time(
     job: Job, row: PlannedRow, workspace: Workspace, stopwatch: Stopwatch, announce: Callable[[str], None]
-) -> dict[str, Any]:
-    fabric = workspace.fabric
-    operands = empty_operands(row.shape, workspace.dtype, fabric)
+) -> tuple[dict[str, Any], list[Span] | None]:
+    fabric, operator = workspace.fabric, OPERATORS[job.op]
+    own = operator.impls[0]
     announce("compiling")
-    impls, skipped = bind_impls(tuple(dict.fromkeys((*job.impls, "fused"))), operands, workspace, row.options)
-    # The fused kernel is checked even when it is not timed, and last, so that `launched` is its count.
-    checked = {name: impls[name] for name in impls if name != "fused"} | {"fused": impls["fused"]}
-    measured: dict[str, Any] = {"skipped": skipped or None}
+    trial: Trial = pkgutil.resolve_name(operator.trial)(row, workspace)
+    trial.bind(tuple(dict.fromkeys((*job.impls, own))))
+    measured: dict[str, Any] = {"skipped": trial.skipped or None}
+    spans = None
     announce("checking")
-    verdicts = {"before timing": check_impls(checked, operands, workspace)}
+    verdicts = {"before timing": check_impls(trial, own)}
     if not verdicts["before timing"].fault:
         announce("timing")
-        calls = {name: impls[name].run for name in job.impls if name in impls}
+        calls = {name: trial.impls[name] for name in job.impls if name in trial.impls}
         samples = measure(calls, stopwatch, fabric.control, job.method, fabric.device.type)
         counts = {"warmup": samples.warmup, "iters": samples.iters}
         measured["method"] = RowMethod(**asdict(job.method) | counts, cache=stopwatch.cache)
         measured["timings"] = {name: _timing(times) for name, times in samples.by_impl_ms.items()}
+        if job.trace:
+            announce("tracing")
+            spans = trial.trace(stopwatch)
         announce("checking again")
-        verdicts["after timing"] = check_impls(checked, operands, workspace)
+        verdicts["after timing"] = check_impls(trial, own)
         if job.method.check_calls:
-            verdict = check_back_to_back(job.method.check_calls, operands, workspace, row.options)
-            verdicts["in back-to-back calls"] = verdict
-    return measured | _outcome(row, verdicts, workspace)
+            verdicts["in back-to-back calls"] = check_back_to_back(trial, job.method.check_calls)
+    return measured | _outcome(row, verdicts, workspace), spans
 
 
 def _outcome(row: PlannedRow, verdicts: dict[str, Verdict], workspace: Workspace) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NoReturn
 from agg.errors import AggError
 from agg.fabric.launch import STOP_SIGNALS
 from agg.fabric.placements import open_fabric
-from agg.files import check_output
+from agg.files import check_output, file_identity
 from agg.report.console import print_error, print_note
 from agg.report.table import print_results
 from agg.sweep.order import Order
@@ -36,7 +36,7 @@ def work(order: Order) -> int:
 
     fabric: Fabric | None = None
     control: Control | None = None
-    earlier_output = _identity(order.out)
+    earlier_output = file_identity(order.out)
     status = 1
     try:
         try:
@@ -65,19 +65,10 @@ def work(order: Order) -> int:
         status = 128 + stop.number
     except Exception:
         sys.excepthook(*sys.exc_info())
-    if fabric and fabric.rank == 0 and order.print_table and _identity(order.out) != earlier_output:
+    if fabric and fabric.rank == 0 and order.print_table and file_identity(order.out) != earlier_output:
         with suppress(OSError):  # the terminal may be what has gone
             print_note(f"Stopped. The rows that finished are in {order.out}.")
     _leave(fabric, status)
-
-
-def _identity(path: Path) -> tuple[int, int] | None:
-    """Changes with every save, so a file from an earlier run is not taken for this one's."""
-    try:
-        facts = path.stat()
-    except OSError:
-        return None
-    return facts.st_ino, facts.st_mtime_ns
 
 
 def _sweep(order: Order, fabric: "Fabric") -> int:

@@ -108,7 +108,8 @@ def test_each_shape_gets_its_own_strongest_value_as_it_would_alone(order, budget
     assert [(row["m"], row["n"], row["k"]) for row in rows] == order
     for shape, row in zip(order, rows, strict=True):
         for name, place, environment in (("num_comm_sms", budget, {}), ("num_intra_comm_sms", intra, by_m)):
-            value, source = oracle(shape, place, environment) or (row["options"][name], "default")
+            unset = "auto" if name == "num_comm_sms" else "default"
+            value, source = oracle(shape, place, environment) or (row["options"][name], unset)
             assert (row["options"][name], row["option_sources"][name]) == (value, source)
     # The oracle does not know the defaults; a leak into one shows against the same shape alone.
     [alone] = rows_of(order[-1:])

@@ -3,7 +3,6 @@
 import os
 import signal
 import time
-from dataclasses import replace
 
 STALE_BLOCK, NOT_A_NUMBER, WRONG_GATHER, LATE, BACK_TO_BACK, WRONG_BASELINE, SLOW = 256, 16, 24, 32, 40, 48, 56
 FROZEN = 64
@@ -14,40 +13,41 @@ def spoil_output(out):
     out[-1] = 0
 
 
-def after_fused(n, nth_check, operands, workspace):
+def after_fused(n, nth_check, trial):
     if n == STALE_BLOCK:
         # One of the block's 16 steps along K used the wrong data.
-        operands.out[128:, 128:] -= operands.a[128:, :16] @ operands.weight[128:, :16].T
+        trial.out[128:, 128:] -= trial.a[128:, :16] @ trial.weight[128:, :16].T
     elif n == NOT_A_NUMBER:
-        operands.out[3, 5] = float("nan")
+        trial.out[3, 5] = float("nan")
     elif n == WRONG_GATHER:
-        workspace.gathered(len(operands.a))[0, 0] += 1
+        trial.gathered[0, 0] += 1
     elif n == LATE and nth_check > 1:
-        spoil_output(operands.out)
+        spoil_output(trial.out)
 
 
 def install():
     os.environ["TRITON_INTERPRET"] = "1"
-    from agg.measure import check
+    from agg.measure import ag_gemm_trial
     from agg.sweep import row
 
-    check_impls, measure, all_gather_gemm = row.check_impls, row.measure, check.all_gather_gemm
+    check_impls, measure, all_gather_gemm = row.check_impls, row.measure, ag_gemm_trial.all_gather_gemm
     checks = []  # the N of each check so far
 
-    def check_spoilt(impls, operands, workspace, *rest):
-        n = len(operands.weight)
+    def check_spoilt(trial, *rest):
+        n, impls = len(trial.weight), trial.impls
         checks.append(n)
 
         def fused():
             if n == FROZEN:
                 os.kill(os.getpid(), signal.SIGSTOP)
-            impls["fused"].run()
-            after_fused(n, checks.count(n), operands, workspace)
+            impls["fused"]()
+            after_fused(n, checks.count(n), trial)
 
-        spoilt = {"fused": replace(impls["fused"], run=fused)}
-        if n == WRONG_BASELINE:
-            spoilt["gemm"] = replace(impls["gemm"], run=lambda: None)
-        return check_impls(impls | spoilt, operands, workspace, *rest)
+        trial.impls = impls | {"fused": fused} | ({"gemm": lambda: None} if n == WRONG_BASELINE else {})
+        try:
+            return check_impls(trial, *rest)
+        finally:
+            trial.impls = impls
 
     def measure_slowed(calls, *rest):
         slowed = {"gemm": lambda: time.sleep(SLOW_S)} if checks[-1] == SLOW else {}
@@ -58,7 +58,7 @@ def install():
         if len(weight) == BACK_TO_BACK:
             spoil_output(out)
 
-    row.check_impls, row.measure, check.all_gather_gemm = check_spoilt, measure_slowed, spoilt_call
+    row.check_impls, row.measure, ag_gemm_trial.all_gather_gemm = check_spoilt, measure_slowed, spoilt_call
 
 
 if os.environ.get("LOCAL_RANK") == "1":

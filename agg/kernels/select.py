@@ -1,0 +1,89 @@
+"""The gather alone, of chosen rows and columns into a buffer of their own."""
+
+import triton
+import triton.language as tl
+
+from agg.kernels.blocks import STEP_BYTES, STEP_ROWS, copy_elements
+from agg.kernels.copy import Route, stage_shard
+from agg.kernels.flags import Mailbox, make_alarm
+from agg.kernels.fused import GATHER_SIZES
+from agg.kernels.instructions import device_function
+from agg.kernels.pacing import Pace, book_link, wait_for_link
+from agg.kernels.protocol import (
+    COMM_ROLE,
+    NEXT_CHUNK,
+    Call,
+    claim,
+    count_role,
+    enter,
+    leave,
+    release_peers,
+    wait_for_shards,
+)
+
+
+@device_function
+def _pull_rows(
+    call: Call,
+    route: Route,
+    pace: Pace,
+    index: tl.tensor,
+    out: tl.tensor,
+    out_rows: tl.tensor,
+    first_grain: tl.tensor,
+    grains: tl.tensor,
+    GRAIN: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> tl.tensor:
+    """Tiles of STEP_ROWS rows. Each rank starts at its own share of them, so that they begin at different peers."""
+    tiles = tl.cdiv(out_rows, STEP_ROWS)
+    columns = grains * GRAIN
+    healthy = wait_for_shards(call)
+    ticket = claim(call, NEXT_CHUNK)
+    while healthy & (ticket < tiles):
+        first_row = (ticket + tiles // call.world * call.rank) % tiles * STEP_ROWS
+        rows = first_row + tl.arange(0, STEP_ROWS)
+        wanted = tl.load(index + rows, mask=rows < out_rows, other=call.rank * call.rows_per_rank)
+        owners = wanted // call.rows_per_rank
+        size_bytes = tl.sum((owners != call.rank).to(tl.int64)) * columns * 2
+        booking = book_link(pace, size_bytes)
+        starts = tl.load(route.sources + owners) + wanted.to(tl.int64) * route.row_vectors * 16
+        reads = tl.multiple_of(starts.to(tl.pointer_type(tl.int16)), 16) + first_grain * GRAIN
+        height = tl.minimum(STEP_ROWS, out_rows - first_row)
+        copy_elements(reads, out + rows.to(tl.int64) * columns, 0, height, columns, STEP_BYTES // 2, STAGES)
+        healthy = wait_for_link(pace, booking, size_bytes, call.alarm, tl.max(owners))
+        ticket = claim(call, NEXT_CHUNK)
+    return healthy
+
+
+@triton.jit(do_not_specialize=[*GATHER_SIZES, "out_rows", "first_grain", "grains"])
+def gather_rows_kernel(
+    state: tl.tensor, inbox: tl.tensor, outbox: tl.tensor,
+    raised: tl.tensor, report: tl.tensor, timeout_ms: tl.tensor,
+    free_at_ns: tl.tensor, ns_per_byte: tl.tensor,
+    rank: tl.tensor, world: tl.tensor, rows_per_rank: tl.tensor,
+    shard: tl.tensor, gathered: tl.tensor, sources: tl.tensor, row_vectors: tl.tensor, piece_rows: tl.tensor,
+    segment_vectors: tl.tensor, segments: tl.tensor, chunk_rows: tl.tensor, group_chunks: tl.tensor,
+    index: tl.tensor, out: tl.tensor, out_rows: tl.tensor, first_grain: tl.tensor, grains: tl.tensor,
+    GRAIN: tl.constexpr, TMA: tl.constexpr, COPY_STAGES: tl.constexpr,
+) -> None:  # fmt: skip
+    """Columns are counted in grains of GRAIN elements, which tells the compiler their alignment."""
+    alarm = make_alarm(raised, report, timeout_ms)
+    call = enter(state, Mailbox(inbox, outbox, world), alarm, rank, rows_per_rank, chunk_rows, segments)
+    count_role(call, COMM_ROLE)
+    route = Route(shard, gathered, sources, row_vectors, piece_rows, segment_vectors, chunk_rows, group_chunks)
+    if stage_shard(call, route, tl.full((), False, tl.int1), None, TMA, COPY_STAGES):  # noqa: SIM102 (no short-circuit `and`)
+        if _pull_rows(
+            call,
+            route,
+            Pace(free_at_ns, ns_per_byte),
+            index,
+            out,
+            out_rows,
+            first_grain,
+            grains,
+            GRAIN,
+            COPY_STAGES,
+        ):
+            release_peers(call, tl.num_programs(0))
+    leave(call, 0)

@@ -1,0 +1,52 @@
+"""The plain ways to gather and to multiply."""
+
+import math
+
+import torch
+
+from agg.kernels.launch import Launch
+from agg.ops.gather import prepare_all_gather
+from agg.ops.workspace import Workspace
+from agg.plan.defaults import gather_chunk_kib
+from agg.plan.options import GatherOptions
+
+
+def multiply(a: torch.Tensor, weight: torch.Tensor, out: torch.Tensor) -> None:
+    """cuBLAS on a GPU, with torch's defaults."""
+    torch.mm(a, weight.T, out=out)
+
+
+def prepare_copy(shard: torch.Tensor, workspace: Workspace) -> Launch:
+    """agg's own all-gather, on every SM."""
+    fabric = workspace.fabric
+    chunk_kib = gather_chunk_kib(fabric.world * shard.nbytes, fabric.spec.sm_count)
+    return prepare_all_gather(shard, workspace, GatherOptions(fabric.spec.sm_count, chunk_kib))
+
+
+def prepare_library_gather(shard: torch.Tensor, workspace: Workspace) -> Launch:
+    """The placement's own all-gather into the workspace, or agg's where it has none."""
+    gather = workspace.fabric.own_gather(workspace.buffer)
+    gathered = workspace.gathered(workspace.fabric.world * len(shard))
+    return (lambda: gather(shard, gathered)) if gather else prepare_copy(shard, workspace)
+
+
+def prepare_fastest_gather(shard: torch.Tensor, workspace: Workspace) -> Launch:
+    """As `prepare_library_gather`; but on solo's real links, agg's copy where that beats the driver's."""
+    fabric = workspace.fabric
+    library = prepare_library_gather(shard, workspace)
+    if not fabric.plays_peers or fabric.link.paced_bytes_per_s or fabric.device.type != "cuda":
+        return library
+    return min(library, prepare_copy(shard, workspace), key=lambda gather: _best_ms(gather, workspace))
+
+
+def _best_ms(gather: Launch, workspace: Workspace) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    best_ms = math.inf
+    for _ in range(3):
+        gather()  # keeps the device busy while the host queues the timed one
+        start.record()
+        gather()
+        end.record()
+        workspace.fabric.synchronize()
+        best_ms = min(best_ms, start.elapsed_time(end))
+    return best_ms

@@ -1,0 +1,131 @@
+"""Plots against the number of communication SMs: the fused kernel's time, and the gather's bandwidth."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, NullLocator
+
+from agg.records.results import Row
+from agg.report.console import printable
+from agg.report.figures import tidy, write_title
+from agg.report.labels import Setup, format_size, gb_per_s
+from agg.report.marks import SPREAD_PERCENTILES
+
+_PANELS_ACROSS = 4
+_MOST_PANELS = 24
+_REJOIN_STYLES = {True: ("#D55E00", "rejoining"), False: ("#0072B2", "not rejoining")}
+
+
+def comm_sms(row: Row) -> int:
+    return max(1, (row.launched or {}).get("comm_ctas", 1))
+
+
+def chose_its_split(row: Row) -> bool:
+    return row.option_sources.get("num_comm_sms") == "auto"
+
+
+def split_sweeps(rows: Sequence[Row]) -> list[list[Row]]:
+    """The rows of each shape whose fused kernel was timed with more than one split."""
+    by_shape: dict[object, list[Row]] = {}
+    for row in rows:
+        if row.median_ms("fused"):
+            by_shape.setdefault(row.shape, []).append(row)
+    return [group for group in by_shape.values() if len(set(map(comm_sms, group))) > 1][:_MOST_PANELS]
+
+
+def draw_split(setup: Setup, sweeps: Sequence[Sequence[Row]]) -> Figure:
+    down = -(-len(sweeps) // _PANELS_ACROSS)
+    across = -(-len(sweeps) // down)
+    figure = Figure(figsize=(max(8.0, 3.4 * across), 1.8 + 3.0 * down), layout="constrained")
+    for index, rows in enumerate(sweeps):
+        _draw_split_panel(figure.add_subplot(down, across, index + 1), rows)
+    figure.supylabel("fused time per call (ms), lower is better", fontsize=10)
+    _finish(figure, setup)
+    return figure
+
+
+def _draw_split_panel(axes: Axes, rows: Sequence[Row]) -> None:
+    for rejoin, (colour, label) in _REJOIN_STYLES.items():
+        alike = [row for row in rows if row.options.get("rejoin", True) == rejoin]
+        _draw_curve(axes, [row for row in alike if not chose_its_split(row)], "fused", _as_is, label, colour)
+        for row in filter(chose_its_split, alike):
+            star = {"marker": "*", "markersize": 14, "markeredgecolor": "black", "zorder": 3, "linestyle": "none"}
+            axes.plot([comm_sms(row)], [row.median_ms("fused") or 0], color=colour, label=f"auto, {label}", **star)  # type: ignore[arg-type]
+    if limits_ms := [ms for row in rows if (ms := row.limit_ms or row.median_ms("gemm"))]:
+        label = "limit: max(gemm, link)" if rows[0].limit_ms else "gemm"
+        axes.axhline(float(np.median(limits_ms)), color="black", linestyle="dashed", linewidth=1, label=label)
+    axes.set_title(str(rows[0].shape), fontsize=10)
+    _label_axes(axes, [row for row in rows if not chose_its_split(row)] or rows)
+    low, high = axes.get_ylim()
+    if high > 3 * low:
+        axes.set_yscale("log", base=2)
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+
+
+def draw_bandwidth(setup: Setup, rows: Sequence[Row]) -> Figure:
+    """agg's copy, one curve per variant and size, and the baseline's best beside them."""
+    figure = Figure(figsize=(9, 5.6), layout="constrained")
+    axes = figure.subplots()
+    curves: dict[str, list[Row]] = {}
+    for row in rows:
+        curves.setdefault(f"{printable(row.variant)}, {format_size(row.gathered_bytes)}", []).append(row)
+    for label, curve in curves.items():
+        _draw_curve(axes, curve, "copy", gb_per_s, label, None)
+    if baselines := [gb_per_s(row, ms) for row in rows if (ms := row.median_ms("gather"))]:
+        axes.axhline(max(baselines), color="black", linestyle="dashed", linewidth=1, label="gather, at its best")
+    axes.set_yscale("log")
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axes.set_ylabel("GB/s gathered, higher is better")
+    _label_axes(axes, rows)
+    _finish(figure, setup)
+    return figure
+
+
+def _as_is(row: Row, ms: float) -> float:
+    return ms
+
+
+def _draw_curve(
+    axes: Axes, rows: Sequence[Row], impl: str, of: Callable[[Row, float], float], label: str, colour: str | None
+) -> None:
+    points = []
+    for row in sorted(rows, key=comm_sms):
+        if row.timings and (median_ms := row.median_ms(impl)):
+            ends = [of(row, ms) for ms in np.percentile(row.timings[impl].samples_ms, SPREAD_PERCENTILES)]
+            points.append((comm_sms(row), of(row, median_ms), min(ends), max(ends)))
+    if points:
+        x, middle, low, high = np.array(points).T
+        whiskers = np.maximum([middle - low, high - middle], 0)
+        axes.errorbar(x, middle, whiskers, marker="o", markersize=4, capsize=2, color=colour, label=label)
+
+
+def _label_axes(axes: Axes, rows: Sequence[Row]) -> None:
+    counts = sorted(set(map(comm_sms, rows)))
+    counts = counts[:: -(-len(counts) // 10)]
+    axes.set_xscale("log", base=2)
+    axes.set_xticks(counts, map(str, counts))
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.set_xlabel("communication SMs")
+    tidy(axes)
+
+
+def _finish(figure: Figure, setup: Setup) -> None:
+    write_title(figure, setup)
+    entries = {
+        label: handle
+        for axes in figure.axes
+        for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
+    }
+    low, high = SPREAD_PERCENTILES
+    figure.legend(
+        entries.values(),
+        entries,
+        loc="outside lower center",
+        ncols=min(len(entries), int(figure.get_figwidth() / 2.1)) or 1,
+        frameon=False,
+        fontsize=9,
+        title=f"Medians; whiskers span the {low}th to {high}th percentile.",
+        title_fontsize=9,
+    )

@@ -1,0 +1,47 @@
+"""Which plots a set of rows gets."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from agg.records.results import Row
+from agg.records.trace import load_trace
+from agg.report.curves import chose_its_split, draw_bandwidth, draw_split, split_sweeps
+from agg.report.figures import export
+from agg.report.labels import Setup
+from agg.report.plots import QUANTITIES, draw, drawn_impls
+from agg.report.timeline import render_timeline
+
+
+def render(setup: Setup, rows: Sequence[Row]) -> Iterator[tuple[str, bytes]]:
+    """The end of each file's name, such as `time.png`, and its contents."""
+    for name, figure in _figures(setup, rows).items():
+        for extension, image in export(figure):
+            yield f"{name}.{extension}", image
+
+
+def render_traces(setup: Setup, rows: Sequence[Row], folder: Path) -> Iterator[tuple[str, bytes]]:
+    """As `render`, for the traces that are still in `folder`. Files are numbered as the rows are."""
+    for number, row in enumerate(rows, start=1):
+        if row.trace and os.path.isfile(path := folder / row.trace.file):
+            for extension, image in render_timeline(setup, row, load_trace(path)):
+                yield f"timeline-{number}-{row.shape}.{extension}", image
+
+
+def _figures(setup: Setup, rows: Sequence[Row]) -> dict[str, Callable[[], Figure]]:
+    if setup.op == "gather":
+        passed = [row for row in rows if row.status == "ok"]
+        return {"bandwidth": partial(draw_bandwidth, setup, passed)} if passed else {}
+    figures: dict[str, Callable[[], Figure]] = {}
+    if sweeps := split_sweeps(rows):
+        figures["split"] = partial(draw_split, setup, sweeps)
+        # The other plots then show a shape once, as it runs by default, if that was among its splits.
+        automatic = {row.shape for row in rows if chose_its_split(row)}
+        rows = [row for row in rows if chose_its_split(row) or row.shape not in automatic]
+    for quantity in QUANTITIES:
+        if drawn_impls(rows, quantity):
+            figures[quantity.name] = partial(draw, setup, rows, quantity)
+    return figures

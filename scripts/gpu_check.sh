@@ -1,0 +1,14 @@
+#!/usr/bin/env bash
+# Run the tests that need a GPU, and the kernel's tests on the GPU instead of in the interpreter.
+# Arguments go to pytest. AGG_PYTHON names a Python that has agg's requirements, in place of .venv.
+set -euo pipefail
+
+root=$(CDPATH='' cd -- "$(dirname -- "$(readlink -f -- "${BASH_SOURCE[0]}")")/.." && pwd -P)
+cd "$root"
+if [[ $(nvidia-smi -L 2>/dev/null) != GPU* ]]; then
+    echo "agg: nvidia-smi shows no GPU. Use scripts/test.sh, which needs none." >&2
+    exit 2
+fi
+[[ -n ${AGG_PYTHON:-} ]] || scripts/install.sh
+TRITON_INTERPRET=0 exec "${AGG_PYTHON:-.venv/bin/python}" -m pytest \
+    tests/kernels tests/ops tests/measure/test_tracing.py tests/gpu --ignore tests/kernels/test_compiled.py "$@"

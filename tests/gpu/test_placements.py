@@ -1,0 +1,45 @@
+"""Real sweeps on each GPU placement."""
+
+import pytest
+
+from agg.fabric.probe import count_gpus
+from tests.commands import agg, run, torchrun
+from tests.sweep.outcome import rows_in
+
+pytestmark = pytest.mark.gpu
+BRIEF = ("--warmup", "1", "--iters", "3", "--timeout", "20", "--out", "run.json")
+
+
+def passed(done, folder):
+    assert done.returncode == 0, done.stdout + done.stderr
+    rows = rows_in(folder / "run.json")
+    assert {row["status"] for row in rows} == {"ok"}
+    return rows
+
+
+def test_on_solo_a_shape_without_an_override_launches_the_command_lines_count(tmp_path):
+    shapes = ("--shapes", "4096,8192,16384,32768", "--sms-per-shape", "4096=8,8192=8,16384=8")
+    done = agg(
+        "sweep", "--placement", "solo", "--dtype", "fp16", "--num-comm-sms", "64", *shapes, *BRIEF, cwd=tmp_path
+    )
+    rows = passed(done, tmp_path)
+    assert [row["launched"]["comm_ctas"] for row in rows] == [8, 8, 8, 64]
+    assert [row["memory"]["carried_over_bytes"] for row in rows] == [0] * 4
+
+
+def test_shared_ranks_stay_right_over_back_to_back_calls_on_ragged_shapes(tmp_path):
+    shapes = ("--shapes", "387x3696x4104,3x8x8,3072x1024x8192", "--check-calls", "208")
+    rows = passed(agg("sweep", "--placement", "shared", "--world", "3", *shapes, *BRIEF, cwd=tmp_path), tmp_path)
+    assert set(rows[-1]["timings"]) == {"fused", "gemm", "gather", "serial", "pipelined", "async-tp"}
+
+
+def test_gpus_runs_on_every_gpu_there_is(tmp_path):
+    shape = f"{1024 * count_gpus()}x1024x8192"
+    [row] = passed(agg("sweep", "--placement", "gpus", "--shapes", shape, *BRIEF, cwd=tmp_path), tmp_path)
+    assert {"fused", "gather", "copy"} <= set(row["timings"])
+
+
+def test_nccl_gathers_between_two_ranks(tmp_path):
+    sweep = ("sweep", "--placement", "gpus", "--shapes", "1024", "--impls", "fused,gather,serial,copy", *BRIEF)
+    [row] = passed(run([*torchrun(2), "-m", "tests.gpu.nccl_on_one_gpu", *sweep], tmp_path), tmp_path)
+    assert (row["world"], len(row["timings"]["gather"]["samples_ms"])) == (2, 3)

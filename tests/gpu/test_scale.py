@@ -1,0 +1,55 @@
+"""What only a GPU can show of the kernel: real concurrency and real sizes."""
+
+from dataclasses import asdict
+
+import pytest
+import torch
+
+from agg.measure.reference import differs, reference_product, rel_error
+from agg.ops.all_gather_gemm import all_gather_gemm
+from agg.plan.defaults import default_options
+from agg.plan.options import KernelOptions
+from agg.plan.shapes import Shape
+from tests.one_rank import DEVICE, SPEC, assert_exact, make_workspace
+
+pytestmark = pytest.mark.gpu
+
+
+def defaults(workspace, n, **given):
+    shape, fabric = Shape(workspace.max_rows, n, workspace.k), workspace.fabric
+    return KernelOptions(**default_options(shape, fabric.world, fabric.link, SPEC, given) | given)
+
+
+@pytest.mark.parametrize("link", ["hbm", "host", "nvlink4", "5GB/s"])
+@pytest.mark.parametrize(("rank", "rows_per_rank", "n", "k"), [(0, 1024, 3696, 8200), (5, 129, 520, 4104)])
+def test_tiles_follow_rows_that_are_still_arriving(rank, rows_per_rank, n, k, link):
+    workspace = make_workspace(8, rows_per_rank, k, rank=rank, link=link)
+    for given in ({}, {"chunk_kib": 64, "lockstep": True}, {"split_tiles": 24, "split_parts": 5, "rejoin": False}):
+        assert_exact(workspace, rows_per_rank, n, **asdict(defaults(workspace, n, **given)))
+
+
+@pytest.mark.parametrize(("m", "n", "k"), [(132096, 256, 16384), (132096, 16384, 256)])
+def test_an_operand_may_have_over_2_to_the_31_elements(m, n, k):
+    if SPEC.memory_bytes < 30 * 2**30:
+        pytest.skip("needs 30 GiB")
+    workspace = make_workspace(8, m // 8, k)
+    a, weight, out = (torch.randn(size, dtype=torch.bfloat16, device=DEVICE) for size in ((m, k), (n, k), (m, n)))
+    workspace.fabric.play_peers(workspace.buffer, a)
+    all_gather_gemm(a[: m // 8], weight, out, workspace, defaults(workspace, n, split_tiles=8, split_parts=2))
+    assert not differs(workspace.gathered(m), a)
+    assert rel_error(out, reference_product(a, weight)) < 4e-3
+
+
+def test_a_call_allocates_nothing_and_keeps_no_operand_alive():
+    workspace = make_workspace(8, 512, 4096)
+    idle_bytes = torch.cuda.memory_allocated()
+    operands = [
+        torch.zeros(size, dtype=torch.bfloat16, device=DEVICE) for size in ((512, 4096), (512, 4096), (4096, 512))
+    ]
+    torch.cuda.reset_peak_memory_stats()
+    held_bytes = torch.cuda.memory_allocated()
+    all_gather_gemm(*operands, workspace, defaults(workspace, 512))
+    workspace.fabric.synchronize()
+    assert torch.cuda.max_memory_allocated() == held_bytes
+    del operands
+    assert torch.cuda.memory_allocated() <= idle_bytes

@@ -1,0 +1,65 @@
+"""What the compiler makes of the kernels: the facts that the interpreter cannot show."""
+
+import json
+import re
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.commands import ROOT, run
+
+SHARED_BYTES = {80: 166_912, 90: 232_448, 100: 232_448}
+# What the bulk copy takes for its buffers, outside Triton's own accounting.
+BULK_COPY_BYTES = 6 * 32 * 1024
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    def compile_for(arch):
+        command = [sys.executable, "-m", "tests.kernels.compile_for", arch, SHARED_BYTES[arch]]
+        done = run(command, ROOT, TRITON_INTERPRET="0")
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout)
+
+    with ThreadPoolExecutor(2) as pool:
+        return dict(zip((90, 80, 100), pool.map(compile_for, (90, 80, 100)), strict=True))
+
+
+@pytest.mark.parametrize(("arch", "instruction"), [(80, "mma.sync"), (90, "wgmma.mma_async"), (100, "tcgen05.mma")])
+def test_the_default_tile_fits_each_architecture_and_uses_its_tensor_cores(compiled, arch, instruction):
+    assert compiled[arch]["fused"]["shared"] <= SHARED_BYTES[arch]
+    assert instruction in compiled[arch]["fused"]["ptx"]
+
+
+def test_wgmma_is_not_serialised(compiled):
+    assert "WARPGROUP.DEPBAR.LE gsb0, 0x1" in compiled[90]["fused"]["sass"]
+
+
+def test_nothing_spills_on_hopper(compiled):
+    assert "HGMMA" in compiled[90]["fused"]["sass"]
+    assert not re.search(r"\b(STL|LDL)\b", compiled[90]["fused"]["sass"])
+
+
+@pytest.mark.parametrize("arch", [90, 100])
+def test_a_proxy_fence_stands_between_the_acquire_of_rows_and_their_tma_load(compiled, arch):
+    before_load = compiled[arch]["fused"]["ptx"].partition("cp.async.bulk.tensor")[0]
+    assert "fence.proxy.async.global" in before_load.rpartition("ld.acquire.gpu")[2]
+
+
+@pytest.mark.parametrize("arch", SHARED_BYTES)
+def test_flags_between_gpus_have_system_scope(compiled, arch):
+    assert "st.release.sys" in compiled[arch]["fused"]["ptx"]
+    assert "ld.acquire.sys" in compiled[arch]["fused"]["ptx"]
+
+
+@pytest.mark.parametrize(("arch", "kernel"), [(90, "fused"), (90, "gather"), (90, "rows"), (100, "fused")])
+def test_a_kernel_has_the_shared_memory_that_the_bulk_copy_borrows(compiled, arch, kernel):
+    assert "cp.async.bulk.global.shared" in compiled[arch][kernel]["ptx"]
+    assert compiled[arch][kernel]["shared"] >= BULK_COPY_BYTES
+
+
+def test_tracing_is_compiled_out_when_off(compiled):
+    """A mark is the one 64-bit store besides the alarm's report, which follows the exchange that raises it."""
+    ptx = compiled[90]["fused"]["ptx"]
+    assert len(re.findall(r"st\.global\.b64", ptx)) == len(re.findall(r"atom\S*\.exch", ptx)) > 0

@@ -1,0 +1,59 @@
+"""What the operator refuses, and what its workspace holds."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from agg.errors import BadInput
+from agg.ops.all_gather_gemm import all_gather_gemm
+from tests.one_rank import OPTIONS, SPEC, integers, make_workspace, offer
+
+
+def call(workspace=None, options=OPTIONS, **changes):
+    operands = {"shard": integers(16, 32), "weight": integers(24, 32), "out": integers(32, 24)} | changes
+    all_gather_gemm(**operands, workspace=workspace or make_workspace(2, 16, 32), options=options)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"weight": integers(32, 24).T}, "weight is a transposed, sliced or unaligned view"),
+        ({"shard": integers(16, 64)[:, :32]}, "shard is a transposed, sliced or unaligned view"),
+        ({"shard": integers(16, 32, torch.float16)}, "shard is torch.float16"),
+        ({"shard": integers(17, 32)}, "shard has 17 rows, and the workspace holds 16"),
+        ({"out": integers(16, 24)}, r"out has shape \(16, 24\). It must be \(32, 24\)"),
+        ({"weight": integers(12, 32), "out": integers(32, 12)}, "out has 12 columns"),
+        ({"options": replace(OPTIONS, num_comm_sms=0)}, f"Use 1 to {SPEC.sm_count - 1}"),
+        ({"options": replace(OPTIONS, num_comm_sms=SPEC.sm_count)}, f"Use 1 to {SPEC.sm_count - 1}"),
+        ({"options": replace(OPTIONS, split_tiles=61, split_parts=2)}, "product at most 120"),
+    ],
+)
+def test_a_wrong_operand_is_refused_by_name(changes, message):
+    with pytest.raises(BadInput, match=message):
+        call(**changes)
+
+
+def test_a_closed_workspace_is_refused():
+    workspace = make_workspace(2, 16, 32)
+    workspace.close()
+    with pytest.raises(BadInput, match="closed"):
+        call(workspace)
+
+
+def test_a_remembered_launch_reads_new_data_and_does_not_serve_another_view():
+    workspace, weight, out = make_workspace(2, 16, 32), integers(32, 32), integers(32, 32)
+    shard = integers(16, 32)
+    for a in (integers(32, 32), integers(32, 32)):
+        shard.copy_(offer(workspace, a))
+        call(workspace, shard=shard, weight=weight, out=out)
+        assert torch.equal(out.double(), a.double() @ weight.double().T)
+    assert len(workspace.launches) == 1
+    with pytest.raises(BadInput, match="transposed"):
+        call(workspace, shard=shard, weight=weight.T, out=out)
+
+
+@pytest.mark.parametrize(("rows_per_rank", "k"), [(1, 8), (512, 4096), (65536, 8)])
+def test_the_workspace_is_within_the_gathered_a_two_shards_and_16_mib(rows_per_rank, k):
+    shard_bytes = rows_per_rank * k * 2
+    assert make_workspace(8, rows_per_rank, k).size_bytes <= 8 * shard_bytes + 2 * shard_bytes + 16 * 2**20
