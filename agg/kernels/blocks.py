@@ -3,7 +3,7 @@
 import triton.language as tl
 
 from agg.kernels.bulk import bulk_copy
-from agg.kernels.instructions import device_function, loop_bound
+from agg.kernels.instructions import cdiv, device_function, loop_bound
 from agg.plan import chunks
 
 # The portable copy moves this many rows, and bytes of each, at a time.
@@ -24,8 +24,8 @@ def copy_elements(
     STAGES: tl.constexpr,
 ) -> None:
     """`reads` and `writes` point to the first STEP_ROWS rows; any further ones follow `pitch` elements apart."""
-    column_steps = tl.cdiv(columns, STEP_COLUMNS)
-    for step in tl.range(0, loop_bound(tl.cdiv(rows, STEP_ROWS) * column_steps), num_stages=STAGES):
+    column_steps = cdiv(columns, STEP_COLUMNS)
+    for step in tl.range(0, loop_bound(cdiv(rows, STEP_ROWS) * column_steps), num_stages=STAGES):
         row = step // column_steps * STEP_ROWS
         across = step % column_steps * STEP_COLUMNS + tl.arange(0, STEP_COLUMNS)
         inside = (row + tl.arange(0, STEP_ROWS) < rows)[:, None] & (across < columns)[None, :]

@@ -6,7 +6,7 @@ warp has a buffer and a barrier of its own, so some warps' loads always overlap 
 
 import triton.language as tl
 
-from agg.kernels.instructions import device_function
+from agg.kernels.instructions import cdiv, device_function
 
 # Shared memory below this is left to Triton, and to one 8-byte barrier per warp at its end.
 _RESERVED_BYTES = tl.constexpr(1024)
@@ -83,9 +83,9 @@ def bulk_copy(
 
     The kernel must have SHARED_BYTES of shared memory, and hold nothing in it meanwhile.
     """
-    piece = tl.cdiv(width, tl.cdiv(width, _MOST_PIECE_BYTES) * 128) * 128
+    piece = cdiv(width, cdiv(width, _MOST_PIECE_BYTES) * 128) * 128
     buffers, reserved = tl.cast(SHARED_BYTES - _RESERVED_BYTES, tl.int32), tl.cast(_RESERVED_BYTES, tl.int32)
-    operands = source, target, pitch, rows, width, piece, tl.cdiv(width, piece), buffers, reserved
+    operands = source, target, pitch, rows, width, piece, cdiv(width, piece), buffers, reserved
     tl.debug_barrier()
     tl.inline_asm_elementwise(_PTX, "=r,l,l,l,r,r,r,r,r,r", operands, tl.int32, False, 1)
     tl.debug_barrier()

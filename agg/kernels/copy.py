@@ -6,7 +6,7 @@ import triton.language as tl
 
 from agg.kernels.blocks import STEP_BYTES, copy_block
 from agg.kernels.flags import finish_add
-from agg.kernels.instructions import LANES, device_function, loop_bound
+from agg.kernels.instructions import LANES, cdiv, device_function, loop_bound
 from agg.kernels.marks import COPYING, PACED, PER_CHUNK, PER_PIECE, STAGING, WAITING, mark
 from agg.kernels.order import locate
 from agg.kernels.pacing import Pace, book_link, wait_for_link
@@ -55,7 +55,7 @@ def stage_shard(
     """
     row_bytes = route.row_vectors.to(tl.int64) * 16
     head_vectors = _head_vectors(route)
-    pieces = tl.cdiv(call.rows_per_rank, route.piece_rows)
+    pieces = cdiv(call.rows_per_rank, route.piece_rows)
     next_claim = tl.full((LANES,), 0, tl.int32)
     if pulls == 0:
         next_claim = begin_claim(call, NEXT_PIECE)

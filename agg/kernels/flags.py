@@ -9,9 +9,11 @@ from agg.kernels.instructions import (
     any_thread,
     device_function,
     load_acquire,
+    lowest,
     now_ns,
     pause,
     store_release_sys,
+    sum_of,
 )
 
 # A mailbox has one row of flags per topic, and in each row one flag per rank.
@@ -62,7 +64,7 @@ def begin_add(counter: tl.tensor, amount: tl.tensor) -> tl.tensor:
 
 @device_function
 def finish_add(pending: tl.tensor) -> tl.tensor:
-    return tl.sum(tl.where(tl.arange(0, LANES) == 0, pending, 0))
+    return sum_of(tl.where(tl.arange(0, LANES) == 0, pending, 0))
 
 
 @device_function
@@ -119,7 +121,7 @@ def _first_behind(mailbox: Mailbox, topic: tl.tensor, epoch: tl.tensor, wanted: 
     """The lowest wanted rank that has not yet posted `epoch`, or the world size if all have."""
     ranks = tl.arange(0, LANES)
     posted = load_acquire(mailbox.inbox + topic * MAILBOX_ROW + ranks, wanted, "sys")
-    return tl.min(tl.where(wanted & (posted - epoch < 0), ranks, mailbox.world))
+    return lowest(tl.where(wanted & (posted - epoch < 0), ranks, mailbox.world))
 
 
 @device_function

@@ -6,6 +6,7 @@ import triton.language as tl
 from agg.kernels.copy import Route, pull_chunks, stage_shard
 from agg.kernels.flags import Mailbox, make_alarm
 from agg.kernels.gemm import Product, compute_tiles
+from agg.kernels.instructions import cdiv
 from agg.kernels.marks import DONE, WAITING, mark
 from agg.kernels.pacing import Pace
 from agg.kernels.partials import Split
@@ -68,7 +69,7 @@ def all_gather_gemm_kernel(
             call, product, split, lockstep != 0, ticket < comm_ctas, marks, BLOCK_M, BLOCK_N, BLOCK_K, TMA
         )
     mark(marks, end_slot + tl.program_id(0), DONE)
-    leave(call, tl.cdiv(world * rows_per_rank, BLOCK_M))
+    leave(call, cdiv(world * rows_per_rank, BLOCK_M))
 
 
 @triton.jit(do_not_specialize=GATHER_SIZES)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton.language as tl
 
 from agg.kernels.flags import finish_add
-from agg.kernels.instructions import accumulate, device_function, loop_bound, narrow
+from agg.kernels.instructions import accumulate, cdiv, device_function, loop_bound, narrow
 from agg.kernels.marks import ALIGNING, COMPUTING, PER_CHUNK, PER_PIECE, PER_TILE, SUMMING, WAITING, mark
 from agg.kernels.order import locate
 from agg.kernels.partials import STRIPS, Split, add_parts, store_part
@@ -86,8 +86,8 @@ def _place_tile(
     call: Call, product: Product, tile: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> tl.tuple:
     """A tile's first row and column. The own shard's tiles come first; the rest go round as the copy does."""
-    row_blocks, column_blocks = tl.cdiv(call.world * call.rows_per_rank, BLOCK_M), tl.cdiv(product.n, BLOCK_N)
-    first_block = tl.cdiv(call.rank * call.rows_per_rank, BLOCK_M)
+    row_blocks, column_blocks = cdiv(call.world * call.rows_per_rank, BLOCK_M), cdiv(product.n, BLOCK_N)
+    first_block = cdiv(call.rank * call.rows_per_rank, BLOCK_M)
     blocks = tl.maximum(0, (call.rank + 1) * call.rows_per_rank // BLOCK_M - first_block)
     if tile >= blocks * column_blocks:
         tile, first_block, blocks = tile - blocks * column_blocks, first_block + blocks, row_blocks - blocks
@@ -110,7 +110,7 @@ def compute_tiles(
     TMA: tl.constexpr,
 ) -> None:
     """Claims whole tiles; then the split tiles' parts, in the order that K arrives; then their strips to sum."""
-    whole = tl.cdiv(call.world * call.rows_per_rank, BLOCK_M) * tl.cdiv(product.n, BLOCK_N) - split.tiles
+    whole = cdiv(call.world * call.rows_per_rank, BLOCK_M) * cdiv(product.n, BLOCK_N) - split.tiles
     first_strip = whole + split.tiles * split.parts
     first_slot = tl.num_programs(0) * (1 + PER_PIECE) + (call.world - 1) * call.chunks_per_shard * PER_CHUNK
     all_arrived = tl.full((), False, tl.int1)
@@ -121,7 +121,7 @@ def compute_tiles(
         tile, part, depth, end = item, item * 0, item * 0, product.k
         if item >= whole:
             tile, part = whole + (item - whole) % split.tiles, (item - whole) // split.tiles
-            steps = tl.cdiv(product.k, BLOCK_K)
+            steps = cdiv(product.k, BLOCK_K)
             depth, end = steps * part // split.parts * BLOCK_K, steps * (part + 1) // split.parts * BLOCK_K
         row, column = _place_tile(call, product, tile, BLOCK_M, BLOCK_N)
         slot = first_slot + item * PER_TILE

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 import triton
 import triton.language as tl
@@ -12,6 +13,7 @@ LANES = tl.constexpr(256)
 
 if not INTERPRETED:
     device_function = triton.jit
+    cdiv, lowest, sum_of = tl.cdiv, tl.min, tl.sum
 
     @triton.jit
     def now_ns() -> tl.tensor:
@@ -78,10 +80,23 @@ if not INTERPRETED:
         return value
 
 else:
+    from triton.runtime.interpreter import interpreter_builder
+
+    # Outside its debug mode the interpreter works out each overflow check and drops it, at a third of its time.
+    interpreter_builder.options = replace(interpreter_builder.options, sanitize_overflow=False)
 
     def device_function(function: Callable) -> Callable:
         """Plain Python runs under the interpreter too, without the set-up that it repeats per `jit` call."""
         return function
+
+    def cdiv(dividend: tl.tensor, divisor: tl.tensor) -> tl.tensor:
+        return (dividend + divisor - 1) // divisor
+
+    def lowest(values: tl.tensor) -> tl.tensor:
+        return tl.full((), values.handle.data.min().item(), values.dtype)
+
+    def sum_of(values: tl.tensor) -> tl.tensor:
+        return tl.full((), values.handle.data.sum().item(), values.dtype)
 
     def now_ns() -> tl.tensor:
         return tl.full((), time.monotonic_ns(), tl.int64)

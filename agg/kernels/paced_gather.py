@@ -5,6 +5,7 @@ import triton.language as tl
 
 from agg.kernels.blocks import copy_block
 from agg.kernels.flags import make_alarm
+from agg.kernels.instructions import cdiv
 from agg.kernels.pacing import Pace, book_link, wait_for_link
 
 
@@ -25,10 +26,10 @@ def paced_gather_kernel(
     on_link = tl.program_id(0) < team
     source = tl.where(on_link, peers.to(tl.int64), shard.to(tl.int64))
     first, end = tl.where(on_link, rows_per_rank, 0), tl.where(on_link, m, rows_per_rank)
-    segments = tl.cdiv(row_vectors, segment_vectors)
+    segments = cdiv(row_vectors, segment_vectors)
     chunk = tl.program_id(0) % team
     healthy = tl.full((), True, tl.int1)
-    while healthy & (chunk < tl.cdiv(end - first, chunk_rows) * segments):
+    while healthy & (chunk < cdiv(end - first, chunk_rows) * segments):
         row, first_vector = first + chunk // segments * chunk_rows, chunk % segments * segment_vectors
         rows, vectors = tl.minimum(chunk_rows, end - row), tl.minimum(segment_vectors, row_vectors - first_vector)
         link_bytes = tl.where(on_link, rows.to(tl.int64) * vectors * 16, 0)

@@ -19,7 +19,16 @@ from agg.kernels.flags import (
     wait_for_ranks,
     wait_until,
 )
-from agg.kernels.instructions import LANES, device_function, fence_proxy_async, load_acquire, loop_bound, now_ns
+from agg.kernels.instructions import (
+    LANES,
+    cdiv,
+    device_function,
+    fence_proxy_async,
+    load_acquire,
+    loop_bound,
+    lowest,
+    now_ns,
+)
 from agg.plan.options import MAX_SPLIT_PARTS
 
 # Mailbox topics. Each flag holds the epoch of the latest call for which it is true.
@@ -80,7 +89,7 @@ def enter(
     segments: tl.tensor,
 ) -> Call:
     epoch = tl.load(state + EPOCH) + 1
-    chunks_per_shard = tl.cdiv(rows_per_rank, chunk_rows) * segments
+    chunks_per_shard = cdiv(rows_per_rank, chunk_rows) * segments
     return Call(state, mailbox, alarm, epoch, rank, mailbox.world, rows_per_rank, segments, chunks_per_shard)
 
 
@@ -170,7 +179,7 @@ def _segments_arrived(call: Call, block: tl.tensor, rows: tl.tensor) -> tl.tenso
     targets = tl.where(lanes < call.segments, rows, (call.world - 1) * call.chunks_per_shard)
     polled = lanes <= call.segments
     counts = load_acquire(call.state + slots, polled, "gpu")
-    return tl.min(tl.where(polled & (counts < targets), lanes, call.segments + 1))
+    return lowest(tl.where(polled & (counts < targets), lanes, call.segments + 1))
 
 
 @device_function

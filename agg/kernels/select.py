@@ -7,7 +7,7 @@ from agg.kernels.blocks import STEP_BYTES, STEP_ROWS, copy_elements
 from agg.kernels.copy import Route, stage_shard
 from agg.kernels.flags import Mailbox, make_alarm
 from agg.kernels.fused import GATHER_SIZES
-from agg.kernels.instructions import device_function
+from agg.kernels.instructions import cdiv, device_function, sum_of
 from agg.kernels.pacing import Pace, book_link, wait_for_link
 from agg.kernels.protocol import (
     COMM_ROLE,
@@ -36,7 +36,7 @@ def _pull_rows(
     STAGES: tl.constexpr,
 ) -> tl.tensor:
     """Tiles of STEP_ROWS rows. Each rank starts at its own share of them, so that they begin at different peers."""
-    tiles = tl.cdiv(out_rows, STEP_ROWS)
+    tiles = cdiv(out_rows, STEP_ROWS)
     columns = grains * GRAIN
     healthy = wait_for_shards(call)
     ticket = claim(call, NEXT_CHUNK)
@@ -45,7 +45,7 @@ def _pull_rows(
         rows = first_row + tl.arange(0, STEP_ROWS)
         wanted = tl.load(index + rows, mask=rows < out_rows, other=call.rank * call.rows_per_rank)
         owners = wanted // call.rows_per_rank
-        size_bytes = tl.sum((owners != call.rank).to(tl.int64)) * columns * 2
+        size_bytes = sum_of((owners != call.rank).to(tl.int64)) * columns * 2
         booking = book_link(pace, size_bytes)
         starts = tl.load(route.sources + owners) + wanted.to(tl.int64) * route.row_vectors * 16
         reads = tl.multiple_of(starts.to(tl.pointer_type(tl.int16)), 16) + first_grain * GRAIN

@@ -19,9 +19,8 @@ class _Tile(NamedTuple):
 
 _TILES = (_Tile(128, 256, 64), _Tile(128, 128, 64), _Tile(64, 128, 128), _Tile(64, 64, 128))
 _MOST_STAGES = 6
-_SPLIT_PARTS = (2, 3, 4, 6, 8)
-# So few SMs reuse so little in L2 that the GEMM is bound by memory as soon as their tiles drift apart.
-_MOST_SMS_IN_LOCKSTEP = 40
+_SPLIT_PARTS = (2, 3, 4, 6)
+_SHORT_TILE_US = 40
 
 
 def default_options(
@@ -39,7 +38,7 @@ def default_options(
     budget = given.get("num_comm_sms", max(_comm_sms(estimate, copy_bytes_per_us(chunk_kib)), intra))
     comm_ctas = min(max(1, intra or budget), device.sm_count - 1)
     helpers = given.get("stage_helpers", _stage_helpers(estimate, comm_ctas))
-    split_tiles, split_parts = _split(estimate, comm_ctas, helpers, given)
+    split_tiles, split_parts = _split(estimate, comm_ctas, helpers, chunk_kib, given)
     return {
         "num_comm_sms": budget,
         "num_intra_comm_sms": 0,
@@ -54,7 +53,7 @@ def default_options(
         "split_tiles": split_tiles,
         "split_parts": split_parts,
         "stage_helpers": helpers,
-        "lockstep": device.sm_count <= _MOST_SMS_IN_LOCKSTEP,
+        "lockstep": _in_lockstep(estimate),
     }
 
 
@@ -80,13 +79,25 @@ def _comm_sms(estimate: Estimate, bytes_per_us: float) -> int:
     needed = estimate.link_bytes_per_us / bytes_per_us
     # A slow link's latency is hidden by few SMs, so it gets two to spare.
     filling_link = max(needed, min(needed + 2, 12))
-    return max(1, math.ceil(min(ahead_of_gemm, filling_link, estimate.sm_count // 2)))
+    count = max(1, math.ceil(min(ahead_of_gemm, filling_link, estimate.sm_count // 2)))
+    # In lockstep, the other SMs' tiles then make whole columns of half a group.
+    return count // 4 * 4 if count > 4 and _in_lockstep(estimate) else count
+
+
+def _in_lockstep(estimate: Estimate) -> bool:
+    """Few SMs reuse so little in L2 that the GEMM is bound by memory as soon as their tiles drift apart."""
+    return estimate.sm_count <= 40
 
 
 def _chunk_kib(estimate: Estimate, comm_ctas: int) -> int:
     """Large chunks copy faster, but all that is in flight arrives late for a GEMM that follows the link."""
     share_kib = estimate.shard_bytes // 1024 // comm_ctas
-    wanted = min(share_kib // 3, 1024) if estimate.follows_link else min(share_kib, 2048)
+    if estimate.follows_link:
+        wanted = min(share_kib // 3, 1024)
+    else:
+        # SMs that get no tile of the own shard wait for the first chunks.
+        stalls = estimate.own_tiles + comm_ctas < estimate.sm_count and share_kib > 512
+        wanted = min(share_kib // 2 if stalls else share_kib, 2048)
     return 1 << max(128, wanted).bit_length() - 1
 
 
@@ -99,32 +110,29 @@ def _group_m(estimate: Estimate) -> int:
 def _stage_helpers(estimate: Estimate, comm_ctas: int) -> int:
     """The link is idle until the shard is staged. SMs with no tile of the own shard help at no cost."""
     others = estimate.sm_count - comm_ctas
-    own_tiles = estimate.tiles // estimate.world
     if estimate.follows_link:
         return others
     hurried = 4 * comm_ctas if estimate.link_us > 0.6 * estimate.busy_us else 0
-    return min(others, max(others - own_tiles, hurried))
+    return min(others, max(others - estimate.own_tiles, hurried))
 
 
-def _split(estimate: Estimate, comm_ctas: int, helpers: int, given: dict[str, int]) -> tuple[int, int]:
-    """The split of the last tiles that ends soonest, with the copy a little faster or slower than expected."""
+def _split(
+    estimate: Estimate, comm_ctas: int, helpers: int, chunk_kib: int, given: dict[str, int]
+) -> tuple[int, int]:
+    """How many of the last tiles to split, and into how many parts."""
     if "split_tiles" in given or "split_parts" in given:
         parts = given.get("split_parts", 2 if given.get("split_tiles", 0) <= MAX_SPLIT_PARTS // 2 else 1)
         return MAX_SPLIT_PARTS // parts if parts > 1 else 0, parts
-    sm_count = estimate.sm_count
-    if estimate.link_us > estimate.busy_us:
-        return 0, 1
-    helpers = min(helpers, sm_count - comm_ctas)
-    staged_us = estimate.shard_bytes / COPY_BYTES_PER_US / (comm_ctas + helpers)
-    copied_us = staged_us + max(estimate.link_us, estimate.copy_sm_us / comm_ctas * (1 - 1 / estimate.world))
-    others_us = [staged_us] * helpers + [0.0] * (sm_count - comm_ctas - helpers)
-    rejoining = comm_ctas if given.get("rejoin", True) else 0
-
-    def expected_us(split: tuple[int, int]) -> float:
-        return sum(estimate.end_us(others_us + [copied_us * lag] * rejoining, *split) for lag in (0.95, 1.1, 1.25))
-
-    splits = [(min(estimate.tiles, MAX_SPLIT_PARTS // parts, sm_count // parts), parts) for parts in _SPLIT_PARTS]
-    return min([(0, 1), *(split for split in splits if split[0])], key=expected_us)
+    most_parts = min(MAX_SPLIT_PARTS, estimate.sm_count)
+    splits = {parts: (min(estimate.tiles, most_parts // parts), parts) for parts in _SPLIT_PARTS}
+    if estimate.follows_link:
+        # The last tiles then start late, and long ones end sooner in thirds.
+        return splits[3] if estimate.tile_us > _SHORT_TILE_US else (0, 1)
+    # The copy may be a little faster or slower than the model has it.
+    rejoin = bool(given.get("rejoin", True))
+    cases = [estimate.starts_us(comm_ctas, helpers, chunk_kib, rejoin, lag) for lag in (0.9, 1.05, 1.2)]
+    candidates = [(0, 1), *(split for split in splits.values() if split[0])]
+    return min(candidates, key=lambda split: sum(estimate.end_us(starts_us, *split) for starts_us in cases))
 
 
 def gather_chunk_kib(size_bytes: int, ctas: int) -> int:

@@ -11,7 +11,7 @@ from agg.plan.names import ELEMENT_BYTES
 from agg.plan.shapes import Shape
 
 # One SM's copy rate beside a GEMM, and what each chunk costs it on top.
-_PEAK_BYTES_PER_US, _CHUNK_US = 37_000, 6.5
+_PEAK_BYTES_PER_US, _CHUNK_US = 37_000, 5.5
 COPY_BYTES_PER_US = 32_000  # with large chunks
 # One column of K costs a tile its multiplications, or the loads of its operands if those take longer.
 _US_PER_SUM, _US_PER_LOAD = 3.5e-7, 2.1e-5
@@ -37,6 +37,10 @@ class Estimate:
     @property
     def tiles(self) -> int:
         return ceil_div(self.shape.m, self.block_m) * ceil_div(self.shape.n, self.block_n)
+
+    @property
+    def own_tiles(self) -> int:
+        return self.tiles // self.world
 
     @property
     def shard_bytes(self) -> int:
@@ -78,6 +82,18 @@ class Estimate:
         # A last tile starts with the last shard, and outlasts it if it is the slower.
         following_us = self.link_us + max(0.0, tile_us - shard_us) + 0.3 * tile_us
         return (self.busy_us**6 + following_us**6) ** (1 / 6)
+
+    def starts_us(self, comm_ctas: int, helpers: int, chunk_kib: int, rejoin: bool, lag: float) -> list[float]:
+        """When each SM can start on tiles, if copying takes `lag` times as long as expected."""
+        others = self.sm_count - comm_ctas
+        helpers = min(helpers, others)
+        rate = copy_bytes_per_us(chunk_kib)
+        staged_us = lag * self.shard_bytes / COPY_BYTES_PER_US / (comm_ctas + helpers)
+        first_rows_us = staged_us + lag * 2 * chunk_kib * 1024 / rate
+        pulled_us = staged_us + lag * max(self.link_us, self.shape.received_bytes(self.world) / rate / comm_ctas)
+        starts_us = [0.0] * (others - helpers) + [staged_us] * helpers
+        starts_us[self.own_tiles :] = [first_rows_us] * (others - self.own_tiles)
+        return starts_us + [pulled_us] * (comm_ctas if rejoin else 0)
 
     def end_us(self, starts_us: list[float], split_tiles: int, split_parts: int) -> float:
         """When the last tile ends, if each SM takes tiles from its start on and none waits for rows."""

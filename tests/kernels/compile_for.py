@@ -1,4 +1,4 @@
-"""`python -m tests.kernels.compile_for ARCH SHARED_BYTES` compiles the kernels without a GPU and prints the result."""
+"""`python -m tests.kernels.compile_for ARCH SHARED_BYTES` prints the compiled kernels, with no GPU."""
 
 import json
 import re
