@@ -112,7 +112,8 @@ def _stage_helpers(estimate: Estimate, comm_ctas: int) -> int:
     others = estimate.sm_count - comm_ctas
     if estimate.follows_link:
         return others
-    hurried = 4 * comm_ctas if estimate.link_us > 0.6 * estimate.busy_us else 0
+    gathered_us = estimate.shard_bytes / COPY_BYTES_PER_US / comm_ctas + estimate.link_us
+    hurried = 4 * comm_ctas if gathered_us > 0.65 * estimate.busy_us else 0
     return min(others, max(others - estimate.own_tiles, hurried))
 
 
