@@ -76,8 +76,12 @@ class Fabric(ABC):
             ctypes.memmove(target.data_ptr(), address, target.nbytes)
 
     def held_bytes(self) -> int | None:
-        """Device memory that this rank has asked for and not given back."""
-        return torch.cuda.memory_allocated(self.device) if self.device.type == "cuda" else None
+        """Device memory that this rank has asked for and not given back. Call it while the device is idle."""
+        if self.device.type != "cuda":
+            return None
+        # torch would keep a cuBLAS workspace for every stream that a baseline has multiplied on.
+        torch._C._cuda_clearCublasWorkspaces()
+        return torch.cuda.memory_allocated(self.device)
 
     def versions(self) -> dict[str, str]:
         return {}

@@ -89,7 +89,7 @@ class NvshmemFabric(Fabric):
             self._nvshmem.free_tensor(buffer.local)
 
     def held_bytes(self) -> int:
-        return torch.cuda.memory_allocated(self.device) + self._held_bytes
+        return (super().held_bytes() or 0) + self._held_bytes
 
     def versions(self) -> dict[str, str]:
         version = self._nvshmem.get_version()

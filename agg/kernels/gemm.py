@@ -8,7 +8,7 @@ from agg.kernels.flags import finish_add
 from agg.kernels.instructions import accumulate, cdiv, device_function, loop_bound, narrow
 from agg.kernels.marks import ALIGNING, COMPUTING, PER_CHUNK, PER_PIECE, PER_TILE, SUMMING, WAITING, mark
 from agg.kernels.order import locate
-from agg.kernels.partials import STRIPS, Split, add_parts, store_part
+from agg.kernels.partials import STRIPS, Split, add_parts, part_start, store_part
 from agg.kernels.protocol import (
     NEXT_TILE,
     Call,
@@ -121,8 +121,10 @@ def compute_tiles(
         tile, part, depth, end = item, item * 0, item * 0, product.k
         if item >= whole:
             tile, part = whole + (item - whole) % split.tiles, (item - whole) // split.tiles
-            steps = cdiv(product.k, BLOCK_K)
-            depth, end = steps * part // split.parts * BLOCK_K, steps * (part + 1) // split.parts * BLOCK_K
+            depth, end = (
+                part_start(split, part, product.k, BLOCK_K),
+                part_start(split, part + 1, product.k, BLOCK_K),
+            )
         row, column = _place_tile(call, product, tile, BLOCK_M, BLOCK_N)
         slot = first_slot + item * PER_TILE
         total, all_arrived = multiply_tile(

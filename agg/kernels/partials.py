@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from agg.kernels.instructions import device_function, loop_bound
+from agg.kernels.instructions import cdiv, device_function, loop_bound
 
 # A split tile is summed in this many strips, each a piece of work for a CTA that would otherwise be idle.
 STRIPS = tl.constexpr(4)
@@ -14,6 +14,14 @@ class Split(NamedTuple):
     tiles: tl.tensor  # how many of the last tiles are split
     parts: tl.tensor  # into how many parts each
     sums: tl.tensor  # float32: room for every part
+
+
+@device_function
+def part_start(split: Split, part: tl.tensor, k: tl.tensor, BLOCK_K: tl.constexpr) -> tl.tensor:
+    """Parts shrink along K, as 4 : 3 : 2 : 1, so the work that is claimed last leaves the least time idle."""
+    steps, left = cdiv(k, BLOCK_K), split.parts - part
+    steps_left = steps.to(tl.int64) * (left * (left + 1)) // (split.parts * (split.parts + 1))
+    return (steps - steps_left.to(tl.int32)) * BLOCK_K
 
 
 @device_function

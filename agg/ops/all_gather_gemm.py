@@ -45,7 +45,7 @@ def prepare_all_gather_gemm(
     check_matrix("out", out, (m, n), workspace)
     if not 0 < options.comm_ctas < spec.sm_count:
         raise BadInput(f"{options.comm_ctas} communication SMs is out of range. Use 1 to {spec.sm_count - 1}.")
-    options.check_split_tiles()
+    options.check_split_tiles(workspace.shard_bytes)
     chunks = chunks_of(shard, options)
     group_chunks = max(1, options.group_m * options.block_m // chunks.rows)
     stage_ctas = min(options.comm_ctas + options.stage_helpers, spec.sm_count)

@@ -11,7 +11,7 @@ from agg.fabric.base import Fabric
 from agg.kernels import protocol
 from agg.kernels.launch import Launch
 from agg.plan.chunks import MAX_SEGMENTS, STEP_BYTES, ceil_div
-from agg.plan.options import MAX_SPLIT_PARTS, MAX_TILE_ELEMENTS, MIN_BLOCK_M
+from agg.plan.options import MIN_BLOCK_M, partial_sum_bytes
 
 # Prepared launches that a workspace keeps: enough for every layer of a large model.
 _MOST_LAUNCHES = 1024
@@ -35,13 +35,14 @@ class Workspace:
 
     def __init__(self, fabric: Fabric, max_rows: int, k: int, dtype: torch.dtype) -> None:
         self.fabric, self.max_rows, self.k, self.dtype = fabric, max_rows, k, dtype
+        self.shard_bytes = max_rows // fabric.world * k * dtype.itemsize
         self.closed = False
         self.launches: dict[Hashable, Launch] = {}
         segments = min(MAX_SEGMENTS, ceil_div(k * dtype.itemsize, STEP_BYTES))
         slots = protocol.ROWS_ARRIVED.value + ceil_div(max_rows, MIN_BLOCK_M) * segments
         self.state = torch.zeros(slots, dtype=torch.int32, device=fabric.device)
         self.partial_sums = torch.empty(
-            MAX_SPLIT_PARTS * MAX_TILE_ELEMENTS, dtype=torch.float32, device=fabric.device
+            partial_sum_bytes(self.shard_bytes) // 4, dtype=torch.float32, device=fabric.device
         )
         self.buffer = fabric.allocate(max_rows * k * dtype.itemsize)
         self.mailbox = fabric.mailbox()

@@ -7,7 +7,7 @@ from agg.plan.chunks import ceil_div
 from agg.plan.device import DeviceSpec
 from agg.plan.estimate import COPY_BYTES_PER_US, Estimate, copy_bytes_per_us
 from agg.plan.links import Link
-from agg.plan.options import MAX_SPLIT_PARTS, MAX_TILE_ELEMENTS, tile_shared_bytes
+from agg.plan.options import MAX_TILE_ELEMENTS, most_split_parts, tile_shared_bytes
 from agg.plan.shapes import Shape
 
 
@@ -121,19 +121,26 @@ def _split(
     estimate: Estimate, comm_ctas: int, helpers: int, chunk_kib: int, given: dict[str, int]
 ) -> tuple[int, int]:
     """How many of the last tiles to split, and into how many parts."""
+    most = most_split_parts(estimate.block_m, estimate.block_n, estimate.shard_bytes)
     if "split_tiles" in given or "split_parts" in given:
-        parts = given.get("split_parts", 2 if given.get("split_tiles", 0) <= MAX_SPLIT_PARTS // 2 else 1)
-        return MAX_SPLIT_PARTS // parts if parts > 1 else 0, parts
-    most_parts = min(MAX_SPLIT_PARTS, estimate.sm_count)
-    splits = {parts: (min(estimate.tiles, most_parts // parts), parts) for parts in _SPLIT_PARTS}
+        parts = given.get("split_parts", 2 if given.get("split_tiles", 0) <= most // 2 else 1)
+        return min(most, estimate.sm_count) // parts if parts > 1 else 0, parts
     if estimate.follows_link:
-        # The last tiles then start late, and long ones end sooner in thirds.
-        return splits[3] if estimate.tile_us > _SHORT_TILE_US else (0, 1)
+        # The last tiles then start late, and long ones end sooner in three parts.
+        tiles = min(estimate.tiles, min(most, _wave(estimate)) // 3)
+        return (tiles, 3) if tiles and estimate.tile_us > _SHORT_TILE_US else (0, 1)
     # The copy may be a little faster or slower than the model has it.
     rejoin = bool(given.get("rejoin", True))
     cases = [estimate.starts_us(comm_ctas, helpers, chunk_kib, rejoin, lag) for lag in (0.9, 1.05, 1.2)]
-    candidates = [(0, 1), *(split for split in splits.values() if split[0])]
+    totals = (min(most, _wave(estimate)), min(most, 2 * _wave(estimate)))
+    splits = [(min(estimate.tiles, total // parts), parts) for total in totals for parts in _SPLIT_PARTS]
+    candidates = dict.fromkeys([(0, 1), *(split for split in splits if split[0])])
     return min(candidates, key=lambda split: sum(estimate.end_us(starts_us, *split) for starts_us in cases))
+
+
+def _wave(estimate: Estimate) -> int:
+    """The SMs that come free together; the rest rejoined at times of their own."""
+    return estimate.sm_count * 10 // 11
 
 
 def gather_chunk_kib(size_bytes: int, ctas: int) -> int:

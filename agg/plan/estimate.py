@@ -7,7 +7,6 @@ import heapq
 from dataclasses import dataclass
 
 from agg.plan.chunks import ceil_div
-from agg.plan.names import ELEMENT_BYTES
 from agg.plan.shapes import Shape
 
 # One SM's copy rate beside a GEMM, and what each chunk costs it on top.
@@ -18,7 +17,7 @@ _US_PER_SUM, _US_PER_LOAD = 3.5e-7, 2.1e-5
 # Filling the pipeline and storing the result, and more where a tile keeps stopping for its rows.
 _TILE_US, _STOPS_US = 4.0, 4.0
 # Storing one partial sum of a split tile, and summing the last tile's parts.
-_STORE_PART_US, _SUM_PARTS_US = 4.0, 6.0
+_STORE_PART_US, _SUM_PARTS_US = 3.0, 6.0
 
 
 def copy_bytes_per_us(chunk_kib: int) -> float:
@@ -44,7 +43,7 @@ class Estimate:
 
     @property
     def shard_bytes(self) -> int:
-        return self.shape.m // self.world * self.shape.k * ELEMENT_BYTES
+        return self.shape.shard_bytes(self.world)
 
     @property
     def tile_us(self) -> float:
@@ -102,8 +101,10 @@ class Estimate:
         skipped_us = (sum(starts_us) + (self.tiles - split_tiles) * tile_us) / len(starts_us) - 2 * tile_us
         done = [max(0, int((skipped_us - start_us) / tile_us)) for start_us in starts_us]
         free_us = sorted(start_us + count * tile_us for start_us, count in zip(starts_us, done, strict=True))
-        part_us = (tile_us - _TILE_US) / split_parts + _TILE_US + _STORE_PART_US
-        work = [tile_us] * (self.tiles - split_tiles - sum(done)) + [part_us] * (split_tiles * split_parts)
+        work = [tile_us] * (self.tiles - split_tiles - sum(done))
+        for length in range(split_parts, 0, -1):
+            share = 2 * length / (split_parts * (split_parts + 1))
+            work += [(tile_us - _TILE_US) * share + _TILE_US + _STORE_PART_US] * split_tiles
         for item_us in work:
             heapq.heapreplace(free_us, free_us[0] + item_us)
         return max(free_us) + (_SUM_PARTS_US if split_tiles else 0)

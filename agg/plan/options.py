@@ -10,8 +10,7 @@ from agg.plan.names import ELEMENT_BYTES, choose
 
 # Of a thread's 255 registers the accumulator can take 128, and a CTA has 256 threads at most.
 MAX_TILE_ELEMENTS = 128 * 256
-# Partial sums of the largest tile that fit in 15 MiB.
-MAX_SPLIT_PARTS = 120
+MAX_SPLIT_PARTS = 240
 
 OptionValue = bool | int | Literal["auto"]
 
@@ -40,11 +39,12 @@ class KernelOptions:
         """On one node, the part of the budget that J leaves for other nodes computes."""
         return self.num_intra_comm_sms or self.num_comm_sms
 
-    def check_split_tiles(self) -> None:
-        if self.split_tiles * self.split_parts > MAX_SPLIT_PARTS:
+    def check_split_tiles(self, shard_bytes: int) -> None:
+        most = most_split_parts(self.block_m, self.block_n, shard_bytes)
+        if self.split_tiles * self.split_parts > most:
             raise BadInput(
                 f"split_tiles = {self.split_tiles} in split_parts = {self.split_parts} each makes more partial "
-                f"sums than the workspace holds. Keep their product at most {MAX_SPLIT_PARTS}."
+                f"sums than the workspace holds. Keep their product at most {most}."
             )
 
 
@@ -87,6 +87,15 @@ def tile_shared_bytes(block_m: int, block_n: int, block_k: int, num_stages: int,
     buffers = num_stages if arch >= 90 else max(1, num_stages - 1)
     barrier_bytes = 128
     return max(buffers * (block_m + block_n) * block_k, block_m * block_n) * ELEMENT_BYTES + barrier_bytes
+
+
+def partial_sum_bytes(shard_bytes: int) -> int:
+    """A workspace's room for split tiles, within its budget of two shards and 16 MiB beside the gathered A."""
+    return min(MAX_SPLIT_PARTS * MAX_TILE_ELEMENTS * 4, 2 * shard_bytes + 15 * 2**20)
+
+
+def most_split_parts(block_m: int, block_n: int, shard_bytes: int) -> int:
+    return min(MAX_SPLIT_PARTS, partial_sum_bytes(shard_bytes) // (block_m * block_n * 4))
 
 
 def parse_option(name: str, value: object, origin: str) -> tuple[str, OptionValue]:

@@ -16,7 +16,7 @@ def resolve_ag_gemm(job: Job, request: RowRequest, device: DeviceSpec) -> tuple[
     options = KernelOptions(**values)
     _check_split(job, request, options, device)
     _check_tile(request.shape, options, device)
-    options.check_split_tiles()
+    options.check_split_tiles(request.shape.shard_bytes(job.world))
     sources = dict.fromkeys(values, "default") | {"num_comm_sms": "auto"}
     sources |= {name: given.source if name in fixed else "auto" for name, given in request.given.items()}
     return options, sources

@@ -26,8 +26,11 @@ class Shape(NamedTuple):
     def flops(self) -> int:
         return 2 * self.m * self.n * self.k
 
+    def shard_bytes(self, world: int) -> int:
+        return self.m // world * self.k * ELEMENT_BYTES
+
     def received_bytes(self, world: int) -> int:
-        return (self.m - self.m // world) * self.k * ELEMENT_BYTES
+        return (world - 1) * self.shard_bytes(world)
 
 
 def parse_shape(text: str, world: int) -> Shape:

@@ -10,9 +10,7 @@ from agg.fabric.base import Fabric
 from agg.fabric.probe import free_host_bytes
 from agg.files import check_output
 from agg.measure.environment import describe
-from agg.measure.reference import TORCH_DTYPES
 from agg.measure.stopwatch import make_stopwatch
-from agg.ops.baselines import multiply
 from agg.plan.resolve import PlannedRow, plan_rows
 from agg.records import store
 from agg.records.planned import planned_record
@@ -32,9 +30,6 @@ def run_sweep(order: Order, fabric: Fabric) -> Results:
         created=datetime.now(UTC).isoformat(timespec="seconds"), environment=describe(fabric), rows=[]
     )
     stopwatch = make_stopwatch(fabric)
-    # cuBLAS keeps a workspace from its first call on; taken now, it counts against no row.
-    square = torch.zeros(16, 16, dtype=TORCH_DTYPES[job.dtype], device=fabric.device)
-    multiply(square, square, torch.empty_like(square))
 
     def record(row: Row) -> None:
         results.rows.append(row)

@@ -26,7 +26,7 @@ def call(workspace=None, options=OPTIONS, **changes):
         ({"weight": integers(12, 32), "out": integers(32, 12)}, "out has 12 columns"),
         ({"options": replace(OPTIONS, num_comm_sms=0)}, f"Use 1 to {SPEC.sm_count - 1}"),
         ({"options": replace(OPTIONS, num_comm_sms=SPEC.sm_count)}, f"Use 1 to {SPEC.sm_count - 1}"),
-        ({"options": replace(OPTIONS, split_tiles=61, split_parts=2)}, "product at most 120"),
+        ({"options": replace(OPTIONS, split_tiles=121, split_parts=2)}, "product at most 240"),
     ],
 )
 def test_a_wrong_operand_is_refused_by_name(changes, message):

@@ -37,7 +37,7 @@ def test_whatever_is_left_open_gets_a_value_that_the_device_accepts(rows, n, k, 
     spec = replace(NOMINAL_H100, arch=arch, sm_count=sm_count, shared_bytes=shared_bytes)
     result = chosen(f"{rows * world}x{8 * n}x{8 * k}", link, world=world, device=spec, options=options)
     assert 1 <= result.comm_ctas < sm_count
-    assert result.split_tiles * result.split_parts <= 120
+    assert result.split_tiles * result.split_parts <= 240
     assert all(getattr(result, name) == value for name, value in options.items())
 
 
@@ -61,10 +61,10 @@ def test_a_few_tiles_over_a_whole_number_of_waves_are_split_and_full_waves_are_n
 
 
 def test_the_last_wave_worked_by_hand():
-    """5 tiles on 2 SMs take 3 tiles' time. With the fifth in halves, 2 and a half, and the cost of splitting."""
+    """5 tiles on 2 SMs take 3 tiles' time. With the fifth split 2 : 1, 2⅔, and the cost of splitting."""
     estimate = Estimate(Shape(640, 256, 65536), 1, 2, math.inf, 128, 256)
     assert estimate.end_us([0, 0], 0, 1) == pytest.approx(3 * estimate.tile_us)
-    assert estimate.end_us([0, 0], 1, 2) == pytest.approx(2.5 * estimate.tile_us, rel=0.01)
+    assert estimate.end_us([0, 0], 1, 2) == pytest.approx(8 / 3 * estimate.tile_us, rel=0.01)
 
 
 @given(rows=st.integers(1, 256), vectors=st.integers(1, 100_000), chunk_kib=st.integers(1, 65536))
