@@ -22,6 +22,7 @@ _GEMM_SIZES = [
     "group_m",
     "split_tiles",
     "split_parts",
+    "taper_parts",
     "comm_ctas",
     "stage_ctas",
     "rejoin",
@@ -41,7 +42,7 @@ def all_gather_gemm_kernel(
     shard_tiles: tl.tensor_descriptor, gathered_tiles: tl.tensor_descriptor,
     weight_tiles: tl.tensor_descriptor, out_tiles: tl.tensor_descriptor,
     out: tl.tensor, n_vectors: tl.tensor, group_m: tl.tensor,
-    split_tiles: tl.tensor, split_parts: tl.tensor, partial_sums: tl.tensor,
+    split_tiles: tl.tensor, split_parts: tl.tensor, taper_parts: tl.tensor, partial_sums: tl.tensor,
     comm_ctas: tl.tensor, stage_ctas: tl.tensor, rejoin: tl.tensor, lockstep: tl.tensor,
     marks: tl.tensor | None, end_slot: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, TMA: tl.constexpr,
@@ -64,7 +65,7 @@ def all_gather_gemm_kernel(
             shard_tiles, gathered_tiles, weight_tiles, out_tiles, out,
             n_vectors * 8, row_vectors * 8, segment_vectors * 8, group_m,
         )  # fmt: skip
-        split = Split(split_tiles, split_parts, partial_sums)
+        split = Split(split_tiles, split_parts, taper_parts != 0, partial_sums)
         compute_tiles(
             call, product, split, lockstep != 0, ticket < comm_ctas, marks, BLOCK_M, BLOCK_N, BLOCK_K, TMA
         )

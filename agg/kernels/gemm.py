@@ -20,6 +20,9 @@ from agg.kernels.protocol import (
     wait_for_wave,
 )
 
+# Triton 3.6 lets a TMA store drain in the background only inside a `for` loop, and waits for it at the end.
+_TILES_PER_DRAIN = tl.constexpr(16)
+
 
 class Product(NamedTuple):
     shard: tl.tensor_descriptor
@@ -97,6 +100,16 @@ def _place_tile(
 
 
 @device_function
+def _store_tile(product: Product, row: tl.tensor, column: tl.tensor, total: tl.tensor) -> None:
+    """In halves, because half a tile fits beside the operand pipeline and can drain while that fills again."""
+    height: tl.constexpr = total.shape[0]
+    half: tl.constexpr = total.shape[1] // 2
+    left, right = tl.split(tl.permute(tl.reshape(total, (height, 2, half)), (0, 2, 1)))
+    product.out_tiles.store([row, column], narrow(left, product.out.dtype.element_ty))
+    product.out_tiles.store([row, column + half], narrow(right, product.out.dtype.element_ty))
+
+
+@device_function
 def compute_tiles(
     call: Call,
     product: Product,
@@ -118,34 +131,55 @@ def compute_tiles(
         wait_for_wave(call, 0, whole)
     item = claim(call, NEXT_TILE)
     while item < first_strip:
-        tile, part, depth, end = item, item * 0, item * 0, product.k
-        if item >= whole:
-            tile, part = whole + (item - whole) % split.tiles, (item - whole) // split.tiles
-            depth, end = (
-                part_start(split, part, product.k, BLOCK_K),
-                part_start(split, part + 1, product.k, BLOCK_K),
-            )
-        row, column = _place_tile(call, product, tile, BLOCK_M, BLOCK_N)
-        slot = first_slot + item * PER_TILE
-        total, all_arrived = multiply_tile(
-            call, product, row, column, depth, end, all_arrived, marks, slot, BLOCK_M, BLOCK_N, BLOCK_K, TMA
-        )
-        if lockstep & (item < whole):
-            mark(marks, slot + PER_TILE - 2, ALIGNING)
-            wait_for_wave(call, 1, whole)
-            mark(marks, slot + PER_TILE - 1, COMPUTING)
-        next_claim = begin_claim(call, NEXT_TILE)
-        if item < whole:
-            product.out_tiles.store([row, column], narrow(total, product.out.dtype.element_ty))
-        else:
-            store_part(split, tile - whole, part, total)
-            release_part(call, tile - whole)
-        item = finish_add(next_claim)
+        for _ in range(_TILES_PER_DRAIN):
+            if item < first_strip:
+                item, all_arrived = _compute_item(
+                    call, product, split, whole, item, all_arrived, lockstep,
+                    marks, first_slot + item * PER_TILE, BLOCK_M, BLOCK_N, BLOCK_K, TMA,
+                )  # fmt: skip
     while item < first_strip + split.tiles * STRIPS:
         _sum_strip(
             call, product, split, whole, item - first_strip, marks, first_slot + item * PER_TILE, BLOCK_M, BLOCK_N
         )
         item = claim(call, NEXT_TILE)
+
+
+@device_function
+def _compute_item(
+    call: Call,
+    product: Product,
+    split: Split,
+    whole: tl.tensor,
+    item: tl.tensor,
+    all_arrived: tl.tensor,
+    lockstep: tl.tensor,
+    marks: tl.tensor | None,
+    slot: tl.tensor,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    TMA: tl.constexpr,
+) -> tl.tuple:
+    """A whole tile or one part of a split one. Returns the next item, claimed while this one is stored."""
+    tile, part, depth, end = item, item * 0, item * 0, product.k
+    if item >= whole:
+        tile, part = whole + (item - whole) % split.tiles, (item - whole) // split.tiles
+        depth, end = part_start(split, part, product.k, BLOCK_K), part_start(split, part + 1, product.k, BLOCK_K)
+    row, column = _place_tile(call, product, tile, BLOCK_M, BLOCK_N)
+    total, all_arrived = multiply_tile(
+        call, product, row, column, depth, end, all_arrived, marks, slot, BLOCK_M, BLOCK_N, BLOCK_K, TMA
+    )
+    if lockstep & (item < whole):
+        mark(marks, slot + PER_TILE - 2, ALIGNING)
+        wait_for_wave(call, 1, whole)
+        mark(marks, slot + PER_TILE - 1, COMPUTING)
+    next_claim = begin_claim(call, NEXT_TILE)
+    if item < whole:
+        _store_tile(product, row, column, total)
+    else:
+        store_part(split, tile - whole, part, total)
+        release_part(call, tile - whole)
+    return finish_add(next_claim), all_arrived
 
 
 @device_function

@@ -13,14 +13,16 @@ STRIPS = tl.constexpr(4)
 class Split(NamedTuple):
     tiles: tl.tensor  # how many of the last tiles are split
     parts: tl.tensor  # into how many parts each
+    taper: tl.tensor
     sums: tl.tensor  # float32: room for every part
 
 
 @device_function
 def part_start(split: Split, part: tl.tensor, k: tl.tensor, BLOCK_K: tl.constexpr) -> tl.tensor:
-    """Parts shrink along K, as 4 : 3 : 2 : 1, so the work that is claimed last leaves the least time idle."""
+    """Tapered parts shrink as 4 : 3 : 2 : 1, so the work that is claimed last leaves the least time idle."""
     steps, left = cdiv(k, BLOCK_K), split.parts - part
-    steps_left = steps.to(tl.int64) * (left * (left + 1)) // (split.parts * (split.parts + 1))
+    steps_left = steps.to(tl.int64) * left * tl.where(split.taper, left + 1, split.parts + 1)
+    steps_left //= split.parts * (split.parts + 1)
     return (steps - steps_left.to(tl.int32)) * BLOCK_K
 
 

@@ -50,7 +50,7 @@ def prepare_all_gather_gemm(
     group_chunks = max(1, options.group_m * options.block_m // chunks.rows)
     stage_ctas = min(options.comm_ctas + options.stage_helpers, spec.sm_count)
     # With helpers enough, the communication CTAs are left free to pull the head of the first shard.
-    pieces = stage_ctas - options.comm_ctas if stage_ctas > 3 * options.comm_ctas else stage_ctas
+    pieces = stage_ctas - options.comm_ctas if 2 * stage_ctas >= 5 * options.comm_ctas else stage_ctas
     tiles = ceil_div(m, options.block_m) * ceil_div(n, options.block_n)
     a_tile = [options.block_m, options.block_k]
     return bind(
@@ -59,9 +59,9 @@ def prepare_all_gather_gemm(
         TensorDescriptor.from_tensor(shard, a_tile),
         TensorDescriptor.from_tensor(workspace.gathered(m), a_tile),
         TensorDescriptor.from_tensor(weight, [options.block_n, options.block_k]),
-        TensorDescriptor.from_tensor(out, [options.block_m, options.block_n]),
+        TensorDescriptor.from_tensor(out, [options.block_m, options.block_n // 2]),
         out, row_vectors(out), options.group_m,
-        min(options.split_tiles, tiles), options.split_parts, workspace.partial_sums,
+        min(options.split_tiles, tiles), options.split_parts, int(options.taper_parts), workspace.partial_sums,
         options.comm_ctas, stage_ctas, int(options.rejoin), int(options.lockstep),
         marks, 0 if marks is None else len(marks) - spec.sm_count,
         options.block_m, options.block_n, options.block_k, *copy_constants(spec),

@@ -21,6 +21,8 @@ _TILES = (_Tile(128, 256, 64), _Tile(128, 128, 64), _Tile(64, 128, 128), _Tile(6
 _MOST_STAGES = 6
 _SPLIT_PARTS = (2, 3, 4, 6)
 _SHORT_TILE_US = 40
+# A smaller gain from splitting is within the model's error.
+_LEAST_SPLIT_GAIN = 0.005
 
 
 def default_options(
@@ -52,6 +54,7 @@ def default_options(
         "num_warps": 8 if tile.block_m * tile.block_n > MAX_TILE_ELEMENTS // 2 else 4,
         "split_tiles": split_tiles,
         "split_parts": split_parts,
+        "taper_parts": not estimate.follows_link,
         "stage_helpers": helpers,
         "lockstep": _in_lockstep(estimate),
     }
@@ -80,13 +83,13 @@ def _comm_sms(estimate: Estimate, bytes_per_us: float) -> int:
     # A slow link's latency is hidden by few SMs, so it gets two to spare.
     filling_link = max(needed, min(needed + 2, 12))
     count = max(1, math.ceil(min(ahead_of_gemm, filling_link, estimate.sm_count // 2)))
-    # In lockstep, the other SMs' tiles then make whole columns of half a group.
-    return count // 4 * 4 if count > 4 and _in_lockstep(estimate) else count
+    # Among few SMs, the others' tiles then make whole columns of half a group.
+    return count // 4 * 4 if count > 4 and estimate.sm_count <= 40 else count
 
 
 def _in_lockstep(estimate: Estimate) -> bool:
     """Few SMs reuse so little in L2 that the GEMM is bound by memory as soon as their tiles drift apart."""
-    return estimate.sm_count <= 40
+    return estimate.sm_count <= 24
 
 
 def _chunk_kib(estimate: Estimate, comm_ctas: int) -> int:
@@ -110,9 +113,9 @@ def _group_m(estimate: Estimate) -> int:
 def _stage_helpers(estimate: Estimate, comm_ctas: int) -> int:
     """The link is idle until the shard is staged. SMs with no tile of the own shard help at no cost."""
     others = estimate.sm_count - comm_ctas
-    if estimate.follows_link:
-        return others
     gathered_us = estimate.shard_bytes / COPY_BYTES_PER_US / comm_ctas + estimate.link_us
+    if gathered_us > 0.8 * estimate.busy_us:
+        return others
     hurried = 4 * comm_ctas if gathered_us > 0.65 * estimate.busy_us else 0
     return min(others, max(others - estimate.own_tiles, hurried))
 
@@ -135,7 +138,9 @@ def _split(
     totals = (min(most, _wave(estimate)), min(most, 2 * _wave(estimate)))
     splits = [(min(estimate.tiles, total // parts), parts) for total in totals for parts in _SPLIT_PARTS]
     candidates = dict.fromkeys([(0, 1), *(split for split in splits if split[0])])
-    return min(candidates, key=lambda split: sum(estimate.end_us(starts_us, *split) for starts_us in cases))
+    ends_us = {split: sum(estimate.end_us(starts_us, *split) for starts_us in cases) for split in candidates}
+    ends_us[0, 1] *= 1 - _LEAST_SPLIT_GAIN
+    return min(ends_us, key=ends_us.__getitem__)
 
 
 def _wave(estimate: Estimate) -> int:

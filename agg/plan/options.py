@@ -31,6 +31,7 @@ class KernelOptions:
     num_warps: int
     split_tiles: int = 0
     split_parts: int = 1
+    taper_parts: bool = False
     stage_helpers: int = 0
     lockstep: bool = False
 
@@ -78,15 +79,16 @@ _ACCEPTED: Mapping[str, range | tuple[int, ...]] = {
     "split_parts": range(1, 17),
     "stage_helpers": range(1025),
 }
-_SWITCHES = ("rejoin", "lockstep")
+_SWITCHES = ("rejoin", "taper_parts", "lockstep")
 OPTION_NAMES = (*_ACCEPTED, *_SWITCHES)
 
 
 def tile_shared_bytes(block_m: int, block_n: int, block_k: int, num_stages: int, arch: int) -> int:
-    """Shared memory for the operand pipeline or the output tile, whichever is larger."""
-    buffers = num_stages if arch >= 90 else max(1, num_stages - 1)
+    """Shared memory for the operand pipeline and, with TMA, for the half tile that is being stored beside it."""
+    stage, half_tile = (block_m + block_n) * block_k, block_m * block_n // 2
+    elements = num_stages * stage + half_tile if arch >= 90 else max(max(1, num_stages - 1) * stage, 2 * half_tile)
     barrier_bytes = 128
-    return max(buffers * (block_m + block_n) * block_k, block_m * block_n) * ELEMENT_BYTES + barrier_bytes
+    return elements * ELEMENT_BYTES + barrier_bytes
 
 
 def partial_sum_bytes(shard_bytes: int) -> int:

@@ -70,6 +70,7 @@ def test_the_kernel_counts_the_ctas_that_it_was_asked_for(comm_ctas, rejoin):
             "chunk_kib": st.sampled_from([16, 64, 1024]),
             "group_m": st.integers(1, 3),
             "rejoin": st.booleans(),
+            "taper_parts": st.booleans(),
             "lockstep": st.booleans(),
             "stage_helpers": st.sampled_from([0, 1, 200]),
             "split_tiles": st.integers(0, 2),

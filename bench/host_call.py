@@ -1,0 +1,62 @@
+"""The host's time for one call of the fused kernel from Python, beside that of torch.mm. Needs a GPU."""
+
+import json
+import statistics
+import sys
+import time
+from collections.abc import Callable
+
+import torch
+
+from agg.fabric.control import Control
+from agg.fabric.probe import first_gpu
+from agg.fabric.solo import SoloFabric
+from agg.measure.environment import describe
+from agg.ops.all_gather_gemm import all_gather_gemm
+from agg.ops.workspace import Workspace
+from agg.plan.defaults import default_options
+from agg.plan.links import choose_link
+from agg.plan.options import KernelOptions
+from agg.plan.shapes import Shape
+
+SHAPE, WORLD = Shape(4096, 512, 4096), 8
+# A batch fits in the driver's launch queue, so the host never waits for the GPU within one.
+BATCHES, BATCH_CALLS = 50, 200
+
+
+def median_us(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
+    batches_us: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(BATCHES):
+        for name, call in calls.items():
+            torch.cuda.synchronize()
+            started = time.perf_counter()
+            for _ in range(BATCH_CALLS):
+                call()
+            batches_us[name].append((time.perf_counter() - started) / BATCH_CALLS * 1e6)
+    return {name: round(statistics.median(times_us), 1) for name, times_us in batches_us.items()}
+
+
+def main() -> None:
+    if not torch.cuda.is_available():
+        sys.exit("agg: this benchmark times launches on a GPU, and torch finds none.")
+    link, spec, device = choose_link("solo", "nvlink4"), first_gpu(), torch.device("cuda", 0)
+    fabric = SoloFabric(Control.alone(60), WORLD, link, device, spec)
+    options = KernelOptions(**default_options(SHAPE, WORLD, link, spec, {}))
+    m, n, k = SHAPE
+    a, weight, out = (torch.randn(size, dtype=torch.bfloat16, device=device) for size in ((m, k), (n, k), (m, n)))
+    shard, transposed = a[: m // WORLD], weight.T
+    with Workspace(fabric, m, k, a.dtype) as workspace:
+        fabric.play_peers(workspace.buffer, a)
+        host_us = median_us(
+            {
+                "fused": lambda: all_gather_gemm(shard, weight, out, workspace, options),
+                "gemm": lambda: torch.mm(a, transposed, out=out),
+            }
+        )
+        fabric.synchronize()
+    setup = {"shape": str(SHAPE), "world": WORLD, "placement": "solo", "link": link.name}
+    print(json.dumps({"environment": describe(fabric), **setup, "host_us_per_call": host_us}, indent=2))
+
+
+if __name__ == "__main__":
+    main()
