@@ -32,7 +32,7 @@ from agg.kernels.instructions import (
 from agg.plan.options import MAX_SPLIT_PARTS
 
 # Mailbox topics. Each flag holds the epoch of the latest call for which it is true.
-HEAD_READY = tl.constexpr(0)  # the start of every row are staged
+HEAD_READY = tl.constexpr(0)  # the start of every row is staged
 SHARD_READY = tl.constexpr(1)
 PULLS_DONE = tl.constexpr(2)
 AT_BARRIER = tl.constexpr(3)  # counts barriers instead

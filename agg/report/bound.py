@@ -31,8 +31,13 @@ def find_bound(spans: Sequence[Span], link_ms: float | None) -> str:
         pulling_us = pulled_us - min(span.start_us for span in pulls)
         return "link" if link_ms and link_ms * 1000 > _LINK_FULL * pulling_us else "too few comm SMs"
     never_computed = comm_ctas(spans) - {span.cta for span in spans if span.activity == "compute"}
-    ctas = len({span.cta for span in spans})
-    unused = len(never_computed) / ctas * (1 - pulled_us / end_us)
-    losses = {"too many comm SMs": shares["link"] + unused, "last wave": shares["idle"] - unused}
+    starts_us = {span.cta: span.start_us for span in reversed(spans)}
+    unused = len(never_computed) / len(starts_us) * (1 - pulled_us / end_us)
+    late = sum(starts_us.values()) / len(starts_us) / end_us
+    losses = {
+        "too many comm SMs": shares["link"] + unused,
+        "SMs started late": late,
+        "last wave": shares["idle"] - unused - late,
+    }
     worst = max(losses, key=losses.__getitem__)
     return worst if losses[worst] > _NOTABLE else "compute"

@@ -5,17 +5,18 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, NullLocator
+from matplotlib.ticker import NullLocator
 
 from agg.records.results import Row
 from agg.report.console import printable
-from agg.report.figures import tidy, write_title
+from agg.report.figures import tidy, use_log_scale, write_legend, write_title
 from agg.report.labels import Setup, format_size, gb_per_s
-from agg.report.marks import SPREAD_PERCENTILES
+from agg.report.marks import SPREAD_NOTE, SPREAD_PERCENTILES
 
 _PANELS_ACROSS = 4
 _MOST_PANELS = 24
-_REJOIN_STYLES = {True: ("#D55E00", "rejoining"), False: ("#0072B2", "not rejoining")}
+# The default comes last, and so lies on top.
+_REJOIN_STYLES = {False: ("#0072B2", "not rejoining"), True: ("#D55E00", "rejoining")}
 
 
 def comm_sms(row: Row) -> int:
@@ -54,14 +55,13 @@ def _draw_split_panel(axes: Axes, rows: Sequence[Row]) -> None:
             star = {"marker": "*", "markersize": 14, "markeredgecolor": "black", "zorder": 3, "linestyle": "none"}
             axes.plot([comm_sms(row)], [row.median_ms("fused") or 0], color=colour, label=f"auto, {label}", **star)  # type: ignore[arg-type]
     if limits_ms := [ms for row in rows if (ms := row.limit_ms or row.median_ms("gemm"))]:
-        label = "limit: max(gemm, link)" if rows[0].limit_ms else "gemm"
+        label = "limit: max(gemm, link)" if rows[0].limit_ms else "gemm alone"
         axes.axhline(float(np.median(limits_ms)), color="black", linestyle="dashed", linewidth=1, label=label)
     axes.set_title(str(rows[0].shape), fontsize=10)
     _label_axes(axes, [row for row in rows if not chose_its_split(row)] or rows)
     low, high = axes.get_ylim()
     if high > 3 * low:
-        axes.set_yscale("log", base=2)
-        axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        use_log_scale(axes)
 
 
 def draw_bandwidth(setup: Setup, rows: Sequence[Row]) -> Figure:
@@ -75,8 +75,7 @@ def draw_bandwidth(setup: Setup, rows: Sequence[Row]) -> Figure:
         _draw_curve(axes, curve, "copy", gb_per_s, label, None)
     if baselines := [gb_per_s(row, ms) for row in rows if (ms := row.median_ms("gather"))]:
         axes.axhline(max(baselines), color="black", linestyle="dashed", linewidth=1, label="gather, at its best")
-    axes.set_yscale("log")
-    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    use_log_scale(axes)
     axes.set_ylabel("GB/s gathered, higher is better")
     _label_axes(axes, rows)
     _finish(figure, setup)
@@ -118,14 +117,4 @@ def _finish(figure: Figure, setup: Setup) -> None:
         for axes in figure.axes
         for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
     }
-    low, high = SPREAD_PERCENTILES
-    figure.legend(
-        entries.values(),
-        entries,
-        loc="outside lower center",
-        ncols=min(len(entries), int(figure.get_figwidth() / 2.1)) or 1,
-        frameon=False,
-        fontsize=9,
-        title=f"Medians; whiskers span the {low}th to {high}th percentile.",
-        title_fontsize=9,
-    )
+    write_legend(figure, entries, SPREAD_NOTE)

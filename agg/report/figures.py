@@ -3,11 +3,13 @@
 import io
 import textwrap
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import matplotlib
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from agg.report.labels import Setup
 
@@ -31,6 +33,32 @@ def write_title(figure: Figure, setup: Setup, *more: str) -> None:
     columns = int(figure.get_figwidth() * 11)
     lines = [textwrap.fill(line, columns, max_lines=2) for line in (setup.title, setup.subtitle, *more)]
     figure.suptitle("\n".join(lines), fontsize=11)
+
+
+def write_legend(figure: Figure, entries: Mapping[str, Artist], note: str) -> None:
+    """Below the axes, in as many columns as fit."""
+    column_inches = 0.6 + 0.065 * max(map(len, entries), default=0)
+    lines = -(-len(entries) // max(1, int(figure.get_figwidth() / column_inches)))
+    figure.legend(
+        entries.values(),
+        entries,
+        loc="outside lower center",
+        ncols=-(-len(entries) // lines) if entries else 1,
+        frameon=False,
+        fontsize=9,
+        title=note,
+        title_fontsize=9,
+    )
+
+
+def use_log_scale(axes: Axes) -> None:
+    """With plain numbers, and enough of them to read values off."""
+    axes.set_yscale("log")
+    low, high = axes.get_ylim()
+    steps = (1,) if high > 3000 * low else (1, 2, 5) if high > 10 * low else (1, 1.5, 2, 3, 4, 5, 6, 8)
+    axes.yaxis.set_major_locator(LogLocator(subs=steps, numticks=30))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axes.yaxis.set_minor_formatter(NullFormatter())
 
 
 def tidy(axes: Axes) -> None:

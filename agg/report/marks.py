@@ -11,6 +11,7 @@ from agg.records.results import Row
 from agg.report.console import printable
 
 SPREAD_PERCENTILES = (10, 90)
+SPREAD_NOTE = "Medians; whiskers span the {}th to {}th percentile.".format(*SPREAD_PERCENTILES)
 # Okabe and Ito's colours, which stay distinct with any common colour blindness, each with its own marker.
 _STYLES = {
     "fused": ("#D55E00", "o"),
@@ -76,7 +77,7 @@ def _write_value(axes: Axes, value: float, above: tuple[float, float]) -> None:
 
 
 def draw_limit(axes: Axes, rows: Sequence[Row], quantity: Quantity) -> dict[str, Artist]:
-    """Ranks that share a device have no link, which leaves the GEMM alone as the bound to draw."""
+    """Ranks that share a device have no link, and so no limit. The GEMM alone is drawn instead."""
     linked = rows[0].link != "none"
     times_ms = [row.limit_ms if linked else row.median_ms("gemm") for row in rows]
     limits = {slot: quantity.of(rows[slot], ms) for slot, ms in enumerate(times_ms) if ms}
@@ -84,4 +85,4 @@ def draw_limit(axes: Axes, rows: Sequence[Row], quantity: Quantity) -> dict[str,
         return {}
     slots = np.array(list(limits))
     lines = axes.hlines(list(limits.values()), slots - 0.46, slots + 0.46, "black", "dashed", linewidth=1)
-    return {"limit: max(gemm, link)" if linked else "limit: gemm (no link)": lines}
+    return {"limit: max(gemm, link)" if linked else "gemm alone": lines}

@@ -2,16 +2,15 @@
 
 from collections.abc import Sequence
 
-import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+from matplotlib.ticker import FuncFormatter
 
 from agg.records.results import Row
-from agg.report.figures import tidy, write_title
+from agg.report.figures import tidy, use_log_scale, write_legend, write_title
 from agg.report.labels import Setup, format_ratio, timed_impls
-from agg.report.marks import SPREAD_PERCENTILES, Quantity, draw_impls, draw_limit
+from agg.report.marks import SPREAD_NOTE, Quantity, draw_impls, draw_limit
 
 _MOST_LABELS = 40
 # Up to this many shapes, each mark carries its value and a quantity may have a panel per shape.
@@ -53,17 +52,8 @@ def draw(setup: Setup, rows: Sequence[Row], quantity: Quantity) -> Figure:
         _label_axes(axes, panel, bars)
     figure.supylabel(quantity.axis_label, fontsize=10)
     write_title(figure, setup)
-    low, high = SPREAD_PERCENTILES
     scales = ", each on its own scale" if len(panels) > 1 else ""
-    figure.legend(
-        legend.values(),
-        legend,
-        loc="outside lower center",
-        ncols=len(legend),
-        frameon=False,
-        title=f"Shapes are M x N x K{scales}. Medians; whiskers span the {low}th to {high}th percentile.",
-        title_fontsize=9,
-    )
+    write_legend(figure, legend, f"Shapes are M x N x K{scales}. {SPREAD_NOTE}")
     return figure
 
 
@@ -84,13 +74,9 @@ def _label_axes(axes: Axes, rows: Sequence[Row], bars: bool) -> None:
     axes.set_xlim(-0.52, len(rows) - 0.48)
     axes.margins(y=0.09)
     axes.tick_params(axis="y", labelsize=9)
-    if not bars:
-        axes.set_yscale("log")
-        low, high = axes.get_ylim()
-        steps = (1,) if high > 3000 * low else (1, 2, 5) if high > 5 * low else np.arange(1, 10, 0.5)
-        axes.yaxis.set_major_locator(LogLocator(subs=tuple(steps), numticks=30))
-        axes.yaxis.set_minor_formatter(NullFormatter())
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    if not bars:
+        use_log_scale(axes)
     if not axes.has_data():
         axes.set_yticks([])
     tidy(axes)

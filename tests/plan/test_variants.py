@@ -4,12 +4,7 @@ import pytest
 
 from agg.errors import BadInput
 from agg.plan.variants import VARIANTS, parse_size
-from scripts.write_variants import PAGE, current_page
 from tests.plan.planning import job_for, plan
-
-
-def test_the_page_of_variants_is_current():
-    assert PAGE.read_text() == current_page(), "run: python scripts/write_variants.py"
 
 
 def test_a_variant_inherits_through_its_base_and_leaves_the_base_alone():

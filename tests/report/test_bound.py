@@ -33,6 +33,7 @@ STARVED = trace({"copy": 95, "compute": 100}, {"wait": 50, "compute": 100})
         (trace({"copy": 30}, BUSY), 0.03, "too many comm SMs"),
         (trace({"copy": 10, "link": 60, "compute": 100}, BUSY), 0.06, "too many comm SMs"),
         (trace(BUSY, BUSY), 0.0, "compute"),
+        ([*trace({"copy": 30, "compute": 100}, BUSY), Span(4, "compute", 70, 100)], None, "SMs started late"),
     ],
 )
 def test_what_bounds_a_call(spans, link_ms, bound):

@@ -1,0 +1,119 @@
+"""Rewrite the parts of the docs that are generated from the code and from results/."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from agg.plan.variants import DECLARED
+from agg.records import store
+from agg.records.results import Row
+from agg.report.curves import chose_its_split, comm_sms, split_sweeps
+from agg.report.labels import format_ms, gb_per_s
+from agg.report.markdown import markdown_table
+
+ROOT = Path(__file__).resolve().parents[1]
+_BLOCK = re.compile(r"(<!-- ([\w-]+): written by scripts/write_docs.py -->\n).*?(?=<!-- end -->)", re.DOTALL)
+
+
+def _rows(*names: str) -> list[Row]:
+    return [row for name in names for row in store.load(ROOT / "results" / f"{name}.json").rows]
+
+
+def _written(value: object) -> str:
+    if isinstance(value, slice):
+        return ":".join("" if end is None else str(end) for end in (value.start, value.stop))
+    return str(value).lower()
+
+
+def _variants() -> str:
+    lines = ["| variant | base | what it gathers | it sets |", "| --- | --- | --- | --- |"]
+    for name, stated in DECLARED.items():
+        settings = [
+            f"`{key} = {_written(value)}`" for key, value in stated.items() if key not in ("base", "summary")
+        ]
+        lines.append(f"| `{name}` | {stated.get('base', '')} | {stated['summary']} | {', '.join(settings)} |")
+    return "\n".join(lines) + "\n"
+
+
+_CELLS: dict[str, Callable[[Row], str]] = {
+    "M x N x K": lambda row: str(row.shape),
+    "world": lambda row: str(row.world),
+    "comm SMs": lambda row: f"{'auto ' if chose_its_split(row) else ''}{comm_sms(row)}",
+    "limit ratio": lambda row: f"{row.limit_ratio:.3f}",
+    "speedup": lambda row: f"{row.speedup:.2f}",
+    "bound": lambda row: row.trace.bound if row.trace else "-",
+}
+
+
+def _table(rows: Sequence[Row], headings: str) -> str:
+    """A heading that ends in ms is an implementation's median."""
+    names = headings.split(",")
+    cells = [
+        [_CELLS[name](row) if name in _CELLS else format_ms(row.median_ms(name[:-3])) for name in names]
+        for row in rows
+    ]
+    return markdown_table(names, cells)
+
+
+def _auto_against_fixed() -> str:
+    cells = []
+    for rows in split_sweeps(_rows("split")):
+        [auto] = [row for row in rows if chose_its_split(row) and row.options["rejoin"]]
+        best = min((row for row in rows if not chose_its_split(row)), key=lambda row: row.limit_ratio or 0)
+        assert auto.limit_ratio and best.limit_ratio
+        splits = [text for row in (auto, best) for text in (str(comm_sms(row)), f"{row.limit_ratio:.3f}")]
+        cells.append([str(auto.shape), *splits, f"{auto.limit_ratio / best.limit_ratio - 1:+.1%}"])
+    return markdown_table(["M x N x K", "auto", "limit ratio", "best fixed", "limit ratio", "difference"], cells)
+
+
+def _gather() -> str:
+    rows = [row for row in _rows("gather") if row.gathered_bytes == 2**28 and row.variant == "default"]
+    rates = [f"{gb_per_s(row, row.median_ms('copy') or 0):.0f}" for row in rows]
+    return markdown_table(["SMs", *(str(comm_sms(row)) for row in rows)], [["GB/s", *rates]])
+
+
+def _alone() -> str:
+    [alone] = _rows("solo-nvlink4-32768-alone")
+    [swept] = [row for row in _rows("solo-nvlink4") if row.id == alone.id]
+    cells = [
+        [where, str(comm_sms(row)), format_ms(row.median_ms("fused")), format_ms(row.median_ms("gemm"))]
+        for where, row in (("last in the sweep", swept), ("alone", alone))
+    ]
+    return markdown_table([str(alone.shape), "comm SMs", "fused ms", "gemm ms"], cells)
+
+
+def _host_call() -> str:
+    times_us = json.loads((ROOT / "results" / "host-call.json").read_text())["host_us_per_call"]
+    return markdown_table(["call", "host µs"], [[name, str(us)] for name, us in times_us.items()])
+
+
+_BASELINES = "fused ms,gemm ms,gather ms,serial ms,pipelined ms"
+_BLOCKS: dict[str, Callable[[], str]] = {
+    "variants": _variants,
+    "headline": lambda: _table(
+        _rows("solo-nvlink4"), "M x N x K,fused ms,gemm ms,serial ms,pipelined ms,limit ratio,speedup"
+    ),
+    "solo-nvlink4": lambda: _table(_rows("solo-nvlink4"), f"M x N x K,comm SMs,{_BASELINES},limit ratio,bound"),
+    "solo-host": lambda: _table(_rows("solo-host"), f"comm SMs,{_BASELINES},copy ms,limit ratio,speedup"),
+    "shared": lambda: _table(
+        _rows("shared-2", "shared-4", "shared-8"), f"M x N x K,world,comm SMs,{_BASELINES},async-tp ms"
+    ),
+    "split": _auto_against_fixed,
+    "gather": _gather,
+    "alone": _alone,
+    "host-call": _host_call,
+}
+
+
+def current_files() -> dict[Path, str]:
+    """What each generated file, and each page with a generated part, should hold."""
+    pages = {path: path.read_text() for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+    if lost := set(_BLOCKS) - {found[2] for text in pages.values() for found in _BLOCK.finditer(text)}:
+        raise SystemExit(f"The docs have lost the comments around {', '.join(sorted(lost))}. Restore them.")
+    return {path: _BLOCK.sub(lambda found: found[1] + _BLOCKS[found[2]](), text) for path, text in pages.items()}
+
+
+if __name__ == "__main__":
+    for path, text in current_files().items():
+        path.write_text(text)

@@ -1,0 +1,34 @@
+"""The docs agree with the code and with results/."""
+
+import re
+
+import pytest
+
+from agg.plan.options import OPTION_NAMES
+from agg.records import store
+from scripts.write_docs import current_files
+from tests.commands import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+RUNS = sorted(path for path in (ROOT / "results").glob("*.json") if path.name != "host-call.json")
+
+
+def test_what_is_generated_is_current():
+    stale = [path.name for path, text in current_files().items() if path.read_text() != text]
+    assert not stale, "run: python scripts/write_docs.py"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_files(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_every_option_is_described():
+    page = (ROOT / "docs" / "sweeps.md").read_text()
+    assert [name for name in OPTION_NAMES if f"`{name}`" not in page] == []
+
+
+@pytest.mark.parametrize("run", RUNS, ids=lambda run: run.name)
+def test_the_published_runs_open_and_passed(run):
+    assert {row.status for row in store.load(run).rows} == {"ok"}
