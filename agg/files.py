@@ -28,11 +28,11 @@ def read_text(path: Path, what: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def check_output(path: Path, overwrite: bool) -> None:
+def check_output(path: Path, overwrite: bool, flag: str = "--out") -> None:
     """Refuse now an output that could not be written later. Makes its folder."""
     try:
         if path.exists() and not path.is_file():
-            raise BadInput(f"The output {path} is not a regular file. Name a file, as in --out run.json.")
+            raise BadInput(f"The output {path} is not a regular file. Name a file, as in {flag} run.json.")
         if path.exists() and not overwrite:
             raise BadInput(f"{path} exists. Choose another --out, or add --force to overwrite it.")
         target = Path(os.path.realpath(path))
@@ -42,7 +42,7 @@ def check_output(path: Path, overwrite: bool) -> None:
         probe.unlink()
     except OSError as error:
         reason = f"{error.filename} is not a folder" if isinstance(error, FileExistsError) else error.strerror
-        raise BadInput(f"Cannot write {path}: {reason}. Choose another --out.") from None
+        raise BadInput(f"Cannot write {path}: {reason}. Choose another {flag}.") from None
 
 
 def check_not_input(out: Path, source: Path, what: str) -> None:

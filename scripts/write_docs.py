@@ -5,12 +5,14 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from agg.plan.models import PRESETS
 from agg.plan.variants import DECLARED
 from agg.records import store
 from agg.records.results import Row
+from agg.records.schema import results_schema
 from agg.report.curves import chose_its_split, comm_sms, split_sweeps
+from agg.report.grid import Grid
 from agg.report.labels import format_ms, gb_per_s
-from agg.report.markdown import markdown_table
 
 ROOT = Path(__file__).resolve().parents[1]
 _BLOCK = re.compile(r"(<!-- ([\w-]+): written by scripts/write_docs.py -->\n).*?(?=<!-- end -->)", re.DOTALL)
@@ -18,6 +20,10 @@ _BLOCK = re.compile(r"(<!-- ([\w-]+): written by scripts/write_docs.py -->\n).*?
 
 def _rows(*names: str) -> list[Row]:
     return [row for name in names for row in store.load(ROOT / "results" / f"{name}.json").rows]
+
+
+def _markdown(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    return Grid([(heading,) for heading in headings], rows).markdown()
 
 
 def _written(value: object) -> str:
@@ -53,7 +59,7 @@ def _table(rows: Sequence[Row], headings: str) -> str:
         [_CELLS[name](row) if name in _CELLS else format_ms(row.median_ms(name[:-3])) for name in names]
         for row in rows
     ]
-    return markdown_table(names, cells)
+    return _markdown(names, cells)
 
 
 def _auto_against_fixed() -> str:
@@ -64,13 +70,13 @@ def _auto_against_fixed() -> str:
         assert auto.limit_ratio and best.limit_ratio
         splits = [text for row in (auto, best) for text in (str(comm_sms(row)), f"{row.limit_ratio:.3f}")]
         cells.append([str(auto.shape), *splits, f"{auto.limit_ratio / best.limit_ratio - 1:+.1%}"])
-    return markdown_table(["M x N x K", "auto", "limit ratio", "best fixed", "limit ratio", "difference"], cells)
+    return _markdown(["M x N x K", "auto", "limit ratio", "best fixed", "limit ratio", "difference"], cells)
 
 
 def _gather() -> str:
     rows = [row for row in _rows("gather") if row.gathered_bytes == 2**28 and row.variant == "default"]
     rates = [f"{gb_per_s(row, row.median_ms('copy') or 0):.0f}" for row in rows]
-    return markdown_table(["SMs", *(str(comm_sms(row)) for row in rows)], [["GB/s", *rates]])
+    return _markdown(["SMs", *(str(comm_sms(row)) for row in rows)], [["GB/s", *rates]])
 
 
 def _alone() -> str:
@@ -80,17 +86,41 @@ def _alone() -> str:
         [where, str(comm_sms(row)), format_ms(row.median_ms("fused")), format_ms(row.median_ms("gemm"))]
         for where, row in (("last in the sweep", swept), ("alone", alone))
     ]
-    return markdown_table([str(alone.shape), "comm SMs", "fused ms", "gemm ms"], cells)
+    return _markdown([str(alone.shape), "comm SMs", "fused ms", "gemm ms"], cells)
 
 
 def _host_call() -> str:
     times_us = json.loads((ROOT / "results" / "host-call.json").read_text())["host_us_per_call"]
-    return markdown_table(["call", "host µs"], [[name, str(us)] for name, us in times_us.items()])
+    return _markdown(["call", "host µs"], [[name, str(us)] for name, us in times_us.items()])
+
+
+def _fields() -> str:
+    schema, pages = results_schema(), []
+    for name, record in {
+        "Results": schema,
+        **dict(sorted(schema["$defs"].items(), key=lambda item: item[0] != "Row")),
+    }.items():
+        lines = [f"### {name}", "", record["description"], "", "| field | meaning |", "| --- | --- |"]
+        for field, facts in record["properties"].items():
+            mark = " *" if field in record.get("required", ()) else ""
+            lines.append(f"| `{field}`{mark} | {facts['description']} |")
+        pages.append("\n".join(lines) + "\n")
+    return "\n".join(pages)
+
+
+def _presets() -> str:
+    cells = [
+        [name, str(model.hidden), *(str(width // 8) for width in model.widths.values())]
+        for name, model in PRESETS.items()
+    ]
+    return _markdown(["preset", "K", "qkv's N at world 8", "mlp's N at world 8"], cells)
 
 
 _BASELINES = "fused ms,gemm ms,gather ms,serial ms,pipelined ms"
 _BLOCKS: dict[str, Callable[[], str]] = {
     "variants": _variants,
+    "fields": _fields,
+    "presets": _presets,
     "headline": lambda: _table(
         _rows("solo-nvlink4"), "M x N x K,fused ms,gemm ms,serial ms,pipelined ms,limit ratio,speedup"
     ),
@@ -111,7 +141,8 @@ def current_files() -> dict[Path, str]:
     pages = {path: path.read_text() for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
     if lost := set(_BLOCKS) - {found[2] for text in pages.values() for found in _BLOCK.finditer(text)}:
         raise SystemExit(f"The docs have lost the comments around {', '.join(sorted(lost))}. Restore them.")
-    return {path: _BLOCK.sub(lambda found: found[1] + _BLOCKS[found[2]](), text) for path, text in pages.items()}
+    files = {path: _BLOCK.sub(lambda found: found[1] + _BLOCKS[found[2]](), text) for path, text in pages.items()}
+    return files | {ROOT / "docs" / "results.schema.json": json.dumps(results_schema(), indent=1) + "\n"}
 
 
 if __name__ == "__main__":

@@ -2,11 +2,14 @@
 
 import io
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 import agg
+from agg.cli.compare import compare
+from agg.cli.export import export
 from agg.cli.plot import plot
 from agg.cli.repro import repro
 from agg.cli.sweep import sweep
@@ -20,7 +23,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (sweep, repro, plot):
+for command in (sweep, repro, plot, compare, export):
     app.command()(command)
 
 
@@ -38,16 +41,20 @@ def _agg(
 ) -> None:
     """Measure how much of an all-gather hides behind the GEMM that consumes it.
 
-    Exit status: 0 good, 1 a row failed, 2 bad input.
+    Exit status: 0 good, 1 a row failed or a comparison regressed, 2 bad input.
     """
 
 
 def main() -> None:
+    run_command(lambda: app(prog_name="agg"))
+
+
+def run_command(command: Callable[[], object]) -> None:
     # A name from a file may hold characters that the terminal's encoding lacks.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="agg")
+        command()
     except AggError as error:
         print_error(error)
         sys.exit(error.status)

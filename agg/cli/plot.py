@@ -1,6 +1,7 @@
 """agg plot"""
 
 from collections import Counter
+from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
 from typing import Annotated
@@ -13,24 +14,27 @@ from agg.records import store
 from agg.report.console import print_warning, printable
 from agg.report.labels import by_setup
 
+_OVERLAY = "overlay"
+
 
 def plot(
-    files: Annotated[list[Path], typer.Argument(metavar="RUN.json...", help="Results files; each gets its own plots.")],
+    files: Annotated[list[Path], typer.Argument(metavar="RUN.json...", help="Results files of agg or mKernel. Each gets its own plots, and several are overlaid too.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the plots.")] = Path("plots"),
 ) -> None:  # fmt: skip
     """Draw a sweep, as PNG and SVG.
 
     Time and TFLOP/s by shape; time or bandwidth against the SM count; and a timeline of each trace.
     """
-    from agg.report.render import render, render_traces  # matplotlib is slow to import
+    from agg.report.render import render, render_overlays, render_traces  # matplotlib is slow to import
 
-    runs = [(file, store.load(file)) for file in files]
+    runs = [(file, store.load_any(file)) for file in files]
     for file, results in runs:
         if not any(row.status == "ok" and row.timings for row in results.rows):
             raise BadInput(f"{file} has no row that was timed and passed its checks. Name a finished sweep's file.")
         if left_out := [str(row.shape) for row in results.rows if row.status != "ok"]:
             print_warning(f"{file}: no times are drawn for {', '.join(left_out)}, which did not pass.")
-    taken: Counter[str] = Counter()
+    taken: Counter[str] = Counter({_OVERLAY: 1})
+    named = {}
     for file, results in runs:
         for setup, rows in by_setup(results).items():
             stem = file.stem
@@ -38,8 +42,15 @@ def plot(
                 taken[file.stem] += 1
                 stem = f"{file.stem}-{taken[file.stem]}"
             taken[stem] += 1
-            for ending, image in chain(render(setup, rows), render_traces(setup, rows, file.parent)):
-                path = out / f"{stem}-{ending}"
-                check_output(path, overwrite=True)
-                write_atomically(path, image, overwrite=True)
-                print(printable(path))
+            named[stem] = setup, rows
+            _write(out, stem, chain(render(setup, rows), render_traces(setup, rows, file.parent)))
+    if len(files) > 1:
+        _write(out, _OVERLAY, render_overlays(named))
+
+
+def _write(folder: Path, stem: str, images: Iterable[tuple[str, bytes]]) -> None:
+    for ending, image in images:
+        path = folder / f"{stem}-{ending}"
+        check_output(path, overwrite=True)
+        write_atomically(path, image, overwrite=True)
+        print(printable(path))

@@ -1,6 +1,7 @@
 """agg repro"""
 
 import os
+import sys
 import tempfile
 from pathlib import Path
 from typing import Annotated
@@ -11,12 +12,15 @@ from typer import Option
 from agg.cli.numbers import seconds
 from agg.errors import BadInput
 from agg.files import check_not_input, check_output, file_identity
+from agg.plan.peak import parse_max_clock
 from agg.plan.placement import Torchrun
 from agg.plan.request import check_timeout
 from agg.records import store
+from agg.records.invocation import describe_invocation
 from agg.report.console import print_note
 from agg.report.reproduction import print_reproduction
 from agg.sweep.order import Order
+from agg.sweep.output import ReproducedRow
 from agg.sweep.repro import select_row, stored_job
 from agg.sweep.start import start
 
@@ -27,6 +31,7 @@ def repro(
     row: Annotated[str | None, Option(metavar="ID", help="The row's id.")] = None,
     out: Annotated[Path | None, Option(metavar="FILE", help="Keep the new row in this file.")] = None,
     timeout: Annotated[float | None, Option(parser=seconds, metavar="SECONDS", help="The longest wait for a peer. Default: as stored.")] = None,
+    max_clock_mhz: Annotated[str | None, Option(metavar="N", help="The GPU's maximum SM clock, for the share of peak. Default: read from the GPU.")] = None,
     force: Annotated[bool, Option("--force", help="Overwrite that file.")] = False,
 ) -> None:  # fmt: skip
     """Run one stored row again, alone.
@@ -39,6 +44,7 @@ def repro(
     stored = select_row(results, file, shape, row)
     if timeout is not None:
         check_timeout(timeout)
+    clock = None if max_clock_mhz is None else parse_max_clock(max_clock_mhz, "flag")
     if out:
         check_not_input(out, file, "file being reproduced")
         check_output(out, force)
@@ -46,7 +52,9 @@ def repro(
         path = out or Path(scratch, "again.json")
         before = file_identity(path)
         try:
-            status = start(Order(stored_job(stored, timeout), path, force, print_table=False))
+            output = ReproducedRow(path, force)
+            invocation = describe_invocation(["agg", *sys.argv[1:]], os.environ)
+            status = start(Order(stored_job(stored, timeout), output, invocation, clock))
         except BadInput as error:
             raise BadInput(
                 f"Row {stored.id} cannot run here as stored, and only agg sweep changes a row's settings. {error}"

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated
@@ -14,16 +15,20 @@ from agg.errors import BadInput
 from agg.fabric.probe import count_gpus
 from agg.files import check_not_input
 from agg.plan.job import Given
+from agg.plan.models import PRESETS
 from agg.plan.names import split_list
 from agg.plan.options import OPTION_NAMES
+from agg.plan.peak import parse_max_clock
 from agg.plan.placement import Torchrun
 from agg.plan.request import make_job
 from agg.plan.settings import Override, Settings, give, split_assignment
 from agg.plan.sweep_file import read_sweep_file
 from agg.plan.variants import VARIANTS
 from agg.records import store
+from agg.records.invocation import describe_invocation
 from agg.report.console import print_warning
 from agg.sweep.order import Order
+from agg.sweep.output import ResultsFile
 from agg.sweep.start import dry_run as plan_only
 from agg.sweep.start import start
 
@@ -31,13 +36,15 @@ from agg.sweep.start import start
 def sweep(
     file: Annotated[Path | None, typer.Argument(metavar="[SWEEP.toml]", help="Settings that the flags override.")] = None,
     shapes: Annotated[list[str] | None, Option(metavar="LIST", help="S (M = K = S, N = S / world) or MxNxK, as in 4096,8k,8192x7168x8192.")] = None,
+    model: Annotated[str | None, Option(metavar="NAME", help=f"Add a model's QKV and MLP shapes: {', '.join(PRESETS)}, or a Hugging Face config.json.")] = None,
+    tokens: Annotated[list[str] | None, Option(metavar="LIST", help="M for that model's shapes. Default: 4096,8192.")] = None,
     world: Annotated[int | None, Option(parser=whole_number, metavar="W", help="Ranks. Default: torchrun's, else the GPU count; 8 on solo, 2 on shared and cpu.")] = None,
     out: Annotated[Path | None, Option(metavar="FILE", help="The results file. Default: agg-DATE-TIME.json.")] = None,
     op: Annotated[str | None, Option(metavar="NAME", help="ag-gemm (default), or gather for the all-gather alone.")] = None,
     dtype: Annotated[str | None, Option(metavar="NAME", help="bf16 (default) or fp16.")] = None,
     impls: Annotated[list[str] | None, Option(metavar="LIST", help="What to time, of fused,gemm,gather,serial,pipelined,async-tp,copy. Default: all, with copy only on gpus.")] = None,
     placement: Annotated[str | None, Option(metavar="NAME", help="auto (default), gpus, shared, solo or cpu.")] = None,
-    link: Annotated[str | None, Option(metavar="NAME", help="On solo: nvlink4 (default), hbm, host or a rate such as 50GB/s.")] = None,
+    link: Annotated[str | None, Option(metavar="NAME", help="On solo: nvlink4 (default), hbm, host, a rate such as 50GB/s, or a log of nccl-tests' all_gather_perf.")] = None,
     num_comm_sms: Annotated[str | None, Option(metavar="N", help="SMs that copy, or auto (default). A list such as 4,8,16,auto gives a row for each.")] = None,
     num_intra_comm_sms: Annotated[str | None, Option(metavar="J", help="Of those, the SMs for peers in this node. 0 (default) means all.")] = None,
     rejoin: Annotated[bool | None, Option("--rejoin/--no-rejoin", help="Whether copying SMs compute once the copy is done. Default: they do.")] = None,
@@ -46,11 +53,14 @@ def sweep(
     option: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help=f"A kernel option, or a list of its values: {', '.join(OPTION_NAMES)}.")] = None,
     sizes: Annotated[list[str] | None, Option(metavar="LIST", help="For --op gather: sizes of the gathered A, as in 1MiB,256MiB.")] = None,
     variant: Annotated[list[str] | None, Option(metavar="LIST", help=f"For --op gather: {', '.join(VARIANTS)}.")] = None,
-    warmup: Annotated[int | None, Option(parser=whole_number, metavar="N", help="Untimed rounds. Default: about a second's worth on a GPU.")] = None,
-    iters: Annotated[int | None, Option(parser=whole_number, metavar="N", help="Samples per implementation. Default: 30 to 300 on a GPU, 3 on cpu.")] = None,
+    warmup: Annotated[int | None, Option(parser=whole_number, metavar="N", help="Untimed rounds. Default: until the clock is steady.")] = None,
+    iters: Annotated[int | None, Option(parser=whole_number, metavar="N", help="Samples per implementation. Default: until the medians are tight, or a few seconds have passed.")] = None,
     check_calls: Annotated[int | None, Option(parser=whole_number, metavar="N", help="Also check N back-to-back calls with changing data.")] = None,
     timeout: Annotated[float | None, Option(parser=seconds, metavar="SECONDS", help="The longest wait for a peer. Default: 60.")] = None,
     trace: Annotated[bool, Option("--trace", help="Record each CTA's time in one more call, and say what bounds each row.")] = False,
+    max_clock_mhz: Annotated[str | None, Option(metavar="N", help="The GPU's maximum SM clock, for the share of peak. Default: read from the GPU.")] = None,
+    record_hosts: Annotated[bool, Option("--record-hosts", help="Store each rank's host name.")] = False,
+    resume: Annotated[bool, Option("--resume", help="Run only the rows that --out lacks, or that failed there.")] = False,
     force: Annotated[bool, Option("--force", help="Overwrite the results file.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Print each row's resolved options and stop. Needs no GPU.")] = False,
 ) -> None:  # fmt: skip
@@ -62,6 +72,8 @@ def sweep(
         link=link,
         world=world,
         shapes=_items(shapes),
+        model=model,
+        tokens=_items(tokens),
         sizes=_items(sizes),
         variant=_items(variant),
         impls=_items(impls),
@@ -74,10 +86,14 @@ def sweep(
         overrides=_overrides("--sms-per-shape", "num_comm_sms", sms_per_shape)
         + _overrides("--intra-per-shape", "num_intra_comm_sms", intra_per_shape),
     )
+    if resume and (force or not out):
+        raise BadInput("--resume completes an earlier file. Name it with --out, and leave --force out.")
+    clock = None if max_clock_mhz is None else parse_max_clock(max_clock_mhz, "flag")
     if file:
         settings = settings.over(_file_settings(file))
-        if out:
-            check_not_input(out, file, "sweep file")
+    for source, what in ((file, "sweep file"), (settings.link, "link's log"), (settings.model, "model's config")):
+        if out and source and os.path.exists(source):
+            check_not_input(out, Path(source), what)
     job, warnings = make_job(settings, os.environ, count_gpus)
     torchrun = Torchrun.detect(os.environ)
     if not torchrun or torchrun.rank == 0:
@@ -86,7 +102,9 @@ def sweep(
         if dry_run:
             print(store.dumps(plan_only(job)), end="")
     if not dry_run:
-        raise typer.Exit(start(Order(job, out or Path(f"agg-{datetime.now():%Y%m%d-%H%M%S}.json"), force)))
+        output = ResultsFile(out or Path(f"agg-{datetime.now():%Y%m%d-%H%M%S}.json"), force, resume)
+        invocation = describe_invocation(["agg", *sys.argv[1:]], os.environ)
+        raise typer.Exit(start(Order(job, output, invocation, clock, record_hosts)))
 
 
 def _file_settings(file: Path) -> Settings:

@@ -1,5 +1,6 @@
 """What every placement offers to the operators."""
 
+import copy
 import ctypes
 import time
 from abc import ABC, abstractmethod
@@ -43,8 +44,20 @@ class Fabric(ABC):
         self.control, self.rank, self.world = control, control.rank, world
         self.link, self.device, self.spec = link, device, spec
         self.alarm = HostAlarm(device, self.rank, control.timeout_s)
-        link_free_at_ns = torch.zeros(1, dtype=torch.int64, device=device)
-        self.pace_arguments = (link_free_at_ns, 1e9 / link.paced_bytes_per_s if link.paced_bytes_per_s else 0.0)
+        self._link_free_at_ns = torch.zeros(1, dtype=torch.int64, device=device)
+
+    @property
+    def pace_arguments(self) -> tuple[torch.Tensor, float]:
+        rate = self.link.paced_bytes_per_s
+        return self._link_free_at_ns, 1e9 / rate if rate else 0.0
+
+    def with_link(self, link: Link) -> "Fabric":
+        """The same ranks at another pace, which leaves this fabric as it is for the next row."""
+        if link == self.link:
+            return self
+        paced = copy.copy(self)
+        paced.link = link
+        return paced
 
     @abstractmethod
     def allocate(self, size_bytes: int) -> Symmetric:

@@ -2,16 +2,23 @@
 
 import ctypes
 import platform
+import uuid
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from agg.errors import BadInput
 from agg.plan.device import NOMINAL_H100, DeviceSpec
 from agg.plan.job import Job
 
 # Values of CUdevice_attribute.
-_SM_COUNT, _ARCH_MAJOR, _ARCH_MINOR, _SHARED_BYTES_PER_CTA = 16, 75, 76, 97
+_CLOCK_KHZ, _SM_COUNT, _ARCH_MAJOR, _ARCH_MINOR, _SHARED_BYTES_PER_CTA = 13, 16, 75, 76, 97
+
+
+class GpuIdentity(NamedTuple):
+    uuid: str
+    pci_id: str
 
 
 def _driver() -> ctypes.CDLL | None:
@@ -28,26 +35,48 @@ def count_gpus() -> int:
     return count.value if driver and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 else 0
 
 
-def first_gpu() -> DeviceSpec | None:
+def _device(index: int) -> tuple[ctypes.CDLL, ctypes.c_int] | None:
     driver, device = _driver(), ctypes.c_int()
-    if not driver or driver.cuDeviceGet(ctypes.byref(device), 0) != 0:
+    return (driver, device) if driver and driver.cuDeviceGet(ctypes.byref(device), index) == 0 else None
+
+
+def _attribute(driver: ctypes.CDLL, device: ctypes.c_int, which: int) -> int:
+    """0 if the driver lacks it."""
+    value = ctypes.c_int()
+    driver.cuDeviceGetAttribute(ctypes.byref(value), which, device)
+    return value.value
+
+
+def first_gpu() -> DeviceSpec | None:
+    if not (found := _device(0)):
         return None
-
-    def attribute(which: int) -> int:
-        value = ctypes.c_int()
-        driver.cuDeviceGetAttribute(ctypes.byref(value), which, device)
-        return value.value
-
+    driver, device = found
     name, memory_bytes = ctypes.create_string_buffer(256), ctypes.c_size_t()
     driver.cuDeviceGetName(name, len(name), device)
     driver.cuDeviceTotalMem_v2(ctypes.byref(memory_bytes), device)
     return DeviceSpec(
         name=name.value.decode(),
-        arch=10 * attribute(_ARCH_MAJOR) + attribute(_ARCH_MINOR),
-        sm_count=attribute(_SM_COUNT),
-        shared_bytes=attribute(_SHARED_BYTES_PER_CTA),
+        arch=10 * _attribute(*found, _ARCH_MAJOR) + _attribute(*found, _ARCH_MINOR),
+        sm_count=_attribute(*found, _SM_COUNT),
+        shared_bytes=_attribute(*found, _SHARED_BYTES_PER_CTA),
         memory_bytes=memory_bytes.value,
     )
+
+
+def clock_mhz(index: int) -> float | None:
+    """The SMs' maximum."""
+    found = _device(index)
+    return _attribute(*found, _CLOCK_KHZ) / 1000 if found else None
+
+
+def gpu_identity(index: int) -> GpuIdentity | None:
+    if not (found := _device(index)):
+        return None
+    driver, device = found
+    raw_uuid, pci_id = ctypes.create_string_buffer(16), ctypes.create_string_buffer(32)
+    driver.cuDeviceGetUuid(raw_uuid, device)
+    driver.cuDeviceGetPCIBusId(pci_id, len(pci_id), device)
+    return GpuIdentity(f"GPU-{uuid.UUID(bytes=raw_uuid.raw)}", pci_id.value.decode())
 
 
 def free_host_bytes() -> int:

@@ -1,75 +1,128 @@
-"""Rounds of timed calls: every implementation once per round, in shuffled order."""
+"""How long to time: warm up to a steady clock, then sample until the medians are tight or the budget ends."""
 
 import math
-import random
-import secrets
-import time
-from collections.abc import Callable, Mapping
+import statistics
 from dataclasses import dataclass
 
 from agg.fabric.control import Control
-from agg.measure.stopwatch import Reading, Stopwatch
+from agg.measure.monitor import Monitor
+from agg.measure.rounds import Calls, Rounds
+from agg.measure.stopwatch import Stopwatch
 from agg.plan.job import Method
+from agg.records.intervals import median_interval, relative_error
+from agg.records.results import GpuState, RowMethod, Timing
 
-Calls = Mapping[str, Callable[[], object]]
+# The ranks decide after each window of about this length.
+_WINDOW_S = 0.25
+# The clock is steady when two windows in a row agree this well, and a median is tight within this error.
+_STEADY, _TIGHT = 0.02, 0.005
 
 
 @dataclass(frozen=True)
 class Budget:
-    """Rounds enough to fill `seconds`, within bounds."""
+    """A phase may end once it has both its least time and its fewest rounds, and then ends at either most."""
 
-    seconds: float
+    least_s: float
+    most_s: float
     fewest: int
     most: int
 
-    def rounds(self, round_s: float) -> int:
-        return min(max(self.fewest, math.ceil(self.seconds / round_s)), self.most)
+    def is_met(self, seconds: float, rounds: int) -> bool:
+        return rounds >= self.most or (seconds >= self.least_s and rounds >= self.fewest)
+
+    def is_spent(self, seconds: float, rounds: int) -> bool:
+        return rounds >= self.most or (seconds >= self.most_s and rounds >= self.fewest)
 
 
-# Warm-up and sampling. A GPU under load takes most of a second to reach its sustained clock.
+# Warm-up and sampling. Under load a GPU takes most of a second to meet its power cap, and then its clock swings.
 _BUDGETS = {
-    "cuda": (Budget(1.0, 3, 2000), Budget(2.0, 30, 300)),
-    "cpu": (Budget(0.0, 0, 0), Budget(0.0, 3, 3)),
+    "cuda": (Budget(1.0, 3.0, 5, 100_000), Budget(1.0, 4.0, 20, 500)),
+    "cpu": (None, Budget(0.0, 2.0, 3, 30)),
 }
 
 
 @dataclass(frozen=True)
-class Samples:
-    warmup: int
-    iters: int
-    by_impl_ms: dict[str, list[float]]  # per round, the slowest rank's time
+class Measured:
+    method: RowMethod
+    timings: dict[str, Timing]
+    gpu_states: list[GpuState]
 
 
-def measure(calls: Calls, stopwatch: Stopwatch, control: Control, method: Method, device_type: str) -> Samples:
-    """Collective: the counts and the order are decided once, for all ranks."""
-    shuffler = random.Random(control.from_rank_zero(lambda: secrets.randbits(62), "start timing"))
-    warmup, iters = method.warmup, method.iters
-    if warmup is None or iters is None:
-        warmup_budget, iters_budget = _BUDGETS[device_type]
-        round_s = 1.0
-        if iters_budget.seconds:
-            started = time.perf_counter()
-            run_rounds(calls, stopwatch, shuffler, 3)
-            round_s = max(control.exchange((time.perf_counter() - started) / 3, "finish its trial rounds"))
-        warmup = warmup_budget.rounds(round_s) if warmup is None else warmup
-        iters = iters_budget.rounds(round_s) if iters is None else iters
-    # One unbroken run, so that the GPU does not cool between warming up and sampling.
-    own_ms = run_rounds(calls, stopwatch, shuffler, warmup + iters)
-    by_rank = control.exchange({name: times[warmup:] for name, times in own_ms.items()}, "finish timing")
-    slowest = {
-        name: [max(times) for times in zip(*(rank[name] for rank in by_rank), strict=True)] for name in calls
-    }
-    return Samples(warmup, iters, slowest)
+def measure(
+    calls: Calls, stopwatch: Stopwatch, control: Control, method: Method, device_type: str, monitor: Monitor
+) -> Measured:
+    """Collective, and the same on every rank."""
+    warmup_budget, iters_budget = _BUDGETS[device_type]
+    rounds = Rounds(calls, stopwatch, control, monitor)
+    warmup_end: str | None = "fixed"
+    iters_end = "fixed"
+    if method.warmup is None:
+        warmup_end = _warm_up(rounds, warmup_budget, monitor) if warmup_budget else None
+    else:
+        rounds.run(method.warmup)
+    warmup = rounds.count
+    monitor.restart()
+    if method.iters is None:
+        iters_end = _sample(rounds, iters_budget)
+    else:
+        rounds.run(method.iters)
+    rounds.finish()
+    own = {name: monitor.sm_clock_mhz(name) for name in calls}, monitor.state()
+    clocks_mhz, states = zip(*control.exchange(own, "report its clocks"), strict=True)
+    timings = {}
+    for name, samples_ms in rounds.slowest_ms(warmup).items():
+        medians_ms = [_median(rank[name][warmup:]) for rank in rounds.by_rank_ms]
+        slowest = medians_ms.index(max(medians_ms))
+        timings[name] = Timing(
+            median_ms=_median(samples_ms),
+            interval_ms=list(median_interval(samples_ms)),
+            rank_medians_ms=medians_ms,
+            slowest_rank=slowest,
+            sm_clock_mhz=clocks_mhz[slowest][name],
+            samples_ms=samples_ms,
+        )
+    done = RowMethod(
+        warmup=warmup, warmup_end=warmup_end, iters=rounds.count - warmup, iters_end=iters_end,
+        check_calls=method.check_calls, timeout_s=method.timeout_s, cache=stopwatch.cache,
+    )  # fmt: skip
+    return Measured(done, timings, [GpuState(rank=rank, **state) for rank, state in enumerate(states) if state])
 
 
-def run_rounds(calls: Calls, stopwatch: Stopwatch, shuffler: random.Random, rounds: int) -> dict[str, list[float]]:
-    """A round is read only after the next is queued, so the device never runs dry."""
-    times_ms: dict[str, list[float]] = {name: [] for name in calls}
-    unread: dict[str, Reading] = {}
-    for index in range(rounds + 1):
-        order = shuffler.sample(list(calls), len(calls)) if index < rounds else []
-        queued = {name: stopwatch.time(calls[name]) for name in order}
-        for name, read in unread.items():
-            times_ms[name].append(read())
-        unread = queued
-    return times_ms
+def _median(times_ms: list[float]) -> float:
+    return round(statistics.median(times_ms), 7)
+
+
+def _window_rounds(rounds: Rounds) -> int:
+    """At least two, since a window's last round is read only in the next."""
+    return max(2, math.ceil(_WINDOW_S * (rounds.count - 1) / rounds.elapsed_s)) if rounds.count else 2
+
+
+def _warm_up(rounds: Rounds, budget: Budget, monitor: Monitor) -> str:
+    before: list[float] = []
+    while True:
+        first_round = rounds.count
+        monitor.restart()
+        rounds.run(_window_rounds(rounds))
+        # Where NVML gives no clock, the calls' own times stand in for it.
+        round_ms = sum(map(statistics.median, rounds.slowest_ms(first_round).values()))
+        levels = [clock_mhz or round_ms for clock_mhz in rounds.sm_clocks_mhz]
+        steady = before and all(abs(now / then - 1) <= _STEADY for now, then in zip(levels, before, strict=True))
+        if steady and budget.is_met(rounds.elapsed_s, rounds.count):
+            return "steady"
+        if budget.is_spent(rounds.elapsed_s, rounds.count):
+            return "budget"
+        before = levels
+
+
+def _sample(rounds: Rounds, budget: Budget) -> str:
+    first_round, started_s = rounds.count, rounds.elapsed_s
+    rounds.run(budget.fewest)
+    while True:
+        seconds, count = rounds.elapsed_s - started_s, rounds.count - first_round
+        # Under six samples, a narrow range can be luck.
+        tight = count > 6 and max(map(relative_error, rounds.slowest_ms(first_round).values())) <= _TIGHT
+        if tight and budget.is_met(seconds, count):
+            return "tight"
+        if budget.is_spent(seconds, count):
+            return "budget"
+        rounds.run(min(_window_rounds(rounds), budget.most - count))

@@ -1,6 +1,6 @@
 """A sweep as its user asked for it, before any device has been seen."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from agg.plan.links import Link
 from agg.plan.options import OptionValue
@@ -14,11 +14,12 @@ class Given:
     value: OptionValue | tuple[OptionValue, ...]  # a tuple is a list to sweep over
     source: str
     origin: str
+    remedy: str = ""  # more to say if the device refuses the value
 
     def choices(self) -> list["Given"]:
         if not isinstance(self.value, tuple):
             return [self]
-        return [Given(value, self.source, f"{str(value).lower()} in {self.origin}") for value in self.value]
+        return [replace(self, value=value, origin=f"{str(value).lower()} in {self.origin}") for value in self.value]
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class RowRequest:
     shape: Shape
     given: dict[str, Given]
     variant: str | None = None
+    label: str | None = None
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,9 @@ class Job:
     method: Method
     rows: tuple[RowRequest, ...]
     trace: bool = False
+
+    def link_for(self, shape: Shape) -> Link:
+        return self.link.at(shape.gathered_bytes(self.op))
 
     @property
     def processes(self) -> int:

@@ -1,22 +1,31 @@
 """What carries the peers' shards."""
 
 import math
+import os
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 from agg.errors import BadInput
+from agg.plan.nccl_log import NcclLog, read_nccl_log
 
 # NVLink 4 offers 450 GB/s per direction, of which an all-gather achieves about this much.
 NVLINK4_BYTES_PER_S = 370e9
 _PCIE5_BYTES_PER_S = 55e9
 _RATE = re.compile(r"([0-9]{1,9}(?:\.[0-9]{1,9})?)\s*([MmGgTt])([Bb])(?:/[sS]|ps)")
 _UNITS = {"M": 1e6, "G": 1e9, "T": 1e12}
+LOGGED_LINK = "nccl-tests"
 
 
 @dataclass(frozen=True)
 class Link:
     name: str
     paced_bytes_per_s: float | None = None
+    log: NcclLog | None = None
+
+    def at(self, gathered_bytes: int) -> "Link":
+        """A link from a log has a rate of its own for each size."""
+        return Link(self.name, round(self.log.rate_at(gathered_bytes))) if self.log else self
 
     @property
     def expected_bytes_per_s(self) -> float:
@@ -28,6 +37,12 @@ class Link:
 # `gpus` uses whatever joins the GPUs; ranks that share one device have no link.
 _FIXED_LINKS = {"gpus": Link("p2p"), "shared": Link("none"), "cpu": Link("none")}
 _NAMED_LINKS = {"hbm": Link("hbm"), "host": Link("host"), "nvlink4": Link("nvlink4", NVLINK4_BYTES_PER_S)}
+
+
+def is_built_in(text: str) -> bool:
+    """Whether `text` is a link's name or a rate, and so not a file's."""
+    names = (*_NAMED_LINKS, *(link.name for link in _FIXED_LINKS.values()))
+    return text.strip().lower() in names or bool(_RATE.fullmatch(text.strip()))
 
 
 def choose_link(placement: str, text: str | None) -> Link:
@@ -43,8 +58,13 @@ def choose_link(placement: str, text: str | None) -> Link:
     if written.lower() in _NAMED_LINKS:
         return _NAMED_LINKS[written.lower()]
     rate = _RATE.fullmatch(written)
+    if not rate and os.path.exists(written):
+        return Link(LOGGED_LINK, log=read_nccl_log(Path(written)))
     if not rate or float(rate[1]) == 0:
-        raise BadInput(f"Unknown link {text!r}. Use hbm, host, nvlink4 or a positive rate such as 50GB/s.")
+        raise BadInput(
+            f"Unknown link {text!r}. Use hbm, host, nvlink4, a positive rate such as 50GB/s, "
+            "or the path of a log from nccl-tests' all_gather_perf."
+        )
     number, prefix = rate[1], rate[2].upper()
     if rate[3] == "b" and (rate[2].isupper() or written.endswith("ps")):
         raise BadInput(f"Link {text!r} may be in bits. If so write {float(number) / 8:g}{prefix}B/s; B is bytes.")

@@ -17,12 +17,14 @@ class Torchrun:
     rank: int
     size: int
     local_size: int
+    node: int = 0
 
     @classmethod
     def detect(cls, environ: Mapping[str, str]) -> "Torchrun | None":
         if "TORCHELASTIC_RUN_ID" not in environ:
             return None
-        return cls(*(int(environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")))
+        rank, size, local_size = (int(environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"))
+        return cls(rank, size, local_size, int(environ.get("GROUP_RANK", 0)))
 
 
 def choose_placement(text: str | None, count_gpus: Callable[[], int], torchrun: Torchrun | None) -> str:

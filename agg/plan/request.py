@@ -45,6 +45,9 @@ def make_job(
     )
     shapes = [case.shape for case in cases]
     warnings = unused_overrides(shapes, world, settings, environ)
+    warnings += dict.fromkeys(warning for case in cases for warning in case.warnings)
+    if link.log:
+        warnings += link.log.warnings(world, {str(shape): shape.gathered_bytes(op) for shape in shapes})
     slow = [str(case.shape) for case in cases if not case.variant and case.shape.flops > _SLOW_ON_CPU_FLOPS]
     if placement == "cpu" and slow:
         warnings.append(

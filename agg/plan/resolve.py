@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from agg.errors import BadInput
 from agg.plan.device import DeviceSpec
 from agg.plan.job import Job
+from agg.plan.links import Link
 from agg.plan.memory import check_memory
 from agg.plan.operators import OPERATORS
 from agg.plan.options import GatherOptions, KernelOptions
@@ -16,6 +17,8 @@ class PlannedRow:
     id: str
     shape: Shape
     variant: str | None
+    label: str | None
+    link: Link
     options: KernelOptions | GatherOptions
     option_sources: dict[str, str]
 
@@ -30,12 +33,15 @@ def plan_rows(job: Job, device: DeviceSpec, host_bytes: int | None) -> tuple[Pla
             check_memory(job, request.shape, device.memory_bytes, host_bytes)
         _check_link_time(job, request.shape)
     resolve = OPERATORS[job.op].resolve
-    return tuple(PlannedRow(row.id, row.shape, row.variant, *resolve(job, row, device)) for row in job.rows)
+    return tuple(
+        PlannedRow(row.id, row.shape, row.variant, row.label, job.link_for(row.shape), *resolve(job, row, device))
+        for row in job.rows
+    )
 
 
 def _check_link_time(job: Job, shape: Shape) -> None:
-    if job.link.paced_bytes_per_s:
-        link_s = shape.received_bytes(job.world) / job.link.paced_bytes_per_s
+    if bytes_per_s := job.link_for(shape).paced_bytes_per_s:
+        link_s = shape.received_bytes(job.world) / bytes_per_s
         # One round crosses the link once per implementation, and the host waits for whole rounds.
         round_s = link_s * len(job.impls)
         if round_s > job.method.timeout_s:

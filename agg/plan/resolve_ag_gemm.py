@@ -12,7 +12,8 @@ from agg.plan.shapes import Shape
 
 def resolve_ag_gemm(job: Job, request: RowRequest, device: DeviceSpec) -> tuple[KernelOptions, dict[str, str]]:
     fixed: dict[str, Any] = {name: given.value for name, given in request.given.items() if given.value != "auto"}
-    values: dict[str, Any] = default_options(request.shape, job.world, job.link, device, fixed) | fixed
+    link = job.link_for(request.shape)
+    values: dict[str, Any] = default_options(request.shape, job.world, link, device, fixed) | fixed
     options = KernelOptions(**values)
     _check_split(job, request, options, device)
     _check_tile(request.shape, options, device)
@@ -31,7 +32,9 @@ def _check_split(job: Job, request: RowRequest, options: KernelOptions, device: 
     if budget and budget.value != "auto":
         if not 1 <= options.num_comm_sms <= most:
             role = "copy" if options.num_comm_sms == 0 else "compute"
-            raise BadInput(f"{budget.origin} leaves no SM to {role}: {has}. Use 1 to {most}, or auto.")
+            raise BadInput(
+                f"{budget.origin} leaves no SM to {role}: {has}. Use 1 to {most}, or auto.{budget.remedy}"
+            )
         if intra and options.num_intra_comm_sms > options.num_comm_sms:
             raise BadInput(
                 f"{intra.origin} is more than the budget that {budget.origin} gives shape {request.shape}. "

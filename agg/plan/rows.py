@@ -8,35 +8,65 @@ from typing import NamedTuple
 
 from agg.errors import BadInput
 from agg.plan.job import Given, RowRequest
+from agg.plan.models import load_model
 from agg.plan.names import choose
 from agg.plan.overrides import given_options
 from agg.plan.settings import Settings
-from agg.plan.shapes import Shape, check_shape, parse_shape
+from agg.plan.shapes import ROW_ALIGNMENT, Shape, check_shape, parse_extent, parse_shape
 from agg.plan.variants import VARIANTS, parse_size
 
 MAX_ROWS = 100_000
+_DEFAULT_TOKENS = ("4096", "8192")
 
 
 class Case(NamedTuple):
     shape: Shape
     variant: str | None = None
+    label: str | None = None
+    warnings: tuple[str, ...] = ()
 
 
 def ag_gemm_cases(settings: Settings, placement: str, world: int) -> list[Case]:
     if settings.sizes is not None or settings.variant is not None:
         raise BadInput("Sizes and variants are for the gather alone. Add --op gather, or use --shapes.")
+    if settings.model is not None:
+        return _written_cases(settings.shapes or [], world) + _model_cases(settings.model, settings.tokens, world)
+    if settings.tokens is not None:
+        raise BadInput("Tokens are for a model's shapes. Add one, as in --model llama3-70b, or use --shapes.")
     if settings.shapes is None:
         sizes = {"cpu": (128, 256, 512), "shared": (4096, 8192, 16384)}.get(placement, (4096, 8192, 16384, 32768))
         # Rounded up to what the world size divides.
         rounded = dict.fromkeys(size + -size % (8 * world) for size in sizes)
         return [Case(Shape(size, size // world, size)) for size in rounded]
-    written = _not_empty(settings.shapes, "shapes", "--shapes 4096,8192")
+    return _written_cases(_not_empty(settings.shapes, "shapes", "--shapes 4096,8192"), world)
+
+
+def _written_cases(written: Sequence[str], world: int) -> list[Case]:
+    _check_count(len(written))
     shapes = [parse_shape(text, world) for text in written]
     return [Case(check_shape(shape, world, text)) for shape, text in zip(shapes, written, strict=True)]
 
 
+def _model_cases(name: str, written: Sequence[str] | None, world: int) -> list[Case]:
+    model = load_model(name)
+    written = _not_empty(_DEFAULT_TOKENS if written is None else written, "tokens", "--tokens 4096,8192")
+    _check_count(len(written) * len(model.widths))
+    cases, warnings = [], tuple(model.warnings(world))
+    for layer, width in model.widths.items():
+        label = f"{model.name} {layer}"
+        if width % (world * ROW_ALIGNMENT):
+            raise BadInput(
+                f"The {width} columns of {label} do not make 16-byte rows on each of {world} ranks. "
+                f"Use a world size that divides {width / ROW_ALIGNMENT:g}, or --shapes."
+            )
+        for tokens in (parse_extent(text, "number of tokens", "--tokens 4096,8k") for text in written):
+            shape = Shape(tokens, width // world, model.hidden)
+            cases.append(Case(check_shape(shape, world, f"{shape} ({label})"), label=label, warnings=warnings))
+    return cases
+
+
 def gather_cases(settings: Settings, placement: str, world: int) -> list[Case]:
-    if settings.shapes is not None:
+    if (settings.shapes, settings.model, settings.tokens) != (None, None, None):
         raise BadInput("The gather alone has no GEMM shapes. Give the size of A, as in --sizes 1MiB,256MiB.")
     default_sizes = ["256KiB"] if placement == "cpu" else ["1MiB", "16MiB", "256MiB"]
     sizes = _not_empty(default_sizes if settings.sizes is None else settings.sizes, "sizes", "--sizes 1MiB,256MiB")
@@ -63,12 +93,11 @@ def request_rows(
     seen: Counter[str] = Counter()
     rows = []
     for case, options in zip(cases, given, strict=True):
-        for label, chosen in _combinations(options):
-            name = "-".join(filter(None, (op, case.variant, str(case.shape), dtype, label)))
+        for swept, chosen in _combinations(options):
+            name = "-".join(filter(None, (op, case.variant, str(case.shape), dtype, swept)))
             seen[name] += 1
-            rows.append(
-                RowRequest(name + (f"-{seen[name]}" if seen[name] > 1 else ""), case.shape, chosen, case.variant)
-            )
+            row_id = name + (f"-{seen[name]}" if seen[name] > 1 else "")
+            rows.append(RowRequest(row_id, case.shape, chosen, case.variant, case.label))
     return tuple(rows)
 
 

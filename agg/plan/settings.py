@@ -27,6 +27,8 @@ class Settings:
     link: str | None = None
     world: int | None = None
     shapes: list[str] | None = None
+    model: str | None = None
+    tokens: list[str] | None = None
     sizes: list[str] | None = None
     variant: list[str] | None = None
     impls: list[str] | None = None

@@ -8,7 +8,7 @@ from agg.plan.names import ELEMENT_BYTES
 
 # The kernel's tile coordinates are 32-bit, with room to round up.
 MAX_EXTENT = 2**30
-_ROW_ALIGNMENT = 16 // ELEMENT_BYTES
+ROW_ALIGNMENT = 16 // ELEMENT_BYTES
 _EXTENT = re.compile(r"\s*([0-9]{1,15})\s*(k?)\s*")
 
 
@@ -26,6 +26,10 @@ class Shape(NamedTuple):
     def flops(self) -> int:
         return 2 * self.m * self.n * self.k
 
+    def gathered_bytes(self, op: str) -> int:
+        """The gather alone takes N of A's K columns."""
+        return self.m * (self.n if op == "gather" else self.k) * ELEMENT_BYTES
+
     def shard_bytes(self, world: int) -> int:
         return self.m // world * self.k * ELEMENT_BYTES
 
@@ -41,10 +45,21 @@ def parse_shape(text: str, world: int) -> Shape:
         raise BadInput(f"{text!r} is not a shape. Write S or MxNxK, as in 4096, 8k or 8192x7168x8192.")
     if any(re.match("0[0-9]", match[1]) for match in found):
         raise BadInput(f"{text!r} is not a shape. Commas separate shapes, so write 4096 and not 4,096.")
-    extents = [int(match[1]) * (1024 if match[2] else 1) for match in found]
+    extents = list(map(_extent, found))
     if len(extents) == 1:
         return Shape(extents[0], extents[0] // world, extents[0])
     return Shape(*extents)
+
+
+def parse_extent(text: str, what: str, example: str) -> int:
+    found = _EXTENT.fullmatch(text.lower())
+    if not found or found[1].startswith("0"):
+        raise BadInput(f"{text!r} is not a {what}. Write positive whole numbers, as in {example}.")
+    return _extent(found)
+
+
+def _extent(found: re.Match[str]) -> int:
+    return int(found[1]) * (1024 if found[2] else 1)
 
 
 def check_shape(shape: Shape, world: int, written: str) -> Shape:
@@ -53,12 +68,12 @@ def check_shape(shape: Shape, world: int, written: str) -> Shape:
     name = f"Shape {written} ({shape} at world {world})" if square else f"Shape {written}"
     rules = (
         ("M", shape.m, world, f"does not divide among {world} ranks"),
-        ("N", shape.n, _ROW_ALIGNMENT, "does not make 16-byte rows"),
-        ("K", shape.k, _ROW_ALIGNMENT, "does not make 16-byte rows"),
+        ("N", shape.n, ROW_ALIGNMENT, "does not make 16-byte rows"),
+        ("K", shape.k, ROW_ALIGNMENT, "does not make 16-byte rows"),
     )
     for letter, extent, unit, fault in rules:
         # The remedy is for the number that was written: an S must meet all three rules at once.
-        size, step = (shape.m, world * _ROW_ALIGNMENT) if square else (extent, unit)
+        size, step = (shape.m, world * ROW_ALIGNMENT) if square else (extent, unit)
         if not 0 < extent <= MAX_EXTENT:
             most = MAX_EXTENT // step * step
             raise BadInput(f"{name}: {letter} = {extent} is out of range. Use {step} to {most}.")

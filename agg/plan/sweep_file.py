@@ -1,5 +1,6 @@
 """Sweep files: TOML with the command line's settings, options and a per-shape table."""
 
+import os
 import tomllib
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,14 +9,16 @@ from typing import Any
 from agg.errors import BadInput
 from agg.files import read_text
 from agg.plan.job import Given
+from agg.plan.links import is_built_in
+from agg.plan.models import is_preset
 from agg.plan.names import choose, split_list
 from agg.plan.options import OPTION_NAMES
 from agg.plan.settings import Override, Settings, give
 
 _KINDS: dict[str, tuple[tuple[type, ...], str]] = {
-    **dict.fromkeys(("op", "dtype", "placement", "link"), ((str,), "a name in quotes")),
+    **dict.fromkeys(("op", "dtype", "placement", "link", "model"), ((str,), "a name in quotes")),
     **dict.fromkeys(("world", "warmup", "iters", "check_calls"), ((int,), "a whole number")),
-    **dict.fromkeys(("shapes", "sizes", "variant", "impls"), ((list, str, int), "a list in brackets")),
+    **dict.fromkeys(("shapes", "tokens", "sizes", "variant", "impls"), ((list, str, int), "a list in brackets")),
     **dict.fromkeys(("options", "per_shape"), ((dict,), "a table")),
     "timeout": ((int, float), "a number of seconds"),
     "trace": ((bool,), "true or false"),
@@ -35,6 +38,10 @@ def read_sweep_file(path: Path) -> Settings:
         raise BadInput(f"In {path}: {error}") from None
     except (ValueError, RecursionError) as error:
         raise BadInput(f"The sweep file {path} is not valid TOML: {error}. Correct it.") from None
+    for key, is_name in (("link", is_built_in), ("model", is_preset)):
+        # A path counts from the sweep file's folder, so that the files can move together.
+        if key in values and not is_name(values[key]) and os.path.exists(beside := path.parent / values[key]):
+            values[key] = str(beside)
     return Settings(**values, options=options, overrides=overrides)
 
 

@@ -10,14 +10,15 @@ from agg.records.results import Row, RowMethod
 def planned_record(job: Job, row: PlannedRow) -> Row:
     return Row(
         id=row.id,
+        label=row.label,
         op=job.op,
         variant=row.variant,
         **row.shape._asdict(),
         dtype=job.dtype,
         world=job.world,
         placement=job.placement,
-        link=job.link.name,
-        link_bytes_per_s=job.link.paced_bytes_per_s,
+        link=row.link.name,
+        link_bytes_per_s=row.link.paced_bytes_per_s,
         options=asdict(row.options),
         option_sources=row.option_sources,
         method=RowMethod(**asdict(job.method)),

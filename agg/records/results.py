@@ -1,16 +1,25 @@
-"""The results format. Fields may be added; none is removed or changes its meaning."""
+"""The results format. Fields may be added; none is removed or changes its meaning.
+
+The descriptions become the JSON Schema and the tables in docs/results-format.md.
+"""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, computed_field
 
-from agg.plan.names import ELEMENT_BYTES
 from agg.plan.shapes import Shape
 
 FORMAT = 1
+# The implementations that multiply nothing.
+GATHERS = ("gather", "copy")
 
 Extent = Annotated[int, Field(gt=0, lt=2**31)]
 Milliseconds = Annotated[float, Field(ge=1e-9, le=1e12)]
+Positive = Annotated[float, Field(ge=1e-9, le=1e21)]
+
+
+def _optional(description: str, **limits: Any) -> Any:
+    return Field(default=None, description=description, **limits)
 
 
 class Record(BaseModel):
@@ -18,52 +27,93 @@ class Record(BaseModel):
 
 
 class Timing(Record):
-    median_ms: Milliseconds
-    samples_ms: list[Milliseconds] = Field(min_length=1)
+    """One implementation's times."""
+
+    median_ms: Milliseconds = Field(description="The median of the samples.")
+    interval_ms: list[Milliseconds] | None = _optional("Its 95% confidence interval.", min_length=2, max_length=2)
+    rank_medians_ms: list[Milliseconds] | None = _optional("Each rank's own median.")
+    slowest_rank: int | None = _optional("The rank with the largest of those.")
+    sm_clock_mhz: Positive | None = _optional("That rank's median SM clock at the ends of these calls.")
+    energy_mj: Positive | None = _optional("One GPU's energy for a call, averaged over the ranks.")
+    samples_ms: list[Milliseconds] | None = _optional("Each round's slowest rank, in order.", min_length=1)
+
+    @property
+    def rank_count(self) -> int:
+        return len(self.rank_medians_ms or ())
+
+    @property
+    def times_ms(self) -> list[float]:
+        """The samples, or the median from a file that has none."""
+        return self.samples_ms or [self.median_ms]
 
 
 class RowMethod(Record):
-    warmup: int | None = None
-    iters: int | None = None
-    check_calls: int = 0
-    timeout_s: float = 60.0
-    cache: str | None = None
+    """How a row was timed."""
+
+    warmup: int | None = _optional("Untimed rounds.")
+    warmup_end: str | None = _optional("Why they ended: `fixed`, `steady` or `budget`.")
+    iters: int | None = _optional("Timed rounds.")
+    iters_end: str | None = _optional("Why they ended: `fixed`, `tight` or `budget`.")
+    check_calls: int = Field(default=0, description="Calls checked back to back.")
+    timeout_s: float = Field(default=60.0, description="The longest wait for a peer.")
+    cache: str | None = _optional("The L2 cache before each call: `cold`, or `uncontrolled` on `cpu`.")
+
+
+class GpuState(Record):
+    """What NVML said of one rank's GPU during the timed rounds."""
+
+    rank: int = Field(description="The rank.")
+    sm_clock_mhz: Positive | None = _optional("The median SM clock.")
+    lowest_sm_clock_mhz: Positive | None = _optional("The lowest.")
+    memory_clock_mhz: Positive | None = _optional("The median memory clock.")
+    power_w: Positive | None = _optional("The median power.")
+    throttle_reasons: list[str] = Field(default=[], description="Every reason given for a lowered clock.")
 
 
 class Memory(Record):
-    workspace_bytes: int
-    carried_over_bytes: int | None = None
+    """Rank 0's device memory."""
+
+    workspace_bytes: int = Field(description="What the operator held beyond its inputs and output.")
+    carried_over_bytes: int | None = _optional("What the row left allocated, its baselines included.")
 
 
 class TraceSummary(Record):
-    file: str  # from the results file's folder
-    bound: str
-    sm_time_shares: dict[str, float]  # by activity
+    """Rank 0's traced call."""
+
+    file: str = Field(description="The Chrome trace, from the results file's folder.")
+    bound: str = Field(description="What bounds the call.")
+    sm_time_shares: dict[str, float] = Field(description="The SMs' time by activity.")
 
 
 class Row(Record):
-    id: str
-    op: str
-    variant: str | None = None
-    m: Extent
-    n: Extent
-    k: Extent
-    dtype: str
-    world: Extent
-    placement: str
-    link: str
-    link_bytes_per_s: Annotated[float, Field(ge=1e-3, le=1e21)] | None = None
-    options: dict[str, Any]
-    option_sources: dict[str, str]
-    method: RowMethod = RowMethod()
-    status: Literal["planned", "ok", "failed"]
-    error: str | None = None
-    launched: dict[str, int] | None = None
-    rel_error: float | None = None
-    memory: Memory | None = None
-    skipped: dict[str, str] | None = None  # why each implementation that could not run did not
-    timings: dict[str, Timing] | None = None
-    trace: TraceSummary | None = None
+    """One shape with one set of options."""
+
+    id: str = Field(description="Unique in the file.")
+    label: str | None = _optional("The model and layer that the shape came from.")
+    op: str = Field(description="`ag-gemm` or `gather`.")
+    variant: str | None = _optional("The gather's variant.")
+    m: Extent = Field(description="Rows of A over all ranks.")
+    n: Extent = Field(description="Columns of one rank's output.")
+    k: Extent = Field(description="Columns of A.")
+    dtype: str = Field(description="`bf16` or `fp16`.")
+    world: Extent = Field(description="The number of ranks.")
+    placement: str = Field(description="`gpus`, `shared`, `solo` or `cpu`.")
+    link: str = Field(description="As `--link` names it; `nccl-tests` for a log, `p2p` on `gpus`, else `none`.")
+    link_bytes_per_s: Annotated[float, Field(ge=1e-3, le=1e21)] | None = _optional("A paced link's rate.")
+    options: dict[str, Any] = Field(description="Every option's value, with `auto` resolved.")
+    option_sources: dict[str, str] = Field(description="Where each came from.")
+    method: RowMethod = Field(default=RowMethod(), description="A RowMethod.")
+    status: Literal["planned", "ok", "failed"] = Field(description="`ok`, `failed`, or `planned` in a dry run.")
+    error: str | None = _optional("Why the row failed.")
+    flags: list[str] | None = _optional("Cautions: `noisy`, `unsteady`, `clocks differ`, `throttled`.")
+    launched: dict[str, int] | None = _optional("CTAs by their first role, as rank 0's kernel counted them.")
+    rel_error: float | None = _optional("The worst error of agg's kernel, on any rank and in any check.")
+    memory: Memory | None = _optional("A Memory.")
+    skipped: dict[str, str] | None = _optional("Why each implementation that could not run did not.")
+    timings: dict[str, Timing] | None = _optional("A Timing per implementation.")
+    gpu_states: list[GpuState] | None = _optional("A GpuState per rank.")
+    peak_tflops: Positive | None = _optional("The dense peak of one rank's SMs at the maximum clock.")
+    trace: TraceSummary | None = _optional("A TraceSummary.")
 
     @property
     def shape(self) -> Shape:
@@ -71,23 +121,29 @@ class Row(Record):
 
     @property
     def gathered_bytes(self) -> int:
-        """The gather alone takes N of A's K columns."""
-        return self.m * (self.n if self.op == "gather" else self.k) * ELEMENT_BYTES
+        return self.shape.gathered_bytes(self.op)
+
+    def timing(self, impl: str) -> Timing | None:
+        """None for an implementation that was not timed, and for every one of a failed row."""
+        return (self.timings or {}).get(impl) if self.status == "ok" else None
 
     def median_ms(self, impl: str) -> float | None:
-        """None for an implementation that was not timed, and for every one of a failed row."""
-        timing = (self.timings or {}).get(impl)
-        return timing.median_ms if timing and self.status == "ok" else None
+        timing = self.timing(impl)
+        return timing.median_ms if timing else None
+
+    def _medians_ms(self, gathers: bool) -> dict[str, float]:
+        impls = (impl for impl in self.timings or {} if (impl in GATHERS) == gathers)
+        return {impl: ms for impl in impls if (ms := self.median_ms(impl))}
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def link_ms(self) -> float | None:
-        """Bytes over the rate on a paced link, else the fastest gather measured."""
+        """Bytes received over the rate on a paced link, else the fastest gather measured."""
         if self.link == "none" or self.status != "ok":
             return None
         if self.link_bytes_per_s:
             return self.gathered_bytes * (self.world - 1) // self.world / self.link_bytes_per_s * 1000
-        return min(filter(None, map(self.median_ms, ("gather", "copy"))), default=None)
+        return min(self._medians_ms(gathers=True).values(), default=None)
 
     @property
     def limit_ms(self) -> float | None:
@@ -98,18 +154,62 @@ class Row(Record):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def limit_ratio(self) -> float | None:
+        """fused / max(gemm, link time). 1 is perfect overlap at cuBLAS's speed."""
         fused, limit = self.median_ms("fused"), self.limit_ms
         return fused / limit if fused and limit else None
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def speedup(self) -> float | None:
+        """serial / fused."""
         fused, serial = self.median_ms("fused"), self.median_ms("serial")
         return serial / fused if fused and serial else None
 
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def exposed_comm_ms(self) -> float | None:
+        """fused − gemm."""
+        fused, gemm = self.median_ms("fused"), self.median_ms("gemm")
+        return fused - gemm if fused and gemm else None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def overlap_efficiency(self) -> float | None:
+        """1 − (fused − gemm) / (serial − gemm), as Flux defines it. Absent unless serial is the slower."""
+        exposed, gemm, serial = self.exposed_comm_ms, self.median_ms("gemm"), self.median_ms("serial")
+        return 1 - exposed / (serial - gemm) if exposed is not None and gemm and serial and serial > gemm else None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def tflops(self) -> dict[str, float] | None:
+        """2·M·N·K over the time, per rank, for each implementation that multiplies."""
+        return {impl: self.shape.flops / ms / 1e9 for impl, ms in self._medians_ms(gathers=False).items()} or None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def share_of_peak(self) -> float | None:
+        """The fused kernel's TFLOP/s over `peak_tflops`."""
+        fused = (self.tflops or {}).get("fused")
+        return fused / self.peak_tflops if fused and self.peak_tflops else None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def algbw_gb_per_s(self) -> dict[str, float] | None:
+        """The gathered size over the time, for each gather, as nccl-tests defines it."""
+        return {impl: self.gathered_bytes / ms / 1e6 for impl, ms in self._medians_ms(gathers=True).items()} or None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def busbw_gb_per_s(self) -> dict[str, float] | None:
+        """algbw × (world − 1) / world."""
+        rates = self.algbw_gb_per_s
+        return rates and {impl: rate * (self.world - 1) / self.world for impl, rate in rates.items()}
+
 
 class Results(Record):
-    format: int = FORMAT
-    created: str | None = None
-    environment: dict[str, Any]
-    rows: list[Row]
+    """A results file."""
+
+    format: int = Field(default=FORMAT, description="The format's version.")
+    created: str | None = _optional("When the sweep started, in ISO 8601.")
+    environment: dict[str, Any] = Field(description="Hardware, versions and settings.")
+    rows: list[Row] = Field(description="A Row each, in the sweep's order.")

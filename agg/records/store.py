@@ -1,17 +1,22 @@
 """Results files on disk."""
 
+import gc
 import json
 import re
 from pathlib import Path
+from typing import Any
 
+import pydantic_core
 from pydantic import ValidationError
 
 from agg.errors import BadInput
 from agg.files import read_text, write_atomically
+from agg.records import mkernel
 from agg.records.results import FORMAT, Results
 
 # A JSON string cannot hold a bare line break, so this matches only real lists of numbers.
 _NUMBER_LIST = re.compile(r"\[\n[-+0-9.e,\s]+\]")
+_NAME_OURS = "Name a file that agg sweep wrote."
 
 
 def dumps(results: Results) -> str:
@@ -25,15 +30,48 @@ def save(results: Results, path: Path, overwrite: bool) -> None:
 
 
 def load(path: Path) -> Results:
+    """One of agg's own files."""
+    document = read_document(path)
+    if mkernel.is_mkernel(document):
+        raise BadInput(f"{path} is in mKernel's format, which stores no options. {_NAME_OURS}")
+    return _validate(document, path)
+
+
+def load_any(path: Path) -> Results:
+    """One of agg's files or of mKernel's."""
+    return interpret(read_document(path), path)
+
+
+def interpret(document: Any, path: Path) -> Results:
+    if not mkernel.is_mkernel(document):
+        return _validate(document, path)
+    try:
+        return mkernel.to_results(document)
+    except BadInput as error:
+        raise BadInput(f"Cannot read {path}: {error}. Correct it, or name another file.") from None
+
+
+def read_document(path: Path) -> Any:
     text = read_text(path, "results file")
     try:
-        document = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise BadInput(f"{path} is not whole JSON ({error}). Name a file that agg sweep wrote.") from None
+        return pydantic_core.from_json(text)
+    except ValueError as error:
+        if not text.strip():
+            raise BadInput(f"{path} is empty. {_NAME_OURS}") from None
+        if str(error).startswith("EOF") and text.lstrip().startswith("{"):
+            raise BadInput(f"{path} is truncated ({error}). Copy it again, or run its sweep again.") from None
+        raise BadInput(f"{path} is not JSON ({error}). {_NAME_OURS}") from None
+
+
+def _validate(document: Any, path: Path) -> Results:
     if not isinstance(document, dict) or type(document.get("format")) is not int or document["format"] < 1:
-        raise BadInput(f"{path} is not an agg results file. Name a file that agg sweep wrote.")
+        raise BadInput(f"{path} is not an agg results file, but another program's JSON. {_NAME_OURS}")
     if document["format"] > FORMAT:
-        raise BadInput(f"{path} has format {document['format']}, and this agg reads format {FORMAT}. Upgrade agg.")
+        raise BadInput(
+            f"{path} has the newer format {document['format']}, and this agg reads format {FORMAT}. Upgrade agg."
+        )
+    # The collector would walk millions of samples again and again, and find no cycle.
+    gc.disable()
     try:
         return Results.model_validate(document)
     except ValidationError as error:
@@ -42,3 +80,5 @@ def load(path: Path) -> Results:
         raise BadInput(
             f"{path} is damaged at {where}: {first['msg']}. Restore it, or run its sweep again."
         ) from None
+    finally:
+        gc.enable()

@@ -2,11 +2,10 @@
 
 import sys
 
-from rich.console import Console, RenderableType
-
 
 def printable(text: object) -> str:
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(text))
+    whole = str(text)
+    return whole if whole.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in whole)
 
 
 def print_note(text: object) -> None:
@@ -21,11 +20,3 @@ def print_warning(text: object) -> None:
 
 def print_error(text: object) -> None:
     print_note(f"agg: {text}")
-
-
-def print_whole(renderable: RenderableType) -> None:
-    """To standard output, as wide as it needs: a narrow terminal must not cut digits off."""
-    console = Console(markup=False, highlight=False, emoji=False)
-    needed = console.measure(renderable, options=console.options.update_width(10_000)).maximum
-    console.width = max(console.width, needed)
-    console.print(renderable)

@@ -1,6 +1,6 @@
 """Plots against the number of communication SMs: the fused kernel's time, and the gather's bandwidth."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -11,7 +11,7 @@ from agg.records.results import Row
 from agg.report.console import printable
 from agg.report.figures import tidy, use_log_scale, write_legend, write_title
 from agg.report.labels import Setup, format_size, gb_per_s
-from agg.report.marks import SPREAD_NOTE, SPREAD_PERCENTILES
+from agg.report.marks import SPREAD_NOTE, spread
 
 _PANELS_ACROSS = 4
 _MOST_PANELS = 24
@@ -43,7 +43,7 @@ def draw_split(setup: Setup, sweeps: Sequence[Sequence[Row]]) -> Figure:
     for index, rows in enumerate(sweeps):
         _draw_split_panel(figure.add_subplot(down, across, index + 1), rows)
     figure.supylabel("fused time per call (ms), lower is better", fontsize=10)
-    _finish(figure, setup)
+    _finish(figure, setup.lines)
     return figure
 
 
@@ -64,13 +64,23 @@ def _draw_split_panel(axes: Axes, rows: Sequence[Row]) -> None:
         use_log_scale(axes)
 
 
-def draw_bandwidth(setup: Setup, rows: Sequence[Row]) -> Figure:
-    """agg's copy, one curve per variant and size, and the baseline's best beside them."""
-    figure = Figure(figsize=(9, 5.6), layout="constrained")
-    axes = figure.subplots()
+def bandwidth_curves(rows: Sequence[Row]) -> dict[str, list[Row]]:
+    """One per variant and size."""
     curves: dict[str, list[Row]] = {}
     for row in rows:
         curves.setdefault(f"{printable(row.variant)}, {format_size(row.gathered_bytes)}", []).append(row)
+    return curves
+
+
+def draw_bandwidth(setup: Setup, rows: Sequence[Row]) -> Figure:
+    return draw_bandwidth_curves(setup.lines, bandwidth_curves(rows))
+
+
+def draw_bandwidth_curves(title: Sequence[str], curves: Mapping[str, Sequence[Row]]) -> Figure:
+    """agg's copy, and the baseline's best beside it."""
+    figure = Figure(figsize=(9, 5.6), layout="constrained")
+    axes = figure.subplots()
+    rows = [row for curve in curves.values() for row in curve]
     for label, curve in curves.items():
         _draw_curve(axes, curve, "copy", gb_per_s, label, None)
     if baselines := [gb_per_s(row, ms) for row in rows if (ms := row.median_ms("gather"))]:
@@ -78,7 +88,7 @@ def draw_bandwidth(setup: Setup, rows: Sequence[Row]) -> Figure:
     use_log_scale(axes)
     axes.set_ylabel("GB/s gathered, higher is better")
     _label_axes(axes, rows)
-    _finish(figure, setup)
+    _finish(figure, title)
     return figure
 
 
@@ -89,11 +99,7 @@ def _as_is(row: Row, ms: float) -> float:
 def _draw_curve(
     axes: Axes, rows: Sequence[Row], impl: str, of: Callable[[Row, float], float], label: str, colour: str | None
 ) -> None:
-    points = []
-    for row in sorted(rows, key=comm_sms):
-        if row.timings and (median_ms := row.median_ms(impl)):
-            ends = [of(row, ms) for ms in np.percentile(row.timings[impl].samples_ms, SPREAD_PERCENTILES)]
-            points.append((comm_sms(row), of(row, median_ms), min(ends), max(ends)))
+    points = [(comm_sms(row), *point) for row in sorted(rows, key=comm_sms) if (point := spread(row, impl, of))]
     if points:
         x, middle, low, high = np.array(points).T
         whiskers = np.maximum([middle - low, high - middle], 0)
@@ -110,8 +116,8 @@ def _label_axes(axes: Axes, rows: Sequence[Row]) -> None:
     tidy(axes)
 
 
-def _finish(figure: Figure, setup: Setup) -> None:
-    write_title(figure, setup)
+def _finish(figure: Figure, title: Sequence[str]) -> None:
+    write_title(figure, title)
     entries = {
         label: handle
         for axes in figure.axes

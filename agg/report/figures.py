@@ -11,8 +11,6 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-from agg.report.labels import Setup
-
 FORMATS = ("png", "svg")
 _SETTINGS = {"text.parse_math": False, "text.usetex": False, "svg.fonttype": "none", "svg.hashsalt": "agg"}
 
@@ -29,9 +27,9 @@ def export(draw: Callable[[], Figure], formats: Sequence[str] = FORMATS) -> list
     return [(extension, image.getvalue()) for extension, image in images.items()]
 
 
-def write_title(figure: Figure, setup: Setup, *more: str) -> None:
+def write_title(figure: Figure, title: Sequence[str]) -> None:
     columns = int(figure.get_figwidth() * 11)
-    lines = [textwrap.fill(line, columns, max_lines=2) for line in (setup.title, setup.subtitle, *more)]
+    lines = [textwrap.fill(line, columns, max_lines=2) for line in title]
     figure.suptitle("\n".join(lines), fontsize=11)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from agg.plan.links import LOGGED_LINK
 from agg.plan.operators import OPERATORS
 from agg.records.results import Results, Row
 from agg.report.console import printable
@@ -24,6 +25,8 @@ class Setup(NamedTuple):
         link = "no link" if self.link == "none" else f"link {self.link}"
         if self.link_bytes_per_s:
             link += f" (modelled, {self.link_bytes_per_s / 1e9:g} GB/s)"
+        elif self.link == LOGGED_LINK:
+            link += " (modelled, at a log's rates)"
         return printable(f"{self.op}, {self.dtype}, world {self.world}, placement {self.placement}, {link}")
 
     @property
@@ -35,9 +38,15 @@ class Setup(NamedTuple):
         }
         return printable(self.device) + caveat.get(self.placement, "")
 
+    @property
+    def lines(self) -> list[str]:
+        return [self.title, self.subtitle]
+
 
 def setup_of(row: Row, device: str) -> Setup:
-    return Setup(device, row.op, row.dtype, row.world, row.placement, row.link, row.link_bytes_per_s)
+    # A log gives each row a rate of its own.
+    rate = None if row.link == LOGGED_LINK else row.link_bytes_per_s
+    return Setup(device, row.op, row.dtype, row.world, row.placement, row.link, rate)
 
 
 def by_setup(results: Results) -> dict[Setup, list[Row]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib.artist import Artist
@@ -22,6 +23,7 @@ _STYLES = {
     "async-tp": ("#E69F00", ">"),
     "copy": ("#CC79A7", "^"),
 }
+PALETTE = [colour for colour, _ in _STYLES.values()]
 _OTHER_STYLE = ("#F0E442", "P")
 _SLOT_WIDTH = 0.84
 
@@ -35,21 +37,39 @@ class Quantity:
     grows_with_shape: bool = False  # too much for shapes to share a linear axis
 
 
-def draw_impls(
-    axes: Axes, rows: Sequence[Row], quantity: Quantity, impls: Sequence[str], bars: bool, values: bool
+class Series(NamedTuple):
+    """One implementation of one run."""
+
+    label: str
+    impl: str
+    rows: Sequence[Row | None]  # one per slot along the axis
+    colour: str
+    marker: str
+    hatch: str | None = None
+
+    @classmethod
+    def of(cls, impl: str, rows: Sequence[Row]) -> "Series":
+        return cls(printable(impl), impl, rows, *_STYLES.get(impl, _OTHER_STYLE))
+
+
+def draw_series(
+    axes: Axes, every: Sequence[Series], quantity: Quantity, bars: bool, values: bool
 ) -> dict[str, Artist]:
     """Returns the legend's entries."""
-    width = _SLOT_WIDTH / max(len(impls), 3)
+    width = _SLOT_WIDTH / max(len(every), 3)
     legend: dict[str, Artist] = {}
-    for index, impl in enumerate(impls):
-        points = _points(rows, quantity, impl)
+    for index, (label, impl, rows, colour, marker, hatch) in enumerate(every):
+        points = [
+            (slot, *point) for slot, row in enumerate(rows) if row and (point := spread(row, impl, quantity.of))
+        ]
         if not points:
             continue
         slots, middle, low, high = np.array(points).T
-        x = slots + (index - (len(impls) - 1) / 2) * width
-        colour, marker = _STYLES.get(impl, _OTHER_STYLE)
-        marks = axes.bar(x, middle, width * 0.92, color=colour) if bars else axes.plot(x, middle, marker, c=colour)
-        legend[printable(impl)] = marks[0]
+        x = slots + (index - (len(every) - 1) / 2) * width
+        if bars:
+            legend[label] = axes.bar(x, middle, width * 0.92, color=colour, hatch=hatch, edgecolor="white", lw=0)[0]
+        else:
+            legend[label] = axes.plot(x, middle, marker, c=colour)[0]
         whiskers = np.maximum([middle - low, high - middle], 0)
         axes.errorbar(x, middle, whiskers, fmt="none", ecolor="black" if bars else colour, capsize=3, linewidth=1)
         if values:
@@ -58,14 +78,12 @@ def draw_impls(
     return legend
 
 
-def _points(rows: Sequence[Row], quantity: Quantity, impl: str) -> list[tuple[int, float, float, float]]:
-    """For each row that has one: its slot, the median, and the whiskers' ends."""
-    points = []
-    for slot, row in enumerate(rows):
-        if row.timings and (median_ms := row.median_ms(impl)):
-            ends = [quantity.of(row, ms) for ms in np.percentile(row.timings[impl].samples_ms, SPREAD_PERCENTILES)]
-            points.append((slot, quantity.of(row, median_ms), min(ends), max(ends)))
-    return points
+def spread(row: Row, impl: str, of: Callable[[Row, float], float]) -> tuple[float, float, float] | None:
+    """The median and the whiskers' ends, in the units of `of`."""
+    if not (timing := row.timing(impl)):
+        return None
+    ends = [of(row, ms) for ms in np.percentile(timing.times_ms, SPREAD_PERCENTILES)]
+    return of(row, timing.median_ms), min(ends), max(ends)
 
 
 def _write_value(axes: Axes, value: float, above: tuple[float, float]) -> None:

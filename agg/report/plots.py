@@ -1,16 +1,18 @@
 """Time and TFLOP/s by shape, one mark per implementation."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
 
-from agg.records.results import Row
+from agg.records.results import GATHERS, Row
+from agg.report.console import printable
 from agg.report.figures import tidy, use_log_scale, write_legend, write_title
 from agg.report.labels import Setup, format_ratio, timed_impls
-from agg.report.marks import SPREAD_NOTE, Quantity, draw_impls, draw_limit
+from agg.report.marks import SPREAD_NOTE, Quantity, Series, draw_limit, draw_series
 
 _MOST_LABELS = 40
 # Up to this many shapes, each mark carries its value and a quantity may have a panel per shape.
@@ -18,7 +20,6 @@ _MOST_DETAILED = 12
 _PANELS_ACROSS = 4
 # Beside a bar this many times as tall, another is too short to see.
 _MOST_BAR_RATIO = 50
-_GATHERS = ("gather", "copy")
 
 
 QUANTITIES = (
@@ -27,38 +28,59 @@ QUANTITIES = (
         "tflops",
         "TFLOP/s per rank, higher is better",
         lambda row, ms: row.shape.flops / ms / 1e9,
-        left_out=_GATHERS,
+        left_out=GATHERS,
     ),
 )
 
 
+class Chart(NamedTuple):
+    title: Sequence[str]
+    ticks: Sequence[str]
+    series: Sequence[Series]
+    limits: Sequence[Row]  # whose limit is drawn in each slot, if any is
+
+    def slot(self, index: int) -> "Chart":
+        one = slice(index, index + 1)
+        series = [series._replace(rows=series.rows[one]) for series in self.series]
+        return Chart(self.title, self.ticks[one], series, self.limits[one])
+
+
 def draw(setup: Setup, rows: Sequence[Row], quantity: Quantity) -> Figure:
+    series = [Series.of(impl, rows) for impl in drawn_impls(rows, quantity)]
+    return draw_chart(Chart(setup.lines, list(map(_tick, rows)), series, rows), quantity)
+
+
+def draw_chart(chart: Chart, quantity: Quantity) -> Figure:
     """Bars from zero, on which a gap of a few percent shows; points on a log scale where bars would vanish."""
-    detailed = len(rows) <= _MOST_DETAILED
-    bars = all(map(_suits_bars, rows)) and (detailed or not quantity.grows_with_shape)
-    panels = [[row] for row in rows] if bars and quantity.grows_with_shape else [list(rows)]
+    chart = chart._replace(series=[series for series in chart.series if series.impl not in quantity.left_out])
+    slots = [chart.slot(index) for index in range(len(chart.ticks))]
+    detailed = len(slots) <= _MOST_DETAILED
+    bars = all(map(_suits_bars, slots)) and (detailed or not quantity.grows_with_shape)
+    panels = slots if bars and quantity.grows_with_shape else [chart]
     down = -(-len(panels) // _PANELS_ACROSS)
     across = -(-len(panels) // down)
-    wanted_inches = (
-        max(2.1, 0.55 * len(drawn_impls(rows, quantity))) * across if len(panels) > 1 else 1.5 + 1.45 * len(rows)
-    )
-    figure = Figure(figsize=(min(max(8.0, wanted_inches), 24.0), 1.6 + 3.6 * down), layout="constrained")
-    impls = drawn_impls(rows, quantity)
+    wanted_inches = max(2.1, 0.55 * len(chart.series)) * across if len(panels) > 1 else 1.5 + 1.45 * len(slots)
+    size = min(max(8.0, wanted_inches), 24.0), 1.2 + 0.2 * len(chart.title) + 3.6 * down
+    figure = Figure(figsize=size, layout="constrained")
     legend: dict[str, Artist] = {}
     for index, panel in enumerate(panels):
         axes = figure.add_subplot(down, across, index + 1)
-        legend |= draw_impls(axes, panel, quantity, impls, bars, detailed)
-        legend |= draw_limit(axes, panel, quantity)
-        _label_axes(axes, panel, bars)
+        legend |= draw_series(axes, panel.series, quantity, bars, detailed)
+        if panel.limits:
+            legend |= draw_limit(axes, panel.limits, quantity)
+        _label_axes(axes, panel.ticks, bars)
     figure.supylabel(quantity.axis_label, fontsize=10)
-    write_title(figure, setup)
+    write_title(figure, chart.title)
     scales = ", each on its own scale" if len(panels) > 1 else ""
-    write_legend(figure, legend, f"Shapes are M x N x K{scales}. {SPREAD_NOTE}")
+    timings = (row.timing(series.impl) for series in chart.series for row in series.rows if row)
+    spread = f" {SPREAD_NOTE}" if any(timing and timing.samples_ms for timing in timings) else ""
+    write_legend(figure, legend, f"Shapes are M x N x K{scales}.{spread}")
     return figure
 
 
-def _suits_bars(row: Row) -> bool:
-    times_ms = [ms for impl in row.timings or {} if impl not in _GATHERS and (ms := row.median_ms(impl))]
+def _suits_bars(slot: Chart) -> bool:
+    products = [(series.rows[0], series.impl) for series in slot.series if series.impl not in GATHERS]
+    times_ms = [ms for row, impl in products if row and (ms := row.median_ms(impl))]
     return not times_ms or max(times_ms) <= _MOST_BAR_RATIO * min(times_ms)
 
 
@@ -68,10 +90,10 @@ def drawn_impls(rows: Sequence[Row], quantity: Quantity) -> list[str]:
     ]
 
 
-def _label_axes(axes: Axes, rows: Sequence[Row], bars: bool) -> None:
-    slots = range(0, len(rows), -(-len(rows) // _MOST_LABELS))
-    axes.set_xticks(slots, [_tick(rows[slot]) for slot in slots], fontsize=9, rotation=90 if len(rows) > 15 else 0)
-    axes.set_xlim(-0.52, len(rows) - 0.48)
+def _label_axes(axes: Axes, ticks: Sequence[str], bars: bool) -> None:
+    step = -(-len(ticks) // _MOST_LABELS)
+    axes.set_xticks(range(0, len(ticks), step), ticks[::step], fontsize=9, rotation=90 if len(ticks) > 15 else 0)
+    axes.set_xlim(-0.52, len(ticks) - 0.48)
     axes.margins(y=0.09)
     axes.tick_params(axis="y", labelsize=9)
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
@@ -85,7 +107,7 @@ def _label_axes(axes: Axes, rows: Sequence[Row], bars: bool) -> None:
 def _tick(row: Row) -> str:
     if row.status != "ok":
         return f"{row.shape}\n{row.status}"
-    lines = [str(row.shape)]
+    lines = [str(row.shape), *([printable(row.label)] if row.label else [])]
     if row.launched and "comm_ctas" in row.launched:
         lines.append(f"{row.launched['comm_ctas']} comm SMs")
     if row.limit_ratio:

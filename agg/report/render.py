@@ -12,13 +12,23 @@ from agg.records.trace import load_trace
 from agg.report.curves import chose_its_split, draw_bandwidth, draw_split, split_sweeps
 from agg.report.figures import export
 from agg.report.labels import Setup
+from agg.report.overlay import Runs, overlay_figures
 from agg.report.plots import QUANTITIES, draw, drawn_impls
 from agg.report.timeline import render_timeline
 
 
 def render(setup: Setup, rows: Sequence[Row]) -> Iterator[tuple[str, bytes]]:
     """The end of each file's name, such as `time.png`, and its contents."""
-    for name, figure in _figures(setup, rows).items():
+    return _export_all(_figures(setup, rows))
+
+
+def render_overlays(runs: Runs) -> Iterator[tuple[str, bytes]]:
+    """As `render`, for the plots that hold several runs."""
+    return _export_all(overlay_figures(runs))
+
+
+def _export_all(figures: dict[str, Callable[[], Figure]]) -> Iterator[tuple[str, bytes]]:
+    for name, figure in figures.items():
         for extension, image in export(figure):
             yield f"{name}.{extension}", image
 

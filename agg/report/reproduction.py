@@ -3,33 +3,32 @@
 from typing import Any
 
 from agg.records.results import Results, Row
-from agg.report.console import print_whole, printable
+from agg.report.differences import differences, environment_differences
+from agg.report.grid import ABSENT, Grid, Notes, as_text
 from agg.report.labels import by_setup, format_ms, timed_impls
-from agg.report.table import make_table
 
 
 def print_reproduction(stored: Row, stored_environment: dict[str, Any], again: Results) -> None:
     [(setup, [row])] = by_setup(again).items()
-    print(f"{printable(row.id)}\n{setup.title}\n{setup.subtitle}", flush=True)
-    table = make_table("", "stored\nms", "now\nms", "change")
+    times = []
     for impl in timed_impls([stored, row]):
         before, now = stored.median_ms(impl), row.median_ms(impl)
-        change = f"{now / before - 1:+.1%}" if before and now else "-"
-        table.add_row(printable(impl), format_ms(before), format_ms(now), change)
-    print_whole(table)
+        times.append(
+            [impl, format_ms(before), format_ms(now), f"{now / before - 1:+.1%}" if before and now else ABSENT]
+        )
     lines = [f"The {when} row failed: {r.error}" for when, r in (("stored", stored), ("new", row)) if r.error]
     launched = ", ".join(f"{name} {count}" for name, count in (row.launched or {}).items())
-    lines += _compare("Launched", stored.launched or {}, row.launched or {}, f"the same ({launched})")
-    lines += _compare("Options", stored.options, row.options, "the same")
-    lines += _compare("Hardware and versions", stored_environment, again.environment, "the same")
-    for line in lines:
-        print(printable(line))
+    lines += _section("Launched", differences(stored.launched or {}, row.launched or {}), f"the same ({launched})")
+    lines += _section("Options", differences(stored.options, row.options))
+    changes = environment_differences(stored_environment, again.environment)
+    variables = [change.removeprefix("variables.") for change in changes if change.startswith("variables.")]
+    lines += _section("Variables", variables) if variables else []
+    lines += _section(
+        "Hardware and versions", [change for change in changes if not change.startswith("variables.")]
+    )
+    table = Grid([("",), ("stored", "ms"), ("now", "ms"), ("change",)], times)
+    print(as_text([Notes([row.id, *setup.lines]), table, Notes(lines)]), end="")
 
 
-def _compare(heading: str, before: dict[str, Any], now: dict[str, Any], if_same: str) -> list[str]:
-    differences = [
-        f"  {key}: was {before.get(key, 'not recorded')}, now {now.get(key, 'not recorded')}"
-        for key in before | now
-        if before.get(key) != now.get(key)
-    ]
-    return [f"{heading}: different", *differences] if differences else [f"{heading}: {if_same}"]
+def _section(heading: str, found: list[str], if_same: str = "the same") -> list[str]:
+    return [f"{heading}: different", *(f"  {line}" for line in found)] if found else [f"{heading}: {if_same}"]

@@ -1,61 +1,95 @@
-"""The table at the end of a sweep."""
+"""The tables at the end of a sweep: its times, and what follows from them."""
 
 from collections.abc import Callable, Sequence
 
-from rich import box
-from rich.table import Table
-
-from agg.records.results import Results, Row
-from agg.report.console import print_whole, printable
+from agg.plan.links import LOGGED_LINK
+from agg.records.intervals import relative_error
+from agg.records.results import Results, Row, Timing
+from agg.report.grid import ABSENT, Grid, Notes, Part, as_text
 from agg.report.labels import by_setup, format_ms, format_ratio, format_size, gb_per_s, timed_impls
+from agg.report.notes import row_notes, where_fusing_pays
 
-Columns = dict[str, Callable[[Row], str]]
-
-
-def make_table(first: str, *others: str) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
-    table.add_column(printable(first), no_wrap=True)
-    for heading in others:
-        table.add_column("\n".join(map(printable, heading.split("\n"))), justify="right", no_wrap=True)
-    return table
+Columns = dict[tuple[str, ...], Callable[[Row], str]]
 
 
 def print_results(results: Results) -> None:
+    print(as_text(summarise(results)), end="", flush=True)
+
+
+def summarise(results: Results) -> list[Part]:
+    parts: list[Part] = []
     for setup, rows in by_setup(results).items():
-        columns = _columns(setup.op, rows)
-        table = make_table(*columns)
-        for row in rows:
-            table.add_row(*(printable(cell(row)) for cell in columns.values()))
-        print(f"{setup.title}\n{setup.subtitle}", flush=True)
-        print_whole(table)
-        notes = [f"{impl} did not run: {why}." for row in rows for impl, why in (row.skipped or {}).items()]
-        notes += [f"{row.shape} failed: {row.error}" for row in rows if row.error]
-        for note in dict.fromkeys(notes):
-            print(printable(note), flush=True)
+        names = _naming_columns(setup.op, rows)
+        parts += [Notes(setup.lines), Grid.of(names | _time_columns(setup.op, rows), rows)]
+        # The interpreter's rates and overlap mean nothing.
+        if setup.placement != "cpu":
+            if (impls := timed_impls(rows)) and (passed := [row for row in rows if row.status == "ok"]):
+                parts.append(Grid.of(names | _derived_columns(impls[0]), passed).without_empty_columns())
+            parts.append(Notes(where_fusing_pays(rows)))
+        parts.append(Notes(row_notes(rows)))
+    return parts
 
 
-def _columns(op: str, rows: Sequence[Row]) -> Columns:
-    columns: Columns = {"M x N x K": lambda row: str(row.shape)}
+def _naming_columns(op: str, rows: Sequence[Row]) -> Columns:
+    columns: Columns = {("M x N x K",): lambda row: str(row.shape)}
     if op == "gather":
-        columns = {"variant": lambda row: str(row.variant), "size": lambda row: format_size(row.gathered_bytes)}
-    columns["comm\nSMs"] = _comm_sms
+        columns = {
+            ("variant",): lambda row: str(row.variant),
+            ("size",): lambda row: format_size(row.gathered_bytes),
+        }
+    if any(row.label for row in rows):
+        columns["layer",] = lambda row: row.label or ABSENT
+    columns["comm", "SMs"] = _comm_sms
     for name in _swept_options(rows):
-        columns[name] = lambda row, name=name: str(row.options.get(name, "-")).lower()  # type: ignore[misc]
+        columns[name,] = lambda row, name=name: str(row.options.get(name, ABSENT)).lower()  # type: ignore[misc]
+    return columns
+
+
+def _time_columns(op: str, rows: Sequence[Row]) -> Columns:
+    columns: Columns = {}
+    if rows[0].link == LOGGED_LINK:
+        columns["link", "GB/s"] = lambda row: format_ms(row.link_bytes_per_s and row.link_bytes_per_s / 1e9)
     for impl in timed_impls(rows):
-        columns[f"{impl}\nms"] = lambda row, impl=impl: format_ms(row.median_ms(impl))  # type: ignore[misc]
+        columns[impl, "ms"] = lambda row, impl=impl: format_ms(row.median_ms(impl))  # type: ignore[misc]
     if op == "gather":
-        columns["copy\nGB/s"] = lambda row: format_ms(gb_per_s(row, ms)) if (ms := row.median_ms("copy")) else "-"
+        columns["copy", "GB/s"] = lambda row: format_ms((ms := row.median_ms("copy")) and gb_per_s(row, ms))
     else:
-        columns["limit\nratio"] = lambda row: format_ratio(row.limit_ratio)
-        columns["speedup"] = lambda row: format_ratio(row.speedup)
-        columns["rel_error"] = lambda row: "-" if row.rel_error is None else f"{row.rel_error:.1e}"
+        columns["limit", "ratio"] = lambda row: format_ratio(row.limit_ratio)
+        columns["speedup",] = lambda row: format_ratio(row.speedup)
+        columns["rel_error",] = lambda row: _shown(row.rel_error, ".1e")
     if any(row.trace for row in rows):
-        columns["bound"] = lambda row: row.trace.bound if row.trace else "-"
-    return columns | {"status": lambda row: row.status}
+        columns["bound",] = lambda row: row.trace.bound if row.trace else ABSENT
+    return columns | {("status",): lambda row: row.status}
+
+
+def _derived_columns(lead: str) -> Columns:
+    """`lead` is the first implementation that was timed: as a rule, agg's own kernel."""
+
+    def of_lead(value: Callable[[Timing], float | None], form: str) -> Callable[[Row], str]:
+        return lambda row: _shown(value(timing) if (timing := row.timing(lead)) else None, form)
+
+    return {
+        (lead, "error"): of_lead(
+            lambda timing: relative_error(timing.samples_ms) if timing.samples_ms else None, ".1%"
+        ),
+        (lead, "TFLOP/s"): lambda row: _shown((row.tflops or {}).get(lead), ".0f"),
+        ("share", "of peak"): lambda row: _shown(row.share_of_peak, ".0%"),
+        ("exposed", "ms"): lambda row: format_ms(row.exposed_comm_ms),
+        ("overlap", "efficiency"): lambda row: _shown(row.overlap_efficiency, ".0%"),
+        ("gather", "busbw GB/s"): lambda row: format_ms((row.busbw_gb_per_s or {}).get("gather")),
+        (lead, "mJ"): of_lead(lambda timing: timing.energy_mj, ",.1f"),
+        (lead, "MHz"): of_lead(lambda timing: timing.sm_clock_mhz, ".0f"),
+        ("slowest", "rank"): of_lead(lambda timing: timing.slowest_rank if timing.rank_count > 1 else None, "d"),
+        ("flags",): lambda row: ", ".join(row.flags or [ABSENT]),
+    }
+
+
+def _shown(value: float | None, form: str) -> str:
+    return ABSENT if value is None else format(value, form)
 
 
 def _comm_sms(row: Row) -> str:
-    count = str((row.launched or {}).get("comm_ctas", "-"))
+    count = str((row.launched or {}).get("comm_ctas", ABSENT))
     return f"auto {count}" if row.option_sources.get("num_comm_sms") == "auto" else count
 
 

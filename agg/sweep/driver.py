@@ -7,49 +7,68 @@ import torch
 
 from agg.errors import AggError
 from agg.fabric.base import Fabric
+from agg.fabric.max_clock import find_max_clock
 from agg.fabric.probe import free_host_bytes
 from agg.files import check_output
 from agg.measure.environment import describe
 from agg.measure.stopwatch import make_stopwatch
+from agg.plan.peak import MaxClock, peak_tflops
 from agg.plan.resolve import PlannedRow, plan_rows
-from agg.records import store
 from agg.records.planned import planned_record
 from agg.records.results import Results, Row
+from agg.report.console import print_note, print_warning
 from agg.report.progress import SweepProgress
 from agg.sweep.order import Order
+from agg.sweep.resume import check_same_machine
 from agg.sweep.row import run_row
 from agg.sweep.traces import save_trace, trace_path
 
 
 def run_sweep(order: Order, fabric: Fabric) -> Results:
-    """Collective. Rank 0 alone writes and reports."""
-    job, control = order.job, fabric.control
-    rows = _plan(order, fabric)
+    """Collective. Rank 0 alone writes and reports, and only its results hold the rows of a resumed file."""
+    job, control, output = order.job, fabric.control, order.output
     leads = control.rank == 0
-    results = Results(
-        created=datetime.now(UTC).isoformat(timespec="seconds"), environment=describe(fabric), rows=[]
-    )
+    clock = _max_clock(order, fabric) if leads else None
+    peak = peak_tflops(fabric.spec, clock) if clock and fabric.device.type == "cuda" else None
+    rows = _plan(order, fabric)
+    results, resumed = _begin(order, fabric, rows, clock)
+    passed = set(control.from_rank_zero(lambda: [row.id for row in results.rows if row.status == "ok"], "resume"))
+    if leads and resumed:
+        print_note(f"Resuming: {len(passed)} of {len(rows)} rows are done.")
+    records = {row.id: row for row in results.rows}
     stopwatch = make_stopwatch(fabric)
 
     def record(row: Row) -> None:
-        results.rows.append(row)
+        first = not records and not resumed
+        records[row.id] = row
+        results.rows[:] = [records[planned.id] for planned in rows if planned.id in records]
         if leads:
-            store.save(results, order.out, overwrite=order.overwrite or len(results.rows) > 1)
+            output.save(results, first)
             progress.finish(row)
 
-    with SweepProgress(len(rows), shown=leads) as progress:
-        for row in rows:
+    with SweepProgress(len(rows) - len(passed), shown=leads) as progress:
+        for row in (row for row in rows if row.id not in passed):
             try:
                 finished, spans = run_row(job, row, fabric, stopwatch, progress.announcer(row.shape))
             except (AggError, torch.OutOfMemoryError) as error:
                 reason = str(error) if isinstance(error, AggError) else f"Rank {control.rank} ran out of memory."
                 record(planned_record(job, row).model_copy(update={"status": "failed", "error": reason}))
                 raise AggError(f"Shape {row.shape}: {reason}") from None
-            if spans and leads:
-                finished = save_trace(finished, spans, fabric.spec.name, order.out)
-            record(finished)
+            if spans and leads and output.path:
+                finished = save_trace(finished, spans, fabric.spec.name, output.path)
+            record(finished.model_copy(update={"peak_tflops": peak}))
     stopwatch.close()
     return results
+
+
+def _max_clock(order: Order, fabric: Fabric) -> MaxClock | None:
+    """Under the user's own torchrun no launcher has looked for it, and nobody can be asked."""
+    if order.max_clock or fabric.device.type != "cuda":
+        return order.max_clock
+    clock = find_max_clock(fabric.device.index)
+    if clock is None:
+        print_warning("The GPU's maximum clock is unknown, so no share of peak is shown. Give --max-clock-mhz.")
+    return clock
 
 
 def _plan(order: Order, fabric: Fabric) -> tuple[PlannedRow, ...]:
@@ -58,7 +77,24 @@ def _plan(order: Order, fabric: Fabric) -> tuple[PlannedRow, ...]:
     control.require_same({"the model": spec.name, "the SM count": spec.sm_count}, "devices")
     memory_bytes = min(control.exchange(spec.memory_bytes, "measure its memory"))
     with control.together("plan the sweep"):
-        rows = plan_rows(order.job, replace(spec, memory_bytes=memory_bytes), free_host_bytes())
-        if order.job.trace and control.rank == 0:
-            check_output(trace_path(order.out, rows[0].id), overwrite=True)
-    return rows
+        return plan_rows(order.job, replace(spec, memory_bytes=memory_bytes), free_host_bytes())
+
+
+def _begin(
+    order: Order, fabric: Fabric, rows: tuple[PlannedRow, ...], clock: MaxClock | None
+) -> tuple[Results, bool]:
+    """The results so far, and whether they are from a file that is being resumed."""
+    environment = describe(fabric, order.record_hosts) | order.invocation
+    if clock:
+        environment |= {"max_clock_mhz": clock.mhz, "max_clock_source": clock.source}
+    results = Results(created=datetime.now(UTC).isoformat(timespec="seconds"), environment=environment, rows=[])
+    earlier, path = None, order.output.path
+    with fabric.control.together("check the output"):
+        if fabric.control.rank == 0:
+            earlier = order.output.check(order.job, rows)
+            if order.job.trace and path:
+                check_output(trace_path(path, rows[0].id), overwrite=True)
+            if earlier and any(row.status == "ok" for row in earlier.rows):
+                check_same_machine(earlier, path, environment)
+                results = earlier
+    return results, earlier is not None

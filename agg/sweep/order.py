@@ -1,18 +1,20 @@
 """What a worker is told to do."""
 
-from dataclasses import asdict, dataclass
-from pathlib import Path
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from agg.plan.job import Job
+from agg.plan.peak import MaxClock
+from agg.sweep.output import Output
 
 
 @dataclass(frozen=True)
 class Order:
     job: Job
-    out: Path
-    overwrite: bool
-    print_table: bool = True
+    output: Output
+    invocation: dict[str, Any] = field(default_factory=dict)  # see `agg.records.invocation`
+    max_clock: MaxClock | None = None
+    record_hosts: bool = False
 
     def collective_part(self) -> dict[str, Any]:
         """What must be the same on every rank, under names that a refusal can use."""

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from agg.errors import BadInput
 from agg.plan.job import Job, RowRequest
+from agg.plan.links import LOGGED_LINK, Link
 from agg.plan.request import make_job
 from agg.plan.settings import Settings, give
 from agg.plan.shapes import parse_shape
@@ -34,7 +35,7 @@ def stored_job(row: Row, timeout_s: float | None) -> Job:
         op=row.op,
         dtype=row.dtype,
         placement=row.placement,
-        link=row.link,
+        link=None if row.link == LOGGED_LINK else row.link,
         world=row.world,
         shapes=None if row.variant else [str(row.shape)],
         variant=[row.variant] if row.variant else None,
@@ -46,5 +47,5 @@ def stored_job(row: Row, timeout_s: float | None) -> Job:
     )
     job, _ = make_job(settings, environ={}, count_gpus=lambda: row.world)
     given = dict(give(name, value, "stored", f"The stored {name} = {value}") for name, value in row.options.items())
-    link = replace(job.link, paced_bytes_per_s=row.link_bytes_per_s or job.link.paced_bytes_per_s)
-    return replace(job, link=link, rows=(RowRequest(row.id, row.shape, given, row.variant),))
+    link = Link(row.link, row.link_bytes_per_s) if row.link_bytes_per_s else job.link
+    return replace(job, link=link, rows=(RowRequest(row.id, row.shape, given, row.variant, row.label),))

@@ -3,7 +3,6 @@
 import gc
 import math
 import pkgutil
-import statistics
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
@@ -11,7 +10,11 @@ from typing import Any
 import torch
 
 from agg.fabric.base import Fabric
+from agg.fabric.nvml import NvmlGpu
 from agg.measure.check import Verdict, check_back_to_back, check_impls
+from agg.measure.energy import measure_energy_mj
+from agg.measure.environment import identify
+from agg.measure.monitor import Monitor
 from agg.measure.reference import TORCH_DTYPES
 from agg.measure.stopwatch import Stopwatch
 from agg.measure.timing import measure
@@ -20,8 +23,9 @@ from agg.ops.workspace import Workspace
 from agg.plan.job import Job
 from agg.plan.operators import OPERATORS
 from agg.plan.resolve import PlannedRow
+from agg.records.flags import find_flags
 from agg.records.planned import planned_record
-from agg.records.results import Memory, Row, RowMethod, Timing
+from agg.records.results import Memory, Row
 from agg.records.trace import Span
 
 
@@ -33,7 +37,7 @@ def run_row(
     A wrong result gives a failed row; anything that puts the ranks out of step raises.
     """
     held_before = fabric.held_bytes()
-    with Workspace(fabric, row.shape.m, row.shape.k, TORCH_DTYPES[job.dtype]) as workspace:
+    with Workspace(fabric.with_link(row.link), row.shape.m, row.shape.k, TORCH_DTYPES[job.dtype]) as workspace:
         workspace_bytes = workspace.size_bytes
         measured, spans = _check_and_time(job, row, workspace, stopwatch, announce)
     del workspace
@@ -43,13 +47,14 @@ def run_row(
         carried_over = (fabric.held_bytes() or 0) - held_before
         torch.cuda.empty_cache()
     memory = Memory(workspace_bytes=workspace_bytes, carried_over_bytes=carried_over)
-    return planned_record(job, row).model_copy(update=measured | {"memory": memory}), spans
+    record = planned_record(job, row).model_copy(update=measured | {"memory": memory})
+    return record.model_copy(update={"flags": find_flags(record) or None}), spans
 
 
 def _check_and_time(
     job: Job, row: PlannedRow, workspace: Workspace, stopwatch: Stopwatch, announce: Callable[[str], None]
 ) -> tuple[dict[str, Any], list[Span] | None]:
-    fabric, operator = workspace.fabric, OPERATORS[job.op]
+    operator = OPERATORS[job.op]
     own = operator.impls[0]
     announce("compiling")
     trial: Trial = pkgutil.resolve_name(operator.trial)(row, workspace)
@@ -60,11 +65,7 @@ def _check_and_time(
     verdicts = {"before timing": check_impls(trial, own)}
     if not verdicts["before timing"].fault:
         announce("timing")
-        calls = {name: trial.impls[name] for name in job.impls if name in trial.impls}
-        samples = measure(calls, stopwatch, fabric.control, job.method, fabric.device.type)
-        counts = {"warmup": samples.warmup, "iters": samples.iters}
-        measured["method"] = RowMethod(**asdict(job.method) | counts, cache=stopwatch.cache)
-        measured["timings"] = {name: _timing(times) for name, times in samples.by_impl_ms.items()}
+        measured |= _time(job, trial, stopwatch)
         if job.trace:
             announce("tracing")
             spans = trial.trace(stopwatch)
@@ -73,6 +74,21 @@ def _check_and_time(
         if job.method.check_calls:
             verdicts["in back-to-back calls"] = check_back_to_back(trial, job.method.check_calls)
     return measured | _outcome(row, verdicts, workspace), spans
+
+
+def _time(job: Job, trial: Trial, stopwatch: Stopwatch) -> dict[str, Any]:
+    fabric, gpu = trial.fabric, NvmlGpu.find(identify(trial.fabric))
+    calls = {name: trial.impls[name] for name in job.impls if name in trial.impls}
+    if not calls:  # all that was asked for cannot run here
+        return {"timings": {}}
+    measured = measure(calls, stopwatch, fabric.control, job.method, fabric.device.type, Monitor(gpu))
+    timings = dict(measured.timings)
+    # A count that the user fixed leaves no room for the further calls that energy needs.
+    for name in (OPERATORS[job.op].impls[0], "serial") if job.method.iters is None else ():
+        if name in calls:
+            energy_mj = measure_energy_mj(calls[name], timings[name].median_ms, fabric, gpu)
+            timings[name] = timings[name].model_copy(update={"energy_mj": energy_mj})
+    return {"method": measured.method, "timings": timings, "gpu_states": measured.gpu_states or None}
 
 
 def _outcome(row: PlannedRow, verdicts: dict[str, Verdict], workspace: Workspace) -> dict[str, Any]:
@@ -90,9 +106,3 @@ def _outcome(row: PlannedRow, verdicts: dict[str, Verdict], workspace: Workspace
         "launched": launched[0],
         "rel_error": worst if math.isfinite(worst) else None,
     }
-
-
-def _timing(times_ms: list[float]) -> Timing:
-    """To the nanosecond, which is finer than any timer here."""
-    samples_ms = [max(round(time_ms, 6), 1e-6) for time_ms in times_ms]
-    return Timing(median_ms=round(statistics.median(samples_ms), 7), samples_ms=samples_ms)

@@ -3,11 +3,12 @@
 import os
 import pickle
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from agg.fabric.launch import run_workers
+from agg.fabric.max_clock import ask_max_clock, find_max_clock
 from agg.fabric.probe import expected_device, free_host_bytes
-from agg.files import check_output
 from agg.plan.job import Job
 from agg.plan.placement import Torchrun
 from agg.plan.resolve import plan_rows
@@ -30,9 +31,11 @@ def start(order: Order) -> int:
 
         return work(order)
     # The workers check again with what they find; this refuses without the wait for them.
-    plan_rows(order.job, expected_device(order.job, dry_run=False), free_host_bytes())
-    check_output(order.out, order.overwrite)
+    job = order.job
+    order.output.check(job, plan_rows(job, expected_device(job, dry_run=False), free_host_bytes()))
+    if order.max_clock is None and job.placement != "cpu":
+        order = replace(order, max_clock=find_max_clock(0) or ask_max_clock())
     with tempfile.TemporaryDirectory(prefix="agg-") as scratch:
         order_file = Path(scratch, "order.pickle")
         order_file.write_bytes(pickle.dumps(order))
-        return run_workers(order.job, "agg.sweep.worker", [str(order_file)], Path(scratch))
+        return run_workers(job, "agg.sweep.worker", [str(order_file)], Path(scratch))

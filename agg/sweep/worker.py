@@ -13,9 +13,8 @@ from typing import TYPE_CHECKING, NoReturn
 from agg.errors import AggError
 from agg.fabric.launch import STOP_SIGNALS
 from agg.fabric.placements import open_fabric
-from agg.files import check_output, file_identity
-from agg.report.console import print_error, print_note
-from agg.report.table import print_results
+from agg.files import file_identity
+from agg.report.console import print_error
 from agg.sweep.order import Order
 
 if TYPE_CHECKING:
@@ -36,15 +35,13 @@ def work(order: Order) -> int:
 
     fabric: Fabric | None = None
     control: Control | None = None
-    earlier_output = file_identity(order.out)
+    out = order.output.path
+    earlier_output = out and file_identity(out)
     status = 1
     try:
         try:
             control = Control.from_torchrun(order.job.method.timeout_s, os.environ["TORCHELASTIC_RESTART_COUNT"])
             control.require_same(order.collective_part(), "sweeps")
-            with control.together("check the output"):
-                if control.rank == 0:
-                    check_output(order.out, order.overwrite)
             fabric = open_fabric(order.job, control)
             return _sweep(order, fabric)
         finally:
@@ -65,9 +62,9 @@ def work(order: Order) -> int:
         status = 128 + stop.number
     except Exception:
         sys.excepthook(*sys.exc_info())
-    if fabric and fabric.rank == 0 and order.print_table and file_identity(order.out) != earlier_output:
+    if fabric and fabric.rank == 0 and out and file_identity(out) != earlier_output:
         with suppress(OSError):  # the terminal may be what has gone
-            print_note(f"Stopped. The rows that finished are in {order.out}.")
+            order.output.stopped()
     _leave(fabric, status)
 
 
@@ -77,15 +74,11 @@ def _sweep(order: Order, fabric: "Fabric") -> int:
     _unwind_on_signals()
     results = run_sweep(order, fabric)
     fabric.close()
-    if fabric.rank == 0 and order.print_table:
-        print_results(results)
-        print_note(f"Saved {order.out}")
-    elif fabric.rank == 0:
-        for row in results.rows:
-            if row.error:
-                print_error(f"Shape {row.shape}: {row.error}")
-    fabric.control.barrier("report")
-    return int(fabric.rank == 0 and any(row.status != "ok" for row in results.rows))
+    good = True
+    with fabric.control.together("report"):
+        if fabric.rank == 0:
+            good = order.output.conclude(results) and all(row.status == "ok" for row in results.rows)
+    return int(not good)
 
 
 def _end_with_torchrun() -> None:

@@ -41,7 +41,7 @@ def test_the_title_names_placement_and_link_and_a_files_text_stays_text():
 def test_files_of_one_name_and_links_in_one_file_each_get_their_own_plots():
     hbm, host, paced = (make_row({"gather": 1.0}, link=link) for link in ("hbm", "host", "7GB/s"))
     assert invoke("plot", save("a/run.json", hbm, host), save("b/run.json", paced)).status == 0
-    assert len(os.listdir("plots")) == 6
+    assert len([name for name in os.listdir("plots") if name.startswith("run")]) == 6
     for stem, link in (("run", "hbm"), ("run-2", "host"), ("run-3", "7GB/s")):
         assert f"link {link}" in svg_text(f"plots/{stem}-time.svg")
 
@@ -62,3 +62,13 @@ def test_an_output_folder_that_is_a_file_is_refused():
     status, _, err = invoke("plot", save("run.json"), "--out", "run.json")
     assert status == 2
     assert "run.json is not a folder" in err
+
+
+def test_several_files_are_overlaid_under_each_ones_set_up():
+    Path("theirs.json").write_text('{"sizes": [4096], "nccl_ms": [0.777], "world_size": 8}')
+    ours = save("ours.json", make_row({"fused": 0.555, "gemm": 0.4}, m=4096, n=512, k=4096))
+    assert invoke("plot", ours, "theirs.json").status == 0
+    text = svg_text("plots/overlay-time.svg")
+    for wanted in ("ours: fused", "theirs: serial", "0.555", "0.777", "placement solo", "placement gpus"):
+        assert wanted in text
+    assert text.count("4096x512x4096") == 1

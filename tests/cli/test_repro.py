@@ -24,7 +24,7 @@ class Workers:
     def __call__(self, order):
         self.job = order.job
         if self.row:
-            store.save(make_results(self.row), order.out, order.overwrite)
+            order.output.save(make_results(self.row), first=True)
         return self.status
 
 

@@ -1,5 +1,7 @@
 """Real sweeps on each GPU placement."""
 
+import json
+
 import pytest
 
 from agg.fabric.probe import count_gpus
@@ -43,3 +45,13 @@ def test_nccl_gathers_between_two_ranks(tmp_path):
     sweep = ("sweep", "--placement", "gpus", "--shapes", "1024", "--impls", "fused,gather,serial,copy", *BRIEF)
     [row] = passed(run([*torchrun(2), "-m", "tests.gpu.nccl_on_one_gpu", *sweep], tmp_path), tmp_path)
     assert (row["world"], len(row["timings"]["gather"]["samples_ms"])) == (2, 3)
+
+
+def test_the_default_method_records_the_gpus_state(tmp_path):
+    done = agg("sweep", "--placement", "solo", "--shapes", "8192x7168x8192", "--out", "run.json", cwd=tmp_path)
+    [row] = passed(done, tmp_path)
+    environment = json.loads((tmp_path / "run.json").read_text())["environment"]
+    assert environment["max_clock_source"] == "cuda" and environment["ranks"][0]["pci_id"]
+    assert row["method"]["cache"] == "cold" and row["method"]["iters"] >= 20
+    assert 0 < row["gpu_states"][0]["sm_clock_mhz"] <= environment["max_clock_mhz"]
+    assert row["timings"]["fused"]["energy_mj"] > 0 and 0 < row["share_of_peak"] < 1

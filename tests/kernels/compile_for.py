@@ -48,7 +48,9 @@ def main(arch, shared_bytes):
         SoloFabric(Control.alone(1), 2, Link("hbm"), torch.device("cpu"), spec), 64, 64, torch.bfloat16
     )
     shard, weight, out = (torch.zeros(rows, 64, dtype=torch.bfloat16) for rows in (32, 64, 64))
-    options = KernelOptions(**default_options(Shape(32768, 4096, 32768), 8, Link("p2p"), spec, {}))
+    options = KernelOptions(
+        **default_options(Shape(32768, 4096, 32768), 8, Link("p2p"), spec, {}) | {"split_tiles": 0}
+    )
     kernels = {"fused": all_gather_gemm.prepare_all_gather_gemm(shard, weight, out, workspace, options)()}
     if arch == 90:
         kernels["gather"] = gather.prepare_all_gather(shard, workspace, GatherOptions(8, 64))()

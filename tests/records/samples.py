@@ -19,5 +19,12 @@ def make_row(times_ms=None, **changes):
     return Row(**fields | changes)
 
 
+def sampled_row(median_ms, spread=0.001, impl="fused", **changes):
+    """101 samples, evenly within `spread` of the median. Its interval then reaches 0.2 of the way out."""
+    samples_ms = [median_ms * (1 + spread * step / 50) for step in range(-50, 51)]
+    timings = changes.pop("timings", {}) | {impl: Timing(median_ms=median_ms, samples_ms=samples_ms)}
+    return make_row(timings=timings, **changes)
+
+
 def make_results(*rows, **environment):
     return Results(environment={"device": "Some GPU"} | environment, rows=list(rows or [make_row()]))

@@ -40,3 +40,20 @@ def test_nothing_is_derived_from_what_was_not_timed():
 def test_a_failed_row_reports_no_speed():
     row = make_row(status="failed")
     assert (row.median_ms("fused"), row.limit_ratio, row.speedup) == (None, None, None)
+
+
+def test_64_mib_gathered_by_4_ranks_in_a_millisecond():
+    row = make_row({"gather": 1.0}, m=8192, k=4096, world=4)
+    assert (round(row.algbw_gb_per_s["gather"], 1), round(row.busbw_gb_per_s["gather"], 1)) == (67.1, 50.3)
+
+
+def test_rates_and_overlap_match_figures_worked_by_hand():
+    """16 GFLOP. Of the 2.25 ms that serial adds to the GEMM, fused leaves 1.5."""
+    row = make_row(peak_tflops=64)
+    assert row.tflops == pytest.approx({"fused": 6.4, "gemm": 16, "serial": 4.923}, rel=1e-4)
+    assert (row.exposed_comm_ms, row.overlap_efficiency, row.share_of_peak) == pytest.approx((1.5, 1 / 3, 0.1))
+
+
+@pytest.mark.parametrize("serial_ms", [0.9, 1.0])
+def test_there_is_no_overlap_efficiency_without_anything_to_hide(serial_ms):
+    assert make_row({"fused": 1.1, "gemm": 1.0, "serial": serial_ms}).overlap_efficiency is None

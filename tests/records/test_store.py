@@ -48,14 +48,16 @@ def test_added_fields_are_ignored_and_ratios_come_from_the_times(path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "not whole JSON"),
-        pytest.param(FORMAT_1.read_text()[:900], "not whole JSON", id="cut short"),
-        pytest.param("[" * 100_000, "not whole JSON", id="endless nesting"),
+        ("", "is empty"),
+        ("size,ms", "is not JSON"),
+        pytest.param(FORMAT_1.read_text()[:900], "is truncated", id="cut short"),
+        pytest.param("[" * 100_000, "is not JSON", id="endless nesting"),
         ("[1, 2]", "not an agg results file"),
         ('{"sizes": [4096]}', "not an agg results file"),
+        ('{"sizes": [4096], "fused_ms": [1.0]}', "is in mKernel's format"),
         ('{"format": true, "rows": []}', "not an agg results file"),
         ('{"format": 0, "rows": []}', "not an agg results file"),
-        ('{"format": 2, "runs": []}', "has format 2, .* Upgrade agg"),
+        ('{"format": 2, "runs": []}', "has the newer format 2, .* Upgrade agg"),
         ('{"format": 1, "environment": {}}', "damaged at rows"),
     ],
 )

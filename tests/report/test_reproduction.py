@@ -9,8 +9,9 @@ def compare(capsys, stored, again, **now):
 
 def test_both_times_are_shown_with_the_change(capsys):
     lines = compare(capsys, make_row({"fused": 2.0}), make_row({"fused": 2.1}), triton="3.6")
-    assert lines[-4:] == [
+    assert lines[-5:] == [
         "fused 2.000 2.100 +5.0%",
+        "",
         "Launched: the same (comm_ctas 8)",
         "Options: the same",
         "Hardware and versions: the same",

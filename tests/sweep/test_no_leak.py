@@ -63,8 +63,9 @@ def test_repro_runs_the_stored_options_whatever_the_environment_says(budget_swee
     [again] = reproduction.rows
     assert again["launched"]["comm_ctas"] == 64
     assert (again["options"]["group_m"], again["options"]["rejoin"]) == (3, False)
-    for field in ("id", "options", "launched", "method"):
+    for field in ("id", "options", "launched"):
         assert again[field] == budget_sweep.rows[-1][field]
+    assert again["method"] == budget_sweep.rows[-1]["method"] | {"warmup_end": "fixed", "iters_end": "fixed"}
 
 
 def test_repro_prints_the_stored_time_beside_the_new_one(budget_sweep, reproduction):

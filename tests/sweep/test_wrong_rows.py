@@ -54,5 +54,7 @@ def test_a_failed_row_records_its_worst_error(rows):
     assert rows[faults.LATE]["rel_error"] > 4e-3
 
 
-def test_a_slow_rank_sets_the_time(rows):
-    assert rows[faults.SLOW]["timings"]["gemm"]["median_ms"] >= faults.SLOW_S * 1000
+def test_a_slow_rank_sets_the_time_and_is_named(rows):
+    timing = rows[faults.SLOW]["timings"]["gemm"]
+    assert timing["median_ms"] >= faults.SLOW_S * 1000
+    assert (timing["slowest_rank"], timing["rank_medians_ms"][1]) == (1, timing["median_ms"])

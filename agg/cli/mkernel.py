@@ -1,0 +1,90 @@
+"""The sweep behind bench/ag_gemm_bench.py, which takes the flags of mKernel's benchmark."""
+
+import os
+import shlex
+import sys
+from argparse import Namespace
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from agg.errors import BadInput
+from agg.fabric.probe import count_gpus
+from agg.plan.job import Given
+from agg.plan.names import split_list
+from agg.plan.peak import parse_max_clock
+from agg.plan.placement import Torchrun
+from agg.plan.request import make_job
+from agg.plan.settings import Override, Settings, give
+from agg.plan.shapes import parse_extent
+from agg.records import store
+from agg.records.invocation import describe_invocation
+from agg.report.console import print_warning
+from agg.sweep.mkernel_output import CheckOnly, MkernelOutput
+from agg.sweep.order import Order
+from agg.sweep.output import Output
+from agg.sweep.start import start
+
+
+def run_bench(flags: Namespace, sms_per_shape: Mapping[int, int]) -> int:
+    """Returns the exit status."""
+    torchrun = Torchrun.detect(os.environ)
+    node = torchrun.node if torchrun else 0
+    if flags.node_idx not in (None, node):
+        raise BadInput(
+            f"--node-idx {flags.node_idx} disagrees with torchrun, for which this is node {node}. "
+            f"Use --node-idx {node}, or leave it out."
+        )
+    job, warnings = make_job(_settings(flags, sms_per_shape, torchrun), os.environ, count_gpus)
+    if len({row.shape for row in job.rows}) < len(job.rows):
+        raise BadInput(
+            "mKernel's files hold one time per size. Give each size and each SM count once, or use agg sweep."
+        )
+    if flags.mode == "check" and (flags.save_json or flags.compare_to):
+        warnings.append("--mode check times nothing, so it neither saves nor compares.")
+    if not torchrun or torchrun.rank == 0:
+        for warning in warnings:
+            print_warning(warning)
+    clock = None if flags.max_clock_mhz is None else parse_max_clock(flags.max_clock_mhz, "flag")
+    return start(Order(job, _output(flags), describe_invocation(sys.argv, os.environ), clock))
+
+
+def _settings(flags: Namespace, sms_per_shape: Mapping[int, int], torchrun: Torchrun | None) -> Settings:
+    sizes = [parse_extent(text, "size", "--shapes 4096,8192") for text in split_list(flags.shapes)]
+    launcher = ["torchrun", "--nproc-per-node", str(torchrun.size)] if torchrun else ["python"]
+    sweep = ["-m", "agg", "sweep", "--placement", flags.placement, "--shapes", ",".join(map(str, sizes))]
+
+    def sm_count(value: object, source: str, origin: str, command: list[str]) -> tuple[str, Given]:
+        name, given = give("num_comm_sms", value, source, origin)
+        return name, replace(given, remedy=f" This works: {shlex.join([*launcher, *command])}")
+
+    intra = f"--num-intra-comm-sms {flags.num_intra_comm_sms}"
+    again = [*sys.argv, "--num-comm-sms", "auto"]
+    checks = flags.mode == "check"
+    return Settings(
+        placement=flags.placement,
+        shapes=list(map(str, sizes)),
+        impls=["fused"],
+        warmup=0 if checks else flags.warmup,
+        iters=1 if checks else flags.iters,
+        options=(
+            sm_count(flags.num_comm_sms, "command-line", f"--num-comm-sms {flags.num_comm_sms}", again),
+            give("num_intra_comm_sms", flags.num_intra_comm_sms, "command-line", intra),
+        ),
+        overrides=tuple(
+            Override(str(size), *sm_count(sms, "per-shape-table", f"SMS_PER_SHAPE[{size}] = {sms}", sweep))
+            for size, sms in sms_per_shape.items()
+            if size in sizes
+        ),
+    )
+
+
+def _output(flags: Namespace) -> Output:
+    if flags.mode == "check":
+        return CheckOnly()
+    reference = None
+    if flags.compare_to:
+        reference = store.load_any(Path(flags.compare_to))
+        if not any(row.median_ms("fused") for row in reference.rows):
+            raise BadInput(f"{flags.compare_to} has no fused times to compare to. Name a file with fused_ms.")
+    return MkernelOutput(Path(flags.save_json) if flags.save_json else None, reference)

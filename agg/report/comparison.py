@@ -1,0 +1,153 @@
+"""Two runs side by side."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from agg.records.results import Results, Row, Timing
+from agg.report.differences import differences, environment_differences
+from agg.report.grid import ABSENT, Grid, Notes, Part
+from agg.report.labels import by_setup, format_ms, timed_impls
+from agg.report.matching import by_setup_and_shape, by_size, match_rows
+from agg.report.verdicts import Change, judge
+
+_REGRESSIONS = ("slower", "failed", "no reference")
+
+
+class Line(NamedTuple):
+    row_id: str
+    impl: str
+    verdict: str
+    old_ms: float | None = None
+    new_ms: float | None = None
+    change: Change | None = None
+    others: str = ""  # the row's other implementations that changed
+
+
+@dataclass(frozen=True)
+class Comparison:
+    lines: list[Line]
+    parts: list[Part]
+
+    @property
+    def regressed(self) -> bool:
+        return any(line.verdict in _REGRESSIONS for line in self.lines)
+
+
+def compare(
+    old: Results, new: Results, threshold: float, impls: Sequence[str] = (), use_samples: bool = True
+) -> Comparison:
+    """Judges `impls`, or else each row's first implementation.
+
+    Without samples on both sides, mKernel's rule holds: rows match by size, and one that the old run lacks fails.
+    """
+    sampled = use_samples and _has_samples(old) and _has_samples(new)
+    matching = match_rows(old.rows, new.rows, by_setup_and_shape if sampled else by_size)
+    lines, unjudged = [], []
+    changed: dict[str, list[str]] = defaultdict(list)  # the rows with each set of differences
+    for before, now in matching.pairs:
+        judged = _judge_rows(before, now, partial(judge, threshold=threshold, use_samples=sampled), impls)
+        lines += judged
+        if not judged:
+            unjudged.append(f"{now.id}: old has {_timed(before)}, new has {_timed(now)}")
+        if found := differences(*map(_options if sampled else _setup, (before, now))):
+            changed["; ".join(found)].append(now.id)
+    for row in matching.only_new:
+        if row.status == "failed" or not sampled:
+            verdict = "failed" if row.status == "failed" else "no reference"
+            impl = next(iter(timed_impls([row])), ABSENT)
+            lines.append(Line(row.id, impl, verdict, new_ms=row.median_ms(impl)))
+    counts = Counter(line.verdict for line in lines)
+    rule = f"at a threshold of {threshold * 100:g}%" + ("" if sampled else ", by size and without samples")
+    parts: list[Part] = [
+        Notes(
+            [
+                f"{when}: {s.title}; {s.subtitle}"
+                for when, run in (("old", old), ("new", new))
+                for s in by_setup(run)
+            ]
+        ),
+        _grid(lines) if lines else Notes([]),
+        Notes(
+            [f"{_which(ids, len(matching.pairs))}: {found}" for found, ids in changed.items()],
+            "Options that differ:" if sampled else "Set-ups that differ:",
+        ),
+        Notes(environment_differences(old.environment, new.environment) if sampled else [], "Environment:"),
+        Notes([row.id for row in matching.only_old], "Only in the old run:"),
+        Notes([row.id for row in matching.only_new], "Only in the new run:"),
+        Notes(unjudged, "No times in common:"),
+        Notes(
+            [f"{', '.join(f'{count} {verdict}' for verdict, count in counts.items())}, {rule}."] if lines else []
+        ),
+    ]
+    return Comparison(lines, parts)
+
+
+def _has_samples(results: Results) -> bool:
+    """Or no times at all, as when every row failed."""
+    timings = [timing for row in results.rows for timing in (row.timings or {}).values()]
+    return not timings or any(timing.samples_ms for timing in timings)
+
+
+def _timed(row: Row) -> str:
+    return ", ".join(timed_impls([row]) if row.status == "ok" else []) or "none"
+
+
+def _options(row: Row) -> dict[str, object]:
+    """With what else was timed, since the calls around one decide how much the GPU rests."""
+    return row.options | {"impls": ",".join(timed_impls([row])) or None, "cache": row.method.cache}
+
+
+def _setup(row: Row) -> dict[str, object]:
+    return {name: getattr(row, name) for name in ("world", "placement", "link", "dtype")}
+
+
+def _which(row_ids: Sequence[str], of: int) -> str:
+    return "every row" if len(row_ids) == of > 1 else ", ".join(row_ids)
+
+
+def _judge_rows(
+    before: Row, now: Row, judge_times: Callable[[Timing, Timing], Change], impls: Sequence[str]
+) -> list[Line]:
+    order = timed_impls([now, before])
+    if "failed" in (now.status, before.status) and "planned" not in (now.status, before.status):
+        verdict = "mended" if now.status == "ok" else "failed"
+        impl = next(iter(impls or order), ABSENT)
+        return [Line(now.id, impl, verdict, before.median_ms(impl), now.median_ms(impl))]
+    changes = {
+        impl: judge_times(then, timing)
+        for impl in order
+        if (then := before.timing(impl)) and (timing := now.timing(impl))
+    }
+    judged = [impl for impl in changes if impl in impls] if impls else list(changes)[:1]
+    others = ", ".join(
+        f"{impl} {change.ratio - 1:+.0%}"
+        for impl, change in changes.items()
+        if impl not in judged and change.verdict in ("faster", "slower")
+    )
+    return [
+        Line(
+            now.id, impl, changes[impl].verdict, before.median_ms(impl), now.median_ms(impl), changes[impl], others
+        )
+        for impl in judged
+    ]
+
+
+def _grid(lines: Sequence[Line]) -> Grid:
+    return Grid.of(
+        {
+            ("row",): lambda line: line.row_id,
+            ("impl",): lambda line: line.impl,
+            ("old ms",): lambda line: format_ms(line.old_ms),
+            ("new ms",): lambda line: format_ms(line.new_ms),
+            ("change",): lambda line: f"{line.change.ratio - 1:+.1%}" if line.change else ABSENT,
+            ("error",): lambda line: (
+                f"{line.change.error:.1%}" if line.change and line.change.error is not None else ABSENT
+            ),
+            ("verdict",): lambda line: line.verdict,
+            ("also changed",): lambda line: line.others or ABSENT,
+        },
+        lines,
+    ).without_empty_columns()

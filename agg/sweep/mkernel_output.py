@@ -1,0 +1,82 @@
+"""A sweep's output as mKernel's benchmark has it: a file that is merged by size, and a reference to pass."""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from agg.errors import BadInput
+from agg.files import check_output, write_atomically
+from agg.plan.job import Job
+from agg.plan.resolve import PlannedRow
+from agg.records import mkernel, store
+from agg.records.results import Results
+from agg.report.comparison import compare
+from agg.report.console import print_note, printable
+from agg.report.grid import as_text
+from agg.report.table import print_results
+from agg.report.verdicts import DEFAULT_THRESHOLD
+from agg.sweep.output import Output
+
+
+@dataclass(frozen=True)
+class MkernelOutput(Output):
+    path: Path | None
+    reference: Results | None  # read beforehand, since it may be the file at `path`
+
+    def check(self, job: Job, rows: Sequence[PlannedRow]) -> None:
+        if self.path:
+            check_output(self.path, overwrite=True, flag="--save-json")
+            self._earlier(self.path, job.placement, job.link.name, job.world)
+
+    def save(self, results: Results, first: bool) -> None:
+        row = results.rows[-1]
+        if self.path and row.status == "ok":
+            document = mkernel.merge(self._earlier(self.path, row.placement, row.link, row.world), results)
+            write_atomically(self.path, (json.dumps(document, indent=4) + "\n").encode(), overwrite=True)
+
+    def conclude(self, results: Results) -> bool:
+        print_results(results)
+        if self.path and any(row.status == "ok" for row in results.rows):
+            print_note(f"Saved {self.path}")
+        if self.reference is None:
+            return True
+        found = compare(self.reference, results, DEFAULT_THRESHOLD, ["fused"], use_samples=False)
+        print("\n" + as_text(found.parts), end="", flush=True)
+        return not found.regressed
+
+    @staticmethod
+    def _earlier(path: Path, placement: str, link: str, world: int) -> dict[str, Any]:
+        if not os.path.exists(path):
+            return {}
+        document = store.read_document(path)
+        if not mkernel.is_mkernel(document):
+            raise BadInput(f"{path} is not in mKernel's format, and would be lost. Choose another --save-json.")
+        for row in store.interpret(document, path).rows[:1]:
+            if (row.placement, row.link, row.world) != (placement, link, world):
+                raise BadInput(
+                    f"{path} holds times from placement {row.placement}, link {row.link}, world {row.world}, "
+                    f"which do not mix with this run's {placement}, {link}, {world}. Choose another --save-json."
+                )
+        return document
+
+
+class CheckOnly(Output):
+    """For `--mode check`, whose single cold time is not worth showing."""
+
+    path = None
+
+    def check(self, job: Job, rows: Sequence[PlannedRow]) -> None:
+        pass
+
+    def save(self, results: Results, first: bool) -> None:
+        pass
+
+    def conclude(self, results: Results) -> bool:
+        for row in results.rows:
+            comm_ctas = (row.launched or {}).get("comm_ctas")
+            outcome = f"failed: {row.error}" if row.error else f"ok, rel_error {row.rel_error:.1e}"
+            print(printable(f"M={row.m} on {row.placement}, {comm_ctas} comm SMs: {outcome}"), flush=True)
+        return True

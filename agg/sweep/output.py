@@ -1,0 +1,74 @@
+"""Where a sweep's rows go. Only the launcher and rank 0 use it."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from agg.files import check_output
+from agg.plan.job import Job
+from agg.plan.resolve import PlannedRow
+from agg.records import store
+from agg.records.results import Results
+from agg.report.console import print_error, print_note
+from agg.report.table import print_results
+from agg.sweep.resume import check_resumable
+
+
+class Output(ABC):
+    path: Path | None
+
+    @abstractmethod
+    def check(self, job: Job, rows: Sequence[PlannedRow]) -> Results | None:
+        """Refuse now what would fail later. Returns an earlier run that this one completes."""
+
+    @abstractmethod
+    def save(self, results: Results, first: bool) -> None:
+        """After each row."""
+
+    @abstractmethod
+    def conclude(self, results: Results) -> bool:
+        """Tell the user how it went. False asks for exit status 1, which a failed row gives in any case."""
+
+    def stopped(self) -> None:  # noqa: B027
+        """Tell the user what is left of a sweep that saved some rows and then ended early."""
+
+
+@dataclass(frozen=True)
+class ResultsFile(Output):
+    path: Path
+    overwrite: bool = False
+    resume: bool = False
+
+    def check(self, job: Job, rows: Sequence[PlannedRow]) -> Results | None:
+        check_output(self.path, self.overwrite or self.resume)
+        if not self.resume or not os.path.exists(self.path):
+            return None
+        earlier = store.load(self.path)
+        check_resumable(earlier, self.path, job, rows)
+        return earlier
+
+    def save(self, results: Results, first: bool) -> None:
+        store.save(results, self.path, self.overwrite or not first)
+
+    def conclude(self, results: Results) -> bool:
+        print_results(results)
+        print_note(f"Saved {self.path}")
+        return True
+
+    def stopped(self) -> None:
+        print_note(f"Stopped. The rows that finished are in {self.path}. --resume with that --out runs the rest.")
+
+
+class ReproducedRow(ResultsFile):
+    """`agg repro` prints the row itself, beside the stored one."""
+
+    def conclude(self, results: Results) -> bool:
+        for row in results.rows:
+            if row.error:
+                print_error(f"Shape {row.shape}: {row.error}")
+        return True
+
+    def stopped(self) -> None:
+        pass

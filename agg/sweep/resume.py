@@ -1,0 +1,66 @@
+"""Whether a sweep may complete an earlier results file: only if the file then reads as one run."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from agg.errors import BadInput
+from agg.plan.job import Job
+from agg.plan.resolve import PlannedRow
+from agg.records.planned import planned_record
+from agg.records.results import Results, Row
+
+_REMEDY = "Resume it with the command that made it, or choose another --out."
+_SETUP = ("op", "dtype", "world", "placement", "link")
+# A job that is started again may land on another node, but not on another kind of GPU or other software.
+_MACHINE = ("device", "sms_per_rank", "agg", "torch", "triton", "cuda", "nccl", "nvshmem")
+
+
+def check_resumable(earlier: Results, path: Path, job: Job, rows: Sequence[PlannedRow]) -> None:
+    planned = {row.id: row for row in rows}
+    first = planned_record(job, rows[0])
+    for row in earlier.rows:
+        _require_same(path, _fields(row, _SETUP), _fields(first, _SETUP), "")
+        if row.id not in planned:
+            raise BadInput(f"{path} has the row {row.id}, which this sweep lacks. {_REMEDY}")
+        # A row that failed runs again, so its options may be what mends it.
+        if row.status == "ok":
+            wanted = planned_record(job, planned[row.id])
+            _require_same(path, _as_run(row), _as_asked(wanted, job), f" in row {row.id}")
+
+
+def check_same_machine(earlier: Results, path: Path | None, environment: Mapping[str, Any]) -> None:
+    before, now = ({key: facts.get(key) for key in _MACHINE} for facts in (earlier.environment, environment))
+    _require_same(path, before, now, "", "Choose another --out.")
+
+
+def _fields(row: Row, names: Sequence[str]) -> dict[str, Any]:
+    return {name: getattr(row, name) for name in names}
+
+
+def _as_run(row: Row) -> dict[str, Any]:
+    method = row.method
+    counts = {
+        "warmup": method.warmup if method.warmup_end == "fixed" else None,
+        "iters": method.iters if method.iters_end == "fixed" else None,
+    }
+    impls = sorted({*(row.timings or {}), *(row.skipped or {})})
+    return _common(row) | counts | {"impls": ",".join(impls), "trace": row.trace is not None}
+
+
+def _as_asked(row: Row, job: Job) -> dict[str, Any]:
+    counts = {"warmup": job.method.warmup, "iters": job.method.iters}
+    return _common(row) | counts | {"impls": ",".join(sorted(job.impls)), "trace": job.trace}
+
+
+def _common(row: Row) -> dict[str, Any]:
+    return {"link_bytes_per_s": row.link_bytes_per_s, **row.options, "check_calls": row.method.check_calls}
+
+
+def _require_same(
+    path: Path | None, before: Mapping[str, Any], now: Mapping[str, Any], where: str, remedy: str = _REMEDY
+) -> None:
+    for name in (*before, *now):
+        if before.get(name) != now.get(name):
+            then, asked = ("unset" if value is None else value for value in (before.get(name), now.get(name)))
+            raise BadInput(f"{path} was made with {name} {then}{where}, and this run has {asked}. {remedy}")
