@@ -25,7 +25,7 @@ def read_text(path: Path, what: str) -> str:
         text = data.decode("utf-16" if utf16 else "utf-8-sig")
     except UnicodeDecodeError as error:
         raise BadInput(f"The {what} {path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
 def check_output(path: Path, overwrite: bool, flag: str = "--out") -> None:

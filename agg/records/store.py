@@ -3,6 +3,8 @@
 import gc
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +31,17 @@ def save(results: Results, path: Path, overwrite: bool) -> None:
     write_atomically(path, dumps(results).encode(), overwrite)
 
 
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """The garbage collector would walk millions of samples again and again, and find no cycle."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+@_uncollected()
 def load(path: Path) -> Results:
     """One of agg's own files."""
     document = read_document(path)
@@ -37,6 +50,7 @@ def load(path: Path) -> Results:
     return _validate(document, path)
 
 
+@_uncollected()
 def load_any(path: Path) -> Results:
     """One of agg's files or of mKernel's."""
     return interpret(read_document(path), path)
@@ -70,8 +84,6 @@ def _validate(document: Any, path: Path) -> Results:
         raise BadInput(
             f"{path} has the newer format {document['format']}, and this agg reads format {FORMAT}. Upgrade agg."
         )
-    # The collector would walk millions of samples again and again, and find no cycle.
-    gc.disable()
     try:
         return Results.model_validate(document)
     except ValidationError as error:
@@ -80,5 +92,3 @@ def _validate(document: Any, path: Path) -> Results:
         raise BadInput(
             f"{path} is damaged at {where}: {first['msg']}. Restore it, or run its sweep again."
         ) from None
-    finally:
-        gc.enable()

@@ -1,17 +1,16 @@
 """Two runs side by side."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
-from agg.records.results import Results, Row, Timing
+from agg.records.results import Results, Row
 from agg.report.differences import differences, environment_differences
 from agg.report.grid import ABSENT, Grid, Notes, Part
 from agg.report.labels import by_setup, format_ms, timed_impls
 from agg.report.matching import by_setup_and_shape, by_size, match_rows
-from agg.report.verdicts import Change, judge
+from agg.report.verdicts import Change, Rule
 
 _REGRESSIONS = ("slower", "failed", "no reference")
 
@@ -48,7 +47,7 @@ def compare(
     lines, unjudged = [], []
     changed: dict[str, list[str]] = defaultdict(list)  # the rows with each set of differences
     for before, now in matching.pairs:
-        judged = _judge_rows(before, now, partial(judge, threshold=threshold, use_samples=sampled), impls)
+        judged = _judge_rows(before, now, Rule(threshold, sampled), impls)
         lines += judged
         if not judged:
             unjudged.append(f"{now.id}: old has {_timed(before)}, new has {_timed(now)}")
@@ -108,30 +107,25 @@ def _which(row_ids: Sequence[str], of: int) -> str:
     return "every row" if len(row_ids) == of > 1 else ", ".join(row_ids)
 
 
-def _judge_rows(
-    before: Row, now: Row, judge_times: Callable[[Timing, Timing], Change], impls: Sequence[str]
-) -> list[Line]:
+def _judge_rows(before: Row, now: Row, rule: Rule, impls: Sequence[str]) -> list[Line]:
     order = timed_impls([now, before])
     if "failed" in (now.status, before.status) and "planned" not in (now.status, before.status):
         verdict = "mended" if now.status == "ok" else "failed"
         impl = next(iter(impls or order), ABSENT)
         return [Line(now.id, impl, verdict, before.median_ms(impl), now.median_ms(impl))]
-    changes = {
-        impl: judge_times(then, timing)
-        for impl in order
-        if (then := before.timing(impl)) and (timing := now.timing(impl))
+    pairs = {
+        impl: (then, timing) for impl in order if (then := before.timing(impl)) and (timing := now.timing(impl))
     }
-    judged = [impl for impl in changes if impl in impls] if impls else list(changes)[:1]
+    judged = [impl for impl in pairs if impl in impls] if impls else list(pairs)[:1]
     others = ", ".join(
-        f"{impl} {change.ratio - 1:+.0%}"
-        for impl, change in changes.items()
-        if impl not in judged and change.verdict in ("faster", "slower")
+        f"{impl} {timing.median_ms / then.median_ms - 1:+.0%}"
+        for impl, (then, timing) in pairs.items()
+        if impl not in judged and rule.has_changed(then, timing)
     )
+    changes = {impl: rule.judge(*pairs[impl]) for impl in judged}
     return [
-        Line(
-            now.id, impl, changes[impl].verdict, before.median_ms(impl), now.median_ms(impl), changes[impl], others
-        )
-        for impl in judged
+        Line(now.id, impl, change.verdict, before.median_ms(impl), now.median_ms(impl), change, others)
+        for impl, change in changes.items()
     ]
 
 

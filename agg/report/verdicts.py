@@ -15,14 +15,25 @@ class Change(NamedTuple):
     error: float | None  # of that ratio, at 95%; None without samples
 
 
-def judge(old: Timing, new: Timing, threshold: float, use_samples: bool = True) -> Change:
-    """Too noisy if the samples allow both no change and one of `threshold`. Otherwise the medians decide."""
-    ratio, error = new.median_ms / old.median_ms, None
-    if use_samples and old.samples_ms and new.samples_ms:
-        error = math.hypot(relative_error(old.samples_ms), relative_error(new.samples_ms))
-        low, high = ratio / (1 + error), ratio * (1 + error)
-        if low <= 1 <= high and (high > 1 + threshold or low < 1 / (1 + threshold)):
-            return Change("too noisy", ratio, error)
-    if new.median_ms > old.median_ms * (1 + threshold):
-        return Change("slower", ratio, error)
-    return Change("faster" if old.median_ms > new.median_ms * (1 + threshold) else "same", ratio, error)
+class Rule(NamedTuple):
+    threshold: float
+    use_samples: bool
+
+    def judge(self, old: Timing, new: Timing) -> Change:
+        """Too noisy if the samples allow both no change and one of the threshold. Otherwise the medians decide."""
+        ratio, error = new.median_ms / old.median_ms, None
+        if self.use_samples and old.samples_ms and new.samples_ms:
+            error = math.hypot(relative_error(old.samples_ms), relative_error(new.samples_ms))
+            low, high = ratio / (1 + error), ratio * (1 + error)
+            if low <= 1 <= high and max(high, 1 / low) > 1 + self.threshold:
+                return Change("too noisy", ratio, error)
+        return Change(self._by_medians(old, new), ratio, error)
+
+    def has_changed(self, old: Timing, new: Timing) -> bool:
+        """Sorts the samples only where the medians leave it open."""
+        return self._by_medians(old, new) != "same" and self.judge(old, new).verdict != "too noisy"
+
+    def _by_medians(self, old: Timing, new: Timing) -> str:
+        if new.median_ms > old.median_ms * (1 + self.threshold):
+            return "slower"
+        return "faster" if old.median_ms > new.median_ms * (1 + self.threshold) else "same"
