@@ -68,15 +68,16 @@ class NvmlGpu:
         """A counter that moves every 20 to 100 ms."""
         return _ask(pynvml.nvmlDeviceGetTotalEnergyConsumption, self._handle)
 
-    def throttle_reasons(self) -> list[str]:
+    def throttle_reasons(self) -> list[str] | None:
         bits = _ask(getattr(pynvml, "nvmlDeviceGetCurrentClocksEventReasons", None), self._handle)
         if bits is None:  # the name before driver 535
-            bits = _ask(getattr(pynvml, "nvmlDeviceGetCurrentClocksThrottleReasons", None), self._handle) or 0
-        return [reason for bit, reason in _THROTTLE_REASONS.items() if bits & bit]
+            bits = _ask(getattr(pynvml, "nvmlDeviceGetCurrentClocksThrottleReasons", None), self._handle)
+        return None if bits is None else [reason for bit, reason in _THROTTLE_REASONS.items() if bits & bit]
 
-    def active_nvlinks(self) -> int:
+    def active_nvlinks(self) -> int | None:
         links = range(pynvml.NVML_NVLINK_MAX_LINKS)
-        return sum(bool(_ask(pynvml.nvmlDeviceGetNvLinkState, self._handle, link)) for link in links)
+        states = [_ask(pynvml.nvmlDeviceGetNvLinkState, self._handle, link) for link in links]
+        return sum(map(bool, states)) if any(state is not None for state in states) else None
 
     def pcie(self) -> str | None:
         generation = _ask(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, self._handle)

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import time
 from collections.abc import Callable, Sequence
 from itertools import pairwise
 
@@ -9,41 +10,57 @@ import torch
 
 from agg.fabric.base import Fabric
 from agg.fabric.nvml import NvmlGpu
+from agg.measure.polling import polling
 
-# The counter is read after each burst of calls.
-_BURST_MS, _RUN_MS = 10, 600
-_MOST_BURST_CALLS, _FEWEST_BURSTS, _MOST_BURSTS = 200, 5, 200
+_RUN_MS, _BURST_MS = 600, 10
+# Two bursts are queued at a time, and must fit in the driver's launch queue.
+_MOST_BURST_CALLS = 100
+# The counter is read this often. A step that is located less well than the second would spoil the power.
+_GAP_S, _LONGEST_GAP_S = 0.002, 0.02
+# A host that spends more of the run queueing has let the GPU idle, and that energy is not the call's.
+_MOST_QUEUEING = 0.8
 
 
 def measure_energy_mj(
     call: Callable[[], object], median_ms: float, fabric: Fabric, gpu: NvmlGpu | None
 ) -> float | None:
-    """Collective: `median_ms` must be the same on every rank. None unless every rank has a counter that moves."""
+    """Collective: `median_ms` must be the same on every rank. None unless every rank has a sound figure."""
     readable = gpu is not None and gpu.energy_mj() is not None
     if not all(fabric.control.exchange(readable, "find its energy counter")) or gpu is None:
         return None
+    readings: list[tuple[float, int | None]] = []
+    with polling(lambda: readings.append((time.perf_counter(), gpu.energy_mj())), _GAP_S):
+        call_s = _run_alone(call, median_ms, fabric)
+    power_mw = _power_mw(readings)
+    by_rank = fabric.control.exchange(call_s and power_mw and call_s * power_mw, "read its energy counter")
+    return round(statistics.mean(by_rank), 4) if all(by_rank) else None
+
+
+def _run_alone(call: Callable[[], object], median_ms: float, fabric: Fabric) -> float | None:
+    """The seconds per call, or None if the host could not keep the GPU busy."""
     burst_calls = min(math.ceil(_BURST_MS / median_ms), _MOST_BURST_CALLS)
-    bursts = min(max(_FEWEST_BURSTS, math.ceil(_RUN_MS / burst_calls / median_ms)), _MOST_BURSTS)
-    counters_mj, previous = [], None
+    bursts = math.ceil(_RUN_MS / max(burst_calls * median_ms, _BURST_MS / 4))
+    started_s, queueing_s, previous = time.perf_counter(), 0.0, None
     for _ in range(bursts):
+        queueing_s -= time.perf_counter()
         for _ in range(burst_calls):
             call()
+        queueing_s += time.perf_counter()
         end = torch.get_device_module(fabric.device).Event()
         end.record()
         if previous:
             fabric.synchronize(previous)
-            counters_mj.append(gpu.energy_mj())
         previous = end
     fabric.synchronize()
-    by_rank = fabric.control.exchange(_per_burst_mj(counters_mj), "read its energy counter")
-    return round(statistics.mean(by_rank) / burst_calls, 4) if all(by_rank) else None
+    run_s = time.perf_counter() - started_s
+    return run_s / (bursts * burst_calls) if queueing_s <= _MOST_QUEUEING * run_s else None
 
 
-def _per_burst_mj(counters_mj: Sequence[int | None]) -> float | None:
-    """Between the counter's steps, leaving out the first, which holds the time before the run."""
-    known = [(burst, counter) for burst, counter in enumerate(counters_mj) if counter is not None]
-    steps = [now for then, now in pairwise(known) if now[1] > then[1]][1:]
-    if len(steps) < 2:
+def _power_mw(readings: Sequence[tuple[float, int | None]]) -> float | None:
+    """Between steps of the counter, so not from the time before the run, which its first step holds."""
+    known = [(at_s, counter_mj) for at_s, counter_mj in readings if counter_mj is not None]
+    steps = [now for then, now in pairwise(known) if now[1] > then[1] and now[0] - then[0] <= _LONGEST_GAP_S]
+    if len(steps) < 3:
         return None
-    (first_burst, first_mj), (last_burst, last_mj) = steps[0], steps[-1]
-    return (last_mj - first_mj) / (last_burst - first_burst) if last_mj > first_mj else None
+    (first_s, first_mj), (last_s, last_mj) = steps[0], steps[-1]
+    return (last_mj - first_mj) / (last_s - first_s) if last_mj > first_mj else None

@@ -1,22 +1,24 @@
-"""The GPU's clocks, power and throttling, read as timed calls end."""
+"""The GPU's clocks, power and throttling during the timed calls."""
 
 import statistics
-import time
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 from agg.fabric.nvml import NvmlGpu
+from agg.measure.polling import polling
 
-# Readings of one implementation are at least this far apart, and take at most this share of the host's time.
-_LEAST_GAP_S, _MOST_SHARE = 0.05, 0.01
+_GAP_S = 0.01
+# Fewer readings of one implementation say more about their moments than about it.
+_FEWEST_READINGS = 5
 
 
 class _Reading(NamedTuple):
-    impl: str
+    impl: str | None
     sm_clock_mhz: float | None
     memory_clock_mhz: float | None
     power_w: float | None
-    throttle_reasons: list[str]
+    throttle_reasons: list[str] | None
 
 
 class Monitor:
@@ -25,36 +27,43 @@ class Monitor:
     def __init__(self, gpu: NvmlGpu | None) -> None:
         self._gpu = gpu
         self._readings: list[_Reading] = []
-        self._due_s: dict[str, float] = {}
+        self.running: str | None = None  # the implementation whose end the host is waiting for
 
-    def call_ended(self, impl: str) -> None:
-        gpu, started_s = self._gpu, time.perf_counter()
-        if gpu and started_s >= self._due_s.get(impl, 0):
-            self._readings.append(
-                _Reading(impl, gpu.sm_clock_mhz(), gpu.memory_clock_mhz(), gpu.power_w(), gpu.throttle_reasons())
+    def watching(self) -> AbstractContextManager[None]:
+        return polling(self.read, _GAP_S) if self._gpu else nullcontext()
+
+    def read(self) -> None:
+        if gpu := self._gpu:
+            readings = self._readings  # a restart meanwhile drops this one too
+            readings.append(
+                _Reading(
+                    self.running, gpu.sm_clock_mhz(), gpu.memory_clock_mhz(), gpu.power_w(), gpu.throttle_reasons()
+                )
             )
-            self._due_s[impl] = started_s + max(_LEAST_GAP_S, (time.perf_counter() - started_s) / _MOST_SHARE)
 
     def restart(self) -> None:
-        self._readings.clear()
-        self._due_s.clear()
+        self._readings = []
 
-    def sm_clock_mhz(self, impl: str | None = None) -> float | None:
-        """The median since the restart, for one implementation or for all."""
-        return _median(reading.sm_clock_mhz for reading in self._readings if impl in (None, reading.impl))
+    def sm_clock_mhz(self) -> float | None:
+        """The median since the restart."""
+        return _median(reading.sm_clock_mhz for reading in self._readings)
 
-    def state(self) -> dict[str, Any] | None:
-        """The fields of a `GpuState`."""
-        readings = self._readings
-        if not readings:
-            return None
-        return {
+    def sm_clock_mhz_during(self, impl: str) -> float | None:
+        clocks_mhz = [reading.sm_clock_mhz for reading in self._readings if reading.impl == impl]
+        return _median(clocks_mhz) if len(clocks_mhz) >= _FEWEST_READINGS else None
+
+    def state(self) -> dict[str, Any]:
+        """Those fields of a `GpuState` that are known."""
+        readings = list(self._readings)
+        reasons = [reading.throttle_reasons for reading in readings if reading.throttle_reasons is not None]
+        fields = {
             "sm_clock_mhz": self.sm_clock_mhz(),
             "lowest_sm_clock_mhz": min(filter(None, (reading.sm_clock_mhz for reading in readings)), default=None),
             "memory_clock_mhz": _median(reading.memory_clock_mhz for reading in readings),
             "power_w": _median(reading.power_w for reading in readings),
-            "throttle_reasons": sorted({reason for reading in readings for reason in reading.throttle_reasons}),
+            "throttle_reasons": sorted(set().union(*reasons)) if reasons else None,
         }
+        return {name: value for name, value in fields.items() if value is not None}
 
 
 def _median(values: Iterable[float | None]) -> float | None:

@@ -26,7 +26,7 @@ class Rounds:
         self._unshared_ms: dict[str, list[float]] = {name: [] for name in calls}
         self.count = 0  # queued so far; the last is unread until `finish`
         self.elapsed_s = 0.0
-        self.sm_clocks_mhz: list[float | None] = []  # each rank's, since its monitor's restart
+        self.sm_clocks_mhz: list[float | None] = [None] * control.size  # each rank's, since its monitor's restart
         self.by_rank_ms: list[dict[str, list[float]]] = [{name: [] for name in calls} for _ in range(control.size)]
 
     def run(self, count: int) -> None:
@@ -49,9 +49,10 @@ class Rounds:
 
     def _read(self, queued: dict[str, Reading]) -> None:
         for name, read in self._unread.items():
+            self._monitor.running = name
             # To the nanosecond, which is finer than any timer here.
             self._unshared_ms[name].append(max(round(read(), 6), 1e-6))
-            self._monitor.call_ended(name)
+        self._monitor.running = None
         self._unread = queued
 
     def _share(self) -> None:

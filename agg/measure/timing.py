@@ -67,7 +67,7 @@ def measure(
     else:
         rounds.run(method.iters)
     rounds.finish()
-    own = {name: monitor.sm_clock_mhz(name) for name in calls}, monitor.state()
+    own = {name: monitor.sm_clock_mhz_during(name) for name in calls}, monitor.state()
     clocks_mhz, states = zip(*control.exchange(own, "report its clocks"), strict=True)
     timings = {}
     for name, samples_ms in rounds.slowest_ms(warmup).items():
@@ -98,20 +98,22 @@ def _window_rounds(rounds: Rounds) -> int:
 
 
 def _warm_up(rounds: Rounds, budget: Budget, monitor: Monitor) -> str:
-    before: list[float] = []
+    before_ms, before_mhz = 0.0, rounds.sm_clocks_mhz
     while True:
         first_round = rounds.count
         monitor.restart()
         rounds.run(_window_rounds(rounds))
-        # Where NVML gives no clock, the calls' own times stand in for it.
         round_ms = sum(map(statistics.median, rounds.slowest_ms(first_round).values()))
-        levels = [clock_mhz or round_ms for clock_mhz in rounds.sm_clocks_mhz]
-        steady = before and all(abs(now / then - 1) <= _STEADY for now, then in zip(levels, before, strict=True))
+        # Where NVML gives no clock, the calls' own times stand in for it.
+        steady = all(
+            abs((then_mhz / now_mhz if then_mhz and now_mhz else before_ms / round_ms) - 1) <= _STEADY
+            for then_mhz, now_mhz in zip(before_mhz, rounds.sm_clocks_mhz, strict=True)
+        )
         if steady and budget.is_met(rounds.elapsed_s, rounds.count):
             return "steady"
         if budget.is_spent(rounds.elapsed_s, rounds.count):
             return "budget"
-        before = levels
+        before_ms, before_mhz = round_ms, rounds.sm_clocks_mhz
 
 
 def _sample(rounds: Rounds, budget: Budget) -> str:

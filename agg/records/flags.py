@@ -24,7 +24,7 @@ def rival_clocks_mhz(row: Row) -> dict[str, float]:
 
 
 def throttle_reasons(row: Row) -> list[str]:
-    return sorted({reason for state in row.gpu_states or [] for reason in state.throttle_reasons})
+    return sorted({reason for state in row.gpu_states or [] for reason in state.throttle_reasons or []})
 
 
 def find_flags(row: Row) -> list[str]:

@@ -33,7 +33,7 @@ class Timing(Record):
     interval_ms: list[Milliseconds] | None = _optional("Its 95% confidence interval.", min_length=2, max_length=2)
     rank_medians_ms: list[Milliseconds] | None = _optional("Each rank's own median.")
     slowest_rank: int | None = _optional("The rank with the largest of those.")
-    sm_clock_mhz: Positive | None = _optional("That rank's median SM clock at the ends of these calls.")
+    sm_clock_mhz: Positive | None = _optional("That rank's median SM clock during these calls.")
     energy_mj: Positive | None = _optional("One GPU's energy for a call, averaged over the ranks.")
     samples_ms: list[Milliseconds] | None = _optional("Each round's slowest rank, in order.", min_length=1)
 
@@ -67,7 +67,7 @@ class GpuState(Record):
     lowest_sm_clock_mhz: Positive | None = _optional("The lowest.")
     memory_clock_mhz: Positive | None = _optional("The median memory clock.")
     power_w: Positive | None = _optional("The median power.")
-    throttle_reasons: list[str] = Field(default=[], description="Every reason given for a lowered clock.")
+    throttle_reasons: list[str] | None = _optional("Every reason given for a lowered clock.")
 
 
 class Memory(Record):

@@ -81,11 +81,13 @@ def _time(job: Job, trial: Trial, stopwatch: Stopwatch) -> dict[str, Any]:
     calls = {name: trial.impls[name] for name in job.impls if name in trial.impls}
     if not calls:  # all that was asked for cannot run here
         return {"timings": {}}
-    measured = measure(calls, stopwatch, fabric.control, job.method, fabric.device.type, Monitor(gpu))
+    monitor = Monitor(gpu)
+    with monitor.watching():
+        measured = measure(calls, stopwatch, fabric.control, job.method, fabric.device.type, monitor)
     timings = dict(measured.timings)
-    # A count that the user fixed leaves no room for the further calls that energy needs.
-    for name in (OPERATORS[job.op].impls[0], "serial") if job.method.iters is None else ():
-        if name in calls:
+    # A fixed count leaves no room for the further calls, and ranks on one GPU have no energy of their own.
+    if job.method.iters is None and not fabric.shares_device:
+        for name in (name for name in calls if name in (OPERATORS[job.op].impls[0], "serial")):
             energy_mj = measure_energy_mj(calls[name], timings[name].median_ms, fabric, gpu)
             timings[name] = timings[name].model_copy(update={"energy_mj": energy_mj})
     return {"method": measured.method, "timings": timings, "gpu_states": measured.gpu_states or None}

@@ -54,4 +54,5 @@ def test_the_default_method_records_the_gpus_state(tmp_path):
     assert environment["max_clock_source"] == "cuda" and environment["ranks"][0]["pci_id"]
     assert row["method"]["cache"] == "cold" and row["method"]["iters"] >= 20
     assert 0 < row["gpu_states"][0]["sm_clock_mhz"] <= environment["max_clock_mhz"]
-    assert row["timings"]["fused"]["energy_mj"] > 0 and 0 < row["share_of_peak"] < 1
+    assert row["timings"]["fused"]["energy_mj"] > 0
+    assert 0 < row["share_of_peak"] < 1

@@ -11,6 +11,7 @@ from agg.fabric.probe import gpu_identity
 from agg.measure.environment import describe
 from agg.measure.monitor import Monitor
 from agg.plan.device import NOMINAL_H100
+from tests.commands import wait_for
 from tests.fabric.ranks import on_ranks
 from tests.fabric.stand_ins import PCI_IDS, UUIDS, stand_in_cuda, stand_in_nvml
 
@@ -57,6 +58,14 @@ def test_readings_keep_what_nvml_gives_and_leave_out_what_it_does_not(monkeypatc
         monkeypatch, PowerUsage=lambda gpu: 698_500, CurrentClocksEventReasons=lambda gpu: idle_and_power_cap
     )
     monitor = Monitor(NvmlGpu.find(gpu_identity(0)))
-    monitor.call_ended("fused")
-    known = {name: value for name, value in monitor.state().items() if value is not None}
-    assert known == {"power_w": 698.5, "throttle_reasons": ["power cap"]}
+    with monitor.watching():
+        wait_for(monitor.state, "a reading")
+    assert monitor.state() == {"power_w": 698.5, "throttle_reasons": ["power cap"]}
+
+
+def test_a_gpu_of_which_nvml_says_nothing_is_not_called_unthrottled_or_without_nvlink(monkeypatch):
+    stand_in_cuda(monkeypatch)
+    stand_in_nvml(monkeypatch)
+    monitor = Monitor(NvmlGpu.find(gpu_identity(0)))
+    monitor.read()
+    assert (monitor.state(), "nvlinks" in described()["ranks"][0]) == ({}, False)

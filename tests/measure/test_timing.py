@@ -25,18 +25,21 @@ class Clock(threading.local):
 @pytest.fixture(autouse=True)
 def clock(monkeypatch):
     ScriptedStopwatch.clock = clock = Clock()
-    for module in ("rounds", "monitor"):
-        monkeypatch.setattr(f"agg.measure.{module}.time", SimpleNamespace(perf_counter=lambda: clock.now_s))
+    monkeypatch.setattr("agg.measure.rounds.time", SimpleNamespace(perf_counter=lambda: clock.now_s))
     return clock
 
 
 class ScriptedStopwatch:
     cache = "scripted"
 
+    def __init__(self, monitor):
+        self.monitor = monitor
+
     def time(self, call):
+        """NVML is read once while the host waits for the call."""
         elapsed_ms = call()
         self.clock.now_s += elapsed_ms / 1000
-        return lambda: elapsed_ms
+        return lambda: self.monitor.read() or elapsed_ms
 
 
 def gpu_with(sm_clock_mhz, throttle_reasons=list):
@@ -49,7 +52,10 @@ def gpu_with(sm_clock_mhz, throttle_reasons=list):
 
 
 def timed(calls, control=None, gpu=None, **counts):
-    return measure(calls, ScriptedStopwatch(), control or Control.alone(60), Method(**counts), "cuda", Monitor(gpu))
+    monitor = Monitor(gpu)
+    return measure(
+        calls, ScriptedStopwatch(monitor), control or Control.alone(60), Method(**counts), "cuda", monitor
+    )
 
 
 def samples(measured):
