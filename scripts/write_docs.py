@@ -10,9 +10,10 @@ from agg.plan.variants import DECLARED
 from agg.records import store
 from agg.records.results import Row
 from agg.records.schema import results_schema
-from agg.report.curves import chose_its_split, comm_sms, split_sweeps
+from agg.report.curves import comm_sms, split_sweeps
 from agg.report.grid import Grid
 from agg.report.labels import format_ms, gb_per_s
+from agg.report.matching import chose_its_split
 
 ROOT = Path(__file__).resolve().parents[1]
 _BLOCK = re.compile(r"(<!-- ([\w-]+): written by scripts/write_docs.py -->\n).*?(?=<!-- end -->)", re.DOTALL)

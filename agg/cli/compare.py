@@ -11,6 +11,7 @@ from agg.errors import BadInput
 from agg.plan.names import choose, split_list
 from agg.records import store
 from agg.report import comparison
+from agg.report.console import print_report
 from agg.report.grid import as_markdown, as_text
 from agg.report.labels import timed_impls
 from agg.report.verdicts import DEFAULT_THRESHOLD
@@ -31,7 +32,7 @@ def compare(
     timed = timed_impls(row for run in runs for row in run.rows)
     judged = [choose("implementation", name, timed) for name in split_list(impls or "")]
     found = comparison.compare(*runs, DEFAULT_THRESHOLD if threshold is None else threshold / 100, judged)
-    print((as_markdown if markdown else as_text)(found.parts), end="", flush=True)
+    print_report((as_markdown if markdown else as_text)(found.parts))
     if not found.lines:
         raise BadInput(
             f"{old} and {new} time nothing in common. Name runs with the same shapes, set-up and implementations, "

@@ -11,7 +11,7 @@ from agg.files import check_not_input, check_output, write_atomically
 from agg.plan.names import choose
 from agg.records import store
 from agg.records.results import Results
-from agg.report.console import print_note
+from agg.report.console import print_note, print_report
 from agg.report.grid import as_markdown
 from agg.report.spreadsheet import to_csv
 from agg.report.table import summarise
@@ -33,7 +33,7 @@ def export(
         raise BadInput(f"The name {out} does not say what to write. End it in .csv or .md, or add --format.")
     text = _WRITERS[choose("format", "markdown" if form.lower() == "md" else form, _WRITERS)](store.load_any(file))
     if out is None:
-        print(text, end="")
+        print_report(text)
         return
     check_not_input(out, file, "file being exported")
     check_output(out, force)

@@ -11,7 +11,7 @@ import typer
 from agg.errors import BadInput
 from agg.files import check_output, write_atomically
 from agg.records import store
-from agg.report.console import print_warning, printable
+from agg.report.console import print_report, print_warning, printable
 from agg.report.labels import by_setup
 
 _OVERLAY = "overlay"
@@ -34,13 +34,15 @@ def plot(
         if left_out := [str(row.shape) for row in results.rows if row.status != "ok"]:
             print_warning(f"{file}: no times are drawn for {', '.join(left_out)}, which did not pass.")
     taken: Counter[str] = Counter({_OVERLAY: 1})
+    namesakes = Counter(file.stem for file in files)
     named = {}
     for file, results in runs:
         for setup, rows in by_setup(results).items():
-            stem = file.stem
+            # Files of one name are told apart by their folders.
+            stem = name = f"{file.absolute().parent.name}-{file.stem}" if namesakes[file.stem] > 1 else file.stem
             while taken[stem]:
-                taken[file.stem] += 1
-                stem = f"{file.stem}-{taken[file.stem]}"
+                taken[name] += 1
+                stem = f"{name}-{taken[name]}"
             taken[stem] += 1
             named[stem] = setup, rows
             _write(out, stem, chain(render(setup, rows), render_traces(setup, rows, file.parent)))
@@ -53,4 +55,4 @@ def _write(folder: Path, stem: str, images: Iterable[tuple[str, bytes]]) -> None
         path = folder / f"{stem}-{ending}"
         check_output(path, overwrite=True)
         write_atomically(path, image, overwrite=True)
-        print(printable(path))
+        print_report(printable(path) + "\n")

@@ -26,7 +26,7 @@ from agg.plan.sweep_file import read_sweep_file
 from agg.plan.variants import VARIANTS
 from agg.records import store
 from agg.records.invocation import describe_invocation
-from agg.report.console import print_warning
+from agg.report.console import print_report, print_warning
 from agg.sweep.order import Order
 from agg.sweep.output import ResultsFile
 from agg.sweep.start import dry_run as plan_only
@@ -100,7 +100,7 @@ def sweep(
         for warning in warnings:
             print_warning(warning)
         if dry_run:
-            print(store.dumps(plan_only(job)), end="")
+            print_report(store.dumps(plan_only(job)))
     if not dry_run:
         output = ResultsFile(out or Path(f"agg-{datetime.now():%Y%m%d-%H%M%S}.json"), force, resume)
         invocation = describe_invocation(["agg", *sys.argv[1:]], os.environ)

@@ -56,6 +56,10 @@ _HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads")
 _KV_HEADS = ("num_key_value_heads", "num_kv_heads", "n_head_kv", "multi_query_group_num")
 _INTERMEDIATE = ("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size", "d_ff")
 _ACTIVATION = ("feed_forward_proj", "hidden_act", "hidden_activation", "activation_function", "activation")
+_HEAD_SIZE = ("head_dim", "d_kv", "kv_channels")
+# The families whose configs may leave the intermediate size out, and then mean four times the hidden size.
+_FOUR_TIMES_HIDDEN = ("", "bloom", "codegen", "falcon", "gpt2", "gpt_bigcode", "gpt_neo", "gptj")
+_GEMMA_HEAD_SIZE = 256
 _EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts")
 
 
@@ -65,12 +69,12 @@ def is_preset(text: str) -> bool:
 
 def load_model(text: str) -> Model:
     """A preset's name, a config.json, or a folder with one."""
-    if not is_preset(text) and (os.path.exists(text) or "/" in text or text.endswith(".json")):
+    if not is_preset(text) and os.path.exists(text):
         return _read_config(Path(text, "config.json") if os.path.isdir(text) else Path(text))
     try:
         return PRESETS[choose("model", text, PRESETS)]
     except BadInput as error:
-        raise BadInput(f"{error} Or name a Hugging Face config.json.") from None
+        raise BadInput(f"{error} Or give the path of a Hugging Face config.json on this machine.") from None
 
 
 def _read_config(path: Path) -> Model:
@@ -93,15 +97,19 @@ def _from_config(config: dict[str, Any]) -> Model:
         raise BadInput("kv_lora_rank means latent attention, which has no QKV projection. Use --shapes.")
     hidden, heads = _size(config, _HIDDEN), _size(config, _HEADS)
     one_kv_head = config.get("multi_query") is True and not config.get("new_decoder_architecture")
+    family = str(config.get("model_type") or "")
+    gated = _is_gated(config, family)
+    intermediate = _size(config, _INTERMEDIATE, 4 * hidden if family in _FOUR_TIMES_HIDDEN and not gated else None)
+    head_size = _GEMMA_HEAD_SIZE if family.startswith("gemma") else None if hidden % heads else hidden // heads
     return Model(
-        name=str(config.get("model_type") or "model"),
+        name=family or "model",
         hidden=hidden,
-        # Only the GPT family leaves this out, and means four times the hidden size.
-        intermediate=_size(config, _INTERMEDIATE, None if _is_gated(config) else 4 * hidden),
+        # The first Qwen counts the gate in its intermediate size.
+        intermediate=intermediate // 2 if family == "qwen" else intermediate,
         heads=heads,
         kv_heads=1 if one_kv_head else _size(config, _KV_HEADS, heads),
-        head_size=_size(config, ("head_dim", "d_kv"), hidden // heads),
-        gated=_is_gated(config),
+        head_size=_size(config, _HEAD_SIZE, head_size),
+        gated=gated,
         has_experts=any(config.get(key) for key in _EXPERTS),
     )
 
@@ -111,16 +119,15 @@ def _size(config: dict[str, Any], keys: tuple[str, ...], default: int | None = N
     if key is None:
         if default:
             return default
-        raise BadInput(f"there is no {keys[0]}. Name a transformer's config.json, or use --shapes.")
+        raise BadInput(f"there is no {keys[0]}. Add it to a copy of the config, or use --shapes.")
     if type(config[key]) is not int or not 0 < config[key] < 2**31:
         raise BadInput(f"{key} cannot be {config[key]!r}. Use a positive whole number.")
     return config[key]
 
 
-def _is_gated(config: dict[str, Any]) -> bool:
+def _is_gated(config: dict[str, Any], family: str) -> bool:
     """A config does not say. SiLU goes with a gate, and GELU and ReLU without, except in Gemma."""
     activation = next((str(config[key]).lower() for key in _ACTIVATION if config.get(key)), None)
-    family = str(config.get("model_type"))
     if family.startswith(("gemma", "chatglm")):
         return True
     if activation is None:

@@ -17,8 +17,10 @@ _ROW = re.compile(
     r"^\s*(?P<size>[0-9]{1,18})\s+[0-9]+\s+[a-z]\w*(?:\s+(?P<redop>[a-z]+))?(?:\s+-1)?"
     r"\s+[0-9.e+]+\s+(?P<algbw>[0-9]{1,9}\.[0-9]+)\s+(?P<busbw>[0-9]{1,9}\.[0-9]+)\s+\S"
 )
-_RANK = re.compile(r"^\s*#\s+Rank\s+([0-9]{1,9})\s", re.MULTILINE)
+# A run may be split into groups that each gather for themselves, and reports the first.
+_RANK = re.compile(r"^\s*#\s+Rank\s+([0-9]{1,9})\s+(?:Group\s+0\s|Pid)", re.MULTILINE)
 _PROGRAM = re.compile(r"Collective test starting: (\w+)")
+_WRONG = re.compile(r"Out of bounds values *: *[0-9]+ FAILED")
 _REMEDY = "Name the output of nccl-tests' all_gather_perf on two or more ranks."
 
 
@@ -54,8 +56,8 @@ class NcclLog:
 
 def read_nccl_log(path: Path) -> NcclLog:
     text = _DECORATION.sub("", read_text(path, "nccl-tests log"))
-    if others := set(_PROGRAM.findall(text)) - {"all_gather_perf"}:
-        raise BadInput(f"{path} holds output of {min(others)}. {_REMEDY}")
+    if others := [name for name in _PROGRAM.findall(text) if not name.startswith("all_gather")]:
+        raise BadInput(f"{path} holds output of {others[0]}. {_REMEDY}")
     # The smallest sizes round to no bandwidth at all.
     rows = [row for row in map(_ROW.match, text.splitlines()) if row and int(row["size"]) and float(row["busbw"])]
     if not rows:
@@ -66,8 +68,13 @@ def read_nccl_log(path: Path) -> NcclLog:
     for row in rows:
         by_size.setdefault(int(row["size"]), []).append(float(row["busbw"]) * 1e9)
     sizes = sorted(by_size)
-    ranks = max(map(int, _RANK.findall(text)), default=-1) + 1 or _ranks_from(rows)
-    return NcclLog(path, ranks, tuple(sizes), tuple(statistics.median(by_size[size]) for size in sizes))
+    counts = sorted({len(set(_RANK.findall(run))) for run in text.split("# Using devices")} - {0})
+    if len(counts) > 1:
+        raise BadInput(f"{path} holds runs on {counts[0]} and on {counts[-1]} ranks. Keep the one for this sweep.")
+    if _WRONG.search(text):
+        raise BadInput(f"{path} is from a run that gathered wrong values. Mend that, and name a new log.")
+    rates = tuple(statistics.median(by_size[size]) for size in sizes)
+    return NcclLog(path, counts[0] if counts else _ranks_from(rows), tuple(sizes), rates)
 
 
 def _ranks_from(rows: list[re.Match[str]]) -> int | None:

@@ -40,7 +40,7 @@ def read_sweep_file(path: Path) -> Settings:
         raise BadInput(f"The sweep file {path} is not valid TOML: {error}. Correct it.") from None
     for key, is_name in (("link", is_built_in), ("model", is_preset)):
         # A path counts from the sweep file's folder, so that the files can move together.
-        if key in values and not is_name(values[key]) and os.path.exists(beside := path.parent / values[key]):
+        if values.get(key) and not is_name(values[key]) and os.path.exists(beside := path.parent / values[key]):
             values[key] = str(beside)
     return Settings(**values, options=options, overrides=overrides)
 

@@ -1,19 +1,12 @@
 """The cautions that a measured row may carry."""
 
-from agg.records.intervals import relative_error
 from agg.records.results import GATHERS, Row
 
 _NOISY_ERROR = 0.02
 _CLOCKS_DIFFER = 0.03
 
 
-def noisy_impls(row: Row) -> dict[str, float]:
-    """Those whose median is uncertain, with its relative error."""
-    errors = {impl: relative_error(timing.times_ms) for impl, timing in (row.timings or {}).items()}
-    return {impl: error for impl, error in errors.items() if error > _NOISY_ERROR}
-
-
-def rival_clocks_mhz(row: Row) -> dict[str, float]:
+def _rival_clocks_mhz(row: Row) -> dict[str, float]:
     """Beside a GEMM a gather is left out: it draws little power, and its time hardly follows the clock."""
     timings = (row.timings or {}).items()
     return {
@@ -28,9 +21,9 @@ def throttle_reasons(row: Row) -> list[str]:
 
 
 def find_flags(row: Row) -> list[str]:
-    clocks_mhz = rival_clocks_mhz(row).values()
+    clocks_mhz = _rival_clocks_mhz(row).values()
     found = {
-        "noisy": noisy_impls(row),
+        "noisy": any((timing.error or 0) > _NOISY_ERROR for timing in (row.timings or {}).values()),
         "unsteady": row.method.warmup_end == "budget",
         "clocks differ": clocks_mhz and max(clocks_mhz) > min(clocks_mhz) * (1 + _CLOCKS_DIFFER),
         "throttled": throttle_reasons(row),

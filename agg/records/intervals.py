@@ -3,6 +3,9 @@
 import math
 from collections.abc import Sequence
 
+# By how much the range of so few samples must widen to reach 95%, if they are normal (Lord's range test).
+_RANGE_FACTORS = {2: 12.7, 3: 2.6, 4: 1.4}
+
 
 def median_interval(samples: Sequence[float]) -> tuple[float, float]:
     """The median's 95% confidence interval, from order statistics, so it assumes no distribution.
@@ -15,6 +18,8 @@ def median_interval(samples: Sequence[float]) -> tuple[float, float]:
 
 
 def relative_error(samples: Sequence[float]) -> float:
-    """Half that interval, as a share of its middle."""
+    """Half a 95% interval, as a share of its middle. Infinite for a single sample."""
+    if len(samples) < 2:
+        return math.inf
     low, high = median_interval(samples)
-    return (high - low) / (high + low)
+    return (high - low) / (high + low) * _RANGE_FACTORS.get(len(samples), 1)

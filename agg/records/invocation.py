@@ -7,6 +7,7 @@ import shlex
 import socket
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import pairwise
 from typing import Any
 
 _RELEVANT = ("AG_GEMM_", "CUBLAS", "CUDA_", "FI_", "NCCL_", "NVSHMEM_", "OMP_", "PYTORCH_", "TORCH_", "TRITON_")
@@ -18,6 +19,7 @@ _TEXT_NAMES = re.compile(
     "CUBLAS_WORKSPACE_CONFIG|CUDA_MODULE_LOADING|FI_PROVIDER|PYTORCH_(CUDA_)?ALLOC_CONF|NVSHMEM_REMOTE_TRANSPORT"
     "|NCCL_(ALGO|PROTO|DEBUG|NET|IB_HCA|SOCKET_IFNAME|P2P_LEVEL|NET_GDR_LEVEL)"
 )
+_PATH_FLAGS = ("--out", "--model", "--link", "--save-json", "--compare-to")
 _RATE = re.compile(r"[0-9.\s]+[mgt]b/s\s*", re.IGNORECASE)
 
 
@@ -27,7 +29,8 @@ def describe_invocation(command: Sequence[str], environ: Mapping[str, str]) -> d
         for name, value in sorted(environ.items())
         if name.startswith(_RELEVANT) and name.isascii() and not _SECRET.search(name.upper())
     }
-    return {"command": shlex.join(map(_anonymous, command)), "variables": variables}
+    arguments = (_anonymous(argument, before) for before, argument in pairwise(["", *command]))
+    return {"command": shlex.join(arguments), "variables": variables}
 
 
 def _is_harmless(name: str, value: str) -> bool:
@@ -36,10 +39,11 @@ def _is_harmless(name: str, value: str) -> bool:
     return bool(_NUMBERS.fullmatch(value)) and not _IDENTIFYING.search(name)
 
 
-def _anonymous(argument: str) -> str:
+def _anonymous(argument: str, before: str) -> str:
     """A path keeps only its last part, without this user's or host's name."""
     flag, value = re.fullmatch(r"(--[\w-]+=)?(.*)", argument, re.DOTALL).groups("")  # type: ignore[union-attr]
-    if ("/" in value or "." in value) and not _RATE.fullmatch(value):
+    is_path = "/" in value or "." in value or (flag.rstrip("=") or before) in _PATH_FLAGS
+    if is_path and not _RATE.fullmatch(value):
         value = os.path.basename(value.rstrip("/"))
         for name, stand_in in _own_names().items():
             value = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", stand_in, value, flags=re.IGNORECASE)

@@ -31,9 +31,12 @@ def to_results(document: dict[str, Any]) -> Results:
     setup = {"placement": document.get("placement", "gpus"), "link": document.get("link", "unknown")}
     rows = []
     for size in _sizes(document):
-        times_ms = {_IMPLS[key]: ms for key, column in columns.items() if (ms := column[size]) is not None}
+        timings = {
+            impl: _timing(ms, f"at size {size}, {key}")
+            for key, impl in _IMPLS.items()
+            if (ms := columns.get(key, {}).get(size)) is not None
+        }
         try:
-            timings = {impl: Timing(median_ms=ms) for impl, ms in times_ms.items()}
             rows.append(
                 Row(
                     id=f"M={size}", op="ag-gemm", m=size, n=size // world, k=size, dtype="bf16", world=world,
@@ -45,6 +48,13 @@ def to_results(document: dict[str, Any]) -> Results:
             raise BadInput(f"at size {size}, {first['loc'][0]} cannot be {first['input']!r}") from None
     device = document.get("device", "GPU not recorded")
     return Results(environment={"device": device}, rows=rows)
+
+
+def _timing(ms: Any, where: str) -> Timing:
+    try:
+        return Timing(median_ms=ms)
+    except ValidationError:
+        raise BadInput(f"{where} cannot be {ms!r}") from None
 
 
 def merge(document: dict[str, Any], results: Results) -> dict[str, Any]:
@@ -83,8 +93,13 @@ def _sizes(document: dict[str, Any]) -> list[int]:
 
 
 def _columns(document: dict[str, Any]) -> dict[str, dict[int, Any]]:
-    """Each list of times, by size."""
-    sizes, columns = _sizes(document), {key: document[key] for key in _IMPLS if key in document}
+    """Each list that runs beside the sizes, by size."""
+    sizes = _sizes(document)
+    columns = {
+        key: column
+        for key, column in document.items()
+        if key in _IMPLS or (key != "sizes" and isinstance(column, list) and len(column) == len(sizes))
+    }
     for key, column in columns.items():
         if not isinstance(column, list) or len(column) != len(sizes):
             raise BadInput(f"{key} is not a list with a time for each of the {len(sizes)} sizes")

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, computed_field
 
 from agg.plan.shapes import Shape
+from agg.records.intervals import relative_error
 
 FORMAT = 1
 # The implementations that multiply nothing.
@@ -30,12 +31,19 @@ class Timing(Record):
     """One implementation's times."""
 
     median_ms: Milliseconds = Field(description="The median of the samples.")
-    interval_ms: list[Milliseconds] | None = _optional("Its 95% confidence interval.", min_length=2, max_length=2)
+    interval_ms: list[Milliseconds] | None = _optional(
+        "Its 95% confidence interval; under six samples, their range.", min_length=2, max_length=2
+    )
     rank_medians_ms: list[Milliseconds] | None = _optional("Each rank's own median.")
     slowest_rank: int | None = _optional("The rank with the largest of those.")
     sm_clock_mhz: Positive | None = _optional("That rank's median SM clock during these calls.")
     energy_mj: Positive | None = _optional("One GPU's energy for a call, averaged over the ranks.")
     samples_ms: list[Milliseconds] | None = _optional("Each round's slowest rank, in order.", min_length=1)
+
+    @property
+    def error(self) -> float | None:
+        """The median's relative error at 95%. None without samples, and infinite for one."""
+        return relative_error(self.samples_ms) if self.samples_ms else None
 
     @property
     def rank_count(self) -> int:

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from agg.plan.links import LOGGED_LINK
 from agg.records.results import Results, Row
 from agg.report.differences import differences, environment_differences
 from agg.report.grid import ABSENT, Grid, Notes, Part
-from agg.report.labels import by_setup, format_ms, timed_impls
-from agg.report.matching import by_setup_and_shape, by_size, match_rows
+from agg.report.labels import by_setup, format_error, format_ms, timed_impls
+from agg.report.matching import by_setup_and_shape, by_size, match_rows, one_per_shape
 from agg.report.verdicts import Change, Rule
 
 _REGRESSIONS = ("slower", "failed", "no reference")
@@ -23,6 +24,7 @@ class Line(NamedTuple):
     new_ms: float | None = None
     change: Change | None = None
     others: str = ""  # the row's other implementations that changed
+    flags: str = ""  # of either run
 
 
 @dataclass(frozen=True)
@@ -43,21 +45,22 @@ def compare(
     Without samples on both sides, mKernel's rule holds: rows match by size, and one that the old run lacks fails.
     """
     sampled = use_samples and _has_samples(old) and _has_samples(new)
-    matching = match_rows(old.rows, new.rows, by_setup_and_shape if sampled else by_size)
-    lines, unjudged = [], []
+    if sampled:
+        matching = match_rows(old.rows, new.rows, by_setup_and_shape)
+    else:
+        matching = match_rows(one_per_shape(old.rows), one_per_shape(new.rows), by_size)
+    lines, unjudged, unmatched = [], [], list(matching.only_new)
     changed: dict[str, list[str]] = defaultdict(list)  # the rows with each set of differences
     for before, now in matching.pairs:
         judged = _judge_rows(before, now, Rule(threshold, sampled), impls)
         lines += judged
-        if not judged:
+        if len(judged) < max(1, len(impls)):
             unjudged.append(f"{now.id}: old has {_timed(before)}, new has {_timed(now)}")
+        if not judged:
+            unmatched.append(now)
         if found := differences(*map(_options if sampled else _setup, (before, now))):
             changed["; ".join(found)].append(now.id)
-    for row in matching.only_new:
-        if row.status == "failed" or not sampled:
-            verdict = "failed" if row.status == "failed" else "no reference"
-            impl = next(iter(timed_impls([row])), ABSENT)
-            lines.append(Line(row.id, impl, verdict, new_ms=row.median_ms(impl)))
+    lines += _without_reference(unmatched, () if sampled else timed_impls(old.rows))
     counts = Counter(line.verdict for line in lines)
     rule = f"at a threshold of {threshold * 100:g}%" + ("" if sampled else ", by size and without samples")
     parts: list[Part] = [
@@ -74,14 +77,32 @@ def compare(
             "Options that differ:" if sampled else "Set-ups that differ:",
         ),
         Notes(environment_differences(old.environment, new.environment) if sampled else [], "Environment:"),
-        Notes([row.id for row in matching.only_old], "Only in the old run:"),
-        Notes([row.id for row in matching.only_new], "Only in the new run:"),
-        Notes(unjudged, "No times in common:"),
+        Notes(list(map(_name, matching.only_old)), "Only in the old run:"),
+        Notes(list(map(_name, matching.only_new)), "Only in the new run:"),
+        Notes(unjudged, "Not timed in both:"),
         Notes(
             [f"{', '.join(f'{count} {verdict}' for verdict, count in counts.items())}, {rule}."] if lines else []
         ),
     ]
     return Comparison(lines, parts)
+
+
+def _without_reference(rows: Sequence[Row], expected: Sequence[str]) -> list[Line]:
+    """The rows that failed, and those that time one of the implementations for which a reference is `expected`."""
+    lines = []
+    for row in rows:
+        impl = next(iter(timed_impls([row])), ABSENT)
+        if row.status == "failed":
+            lines.append(Line(row.id, impl, "failed"))
+        elif impl in expected:
+            lines.append(Line(row.id, impl, "no reference", new_ms=row.median_ms(impl)))
+    return lines
+
+
+def _name(row: Row) -> str:
+    """With a log's rate, which the row's set-up does not show."""
+    rate = row.link_bytes_per_s if row.link == LOGGED_LINK else None
+    return f"{row.id} at {rate / 1e9:g} GB/s" if rate else row.id
 
 
 def _has_samples(results: Results) -> bool:
@@ -122,9 +143,10 @@ def _judge_rows(before: Row, now: Row, rule: Rule, impls: Sequence[str]) -> list
         for impl, (then, timing) in pairs.items()
         if impl not in judged and rule.has_changed(then, timing)
     )
+    flags = ", ".join(dict.fromkeys([*(before.flags or []), *(now.flags or [])]))
     changes = {impl: rule.judge(*pairs[impl]) for impl in judged}
     return [
-        Line(now.id, impl, change.verdict, before.median_ms(impl), now.median_ms(impl), change, others)
+        Line(now.id, impl, change.verdict, before.median_ms(impl), now.median_ms(impl), change, others, flags)
         for impl, change in changes.items()
     ]
 
@@ -137,11 +159,10 @@ def _grid(lines: Sequence[Line]) -> Grid:
             ("old ms",): lambda line: format_ms(line.old_ms),
             ("new ms",): lambda line: format_ms(line.new_ms),
             ("change",): lambda line: f"{line.change.ratio - 1:+.1%}" if line.change else ABSENT,
-            ("error",): lambda line: (
-                f"{line.change.error:.1%}" if line.change and line.change.error is not None else ABSENT
-            ),
+            ("error",): lambda line: format_error(line.change.error if line.change else None),
             ("verdict",): lambda line: line.verdict,
             ("also changed",): lambda line: line.others or ABSENT,
+            ("flags",): lambda line: line.flags or ABSENT,
         },
         lines,
     ).without_empty_columns()

@@ -12,6 +12,7 @@ from agg.report.console import printable
 from agg.report.figures import tidy, use_log_scale, write_legend, write_title
 from agg.report.labels import Setup, format_size, gb_per_s
 from agg.report.marks import SPREAD_NOTE, spread
+from agg.report.matching import chose_its_split
 
 _PANELS_ACROSS = 4
 _MOST_PANELS = 24
@@ -21,10 +22,6 @@ _REJOIN_STYLES = {False: ("#0072B2", "not rejoining"), True: ("#D55E00", "rejoin
 
 def comm_sms(row: Row) -> int:
     return max(1, (row.launched or {}).get("comm_ctas", 1))
-
-
-def chose_its_split(row: Row) -> bool:
-    return row.option_sources.get("num_comm_sms") == "auto"
 
 
 def split_sweeps(rows: Sequence[Row]) -> list[list[Row]]:

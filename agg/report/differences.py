@@ -19,7 +19,9 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
 
 def environment_differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """The commands are left out: they always differ in their output, and the rows show the rest."""
-    return differences(*({key: facts[key] for key in facts if key != "command"} for facts in (before, now)))
+    return differences(
+        *({key: facts[key] for key in facts if key not in ("command", "resumed")} for facts in (before, now))
+    )
 
 
 def _flat(facts: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Words and number formats that tables and plots share."""
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -75,6 +76,10 @@ def format_ms(value: float | None) -> str:
 
 def format_ratio(value: float | None) -> str:
     return "-" if value is None else f"{value:.2f}" if value >= 0.1 else f"{value:.2g}"
+
+
+def format_error(error: float | None) -> str:
+    return "-" if error is None or math.isinf(error) else f"{error:.1%}"
 
 
 def format_size(size_bytes: int) -> str:

@@ -22,6 +22,18 @@ def by_size(row: Row) -> Hashable:
     return row.m if (row.op, row.k, row.n) == ("ag-gemm", row.m, row.m // row.world) else by_setup_and_shape(row)
 
 
+def chose_its_split(row: Row) -> bool:
+    return row.option_sources.get("num_comm_sms") == "auto"
+
+
+def one_per_shape(rows: Sequence[Row]) -> list[Row]:
+    """Of a shape's several rows, the first with an automatic split, or else the first."""
+    chosen: dict[Hashable, Row] = {}
+    for row in (*filter(chose_its_split, rows), *rows):
+        chosen.setdefault(by_setup_and_shape(row), row)
+    return [row for row in rows if chosen[by_setup_and_shape(row)] is row]
+
+
 def match_rows(old: Sequence[Row], new: Sequence[Row], measures: Callable[[Row], Hashable]) -> Matching:
     """Options are no part of what a row measures. They only tell apart the rows of a shape that was swept."""
     groups: dict[Hashable, tuple[list[Row], list[Row]]] = defaultdict(lambda: ([], []))

@@ -1,10 +1,10 @@
 """The sentences below a sweep's tables."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 from agg.plan.shapes import Shape
 from agg.records.flags import throttle_reasons
-from agg.records.intervals import median_interval
 from agg.records.results import Row
 
 _FLAGS = {
@@ -29,9 +29,10 @@ def where_fusing_pays(rows: Sequence[Row]) -> list[str]:
     by_label: dict[str | None, dict[Shape, bool]] = {}
     for row in rows:
         fused, serial = row.timing("fused"), row.timing("serial")
-        if fused and serial:
+        # One sample says nothing about the noise.
+        if fused and serial and math.isfinite(error := math.hypot(fused.error or 0, serial.error or 0)):
             shapes = by_label.setdefault(row.label, {})
-            faster = median_interval(fused.times_ms)[1] < median_interval(serial.times_ms)[0]
+            faster = fused.median_ms * (1 + error) < serial.median_ms
             shapes[row.shape] = shapes.get(row.shape, False) or faster
     return [f"Fusing {_verdict(pays)}{f' for {label}' if label else ''}." for label, pays in by_label.items()]
 

@@ -6,12 +6,12 @@ from itertools import cycle
 
 from matplotlib.figure import Figure
 
-from agg.plan.shapes import Shape
 from agg.records.results import Row
 from agg.report.console import printable
-from agg.report.curves import bandwidth_curves, chose_its_split, draw_bandwidth_curves
+from agg.report.curves import bandwidth_curves, draw_bandwidth_curves
 from agg.report.labels import Setup, timed_impls
 from agg.report.marks import PALETTE, Series
+from agg.report.matching import one_per_shape
 from agg.report.plots import QUANTITIES, Chart, draw_chart
 
 Runs = Mapping[str, tuple[Setup, Sequence[Row]]]  # by the name that the plot gives each
@@ -57,9 +57,7 @@ def _chart(runs: Runs) -> Chart:
     )
     series = []
     for (name, (_, rows)), colour in zip(runs.items(), cycle(PALETTE), strict=False):
-        by_shape: dict[Shape, Row] = {}
-        for row in (*filter(chose_its_split, rows), *rows):
-            by_shape.setdefault(row.shape, row)
+        by_shape = {row.shape: row for row in one_per_shape(rows)}
         timed = timed_impls(rows)
         for impl in [impl for impl in timed if impl in _OVERLAID] or timed[:1]:
             marker, hatch = ("D", "///") if impl == "serial" else ("o", None)

@@ -9,9 +9,10 @@ from matplotlib.figure import Figure
 
 from agg.records.results import Row
 from agg.records.trace import load_trace
-from agg.report.curves import chose_its_split, draw_bandwidth, draw_split, split_sweeps
+from agg.report.curves import draw_bandwidth, draw_split, split_sweeps
 from agg.report.figures import export
 from agg.report.labels import Setup
+from agg.report.matching import chose_its_split
 from agg.report.overlay import Runs, overlay_figures
 from agg.report.plots import QUANTITIES, draw, drawn_impls
 from agg.report.timeline import render_timeline

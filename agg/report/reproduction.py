@@ -3,6 +3,7 @@
 from typing import Any
 
 from agg.records.results import Results, Row
+from agg.report.console import print_report
 from agg.report.differences import differences, environment_differences
 from agg.report.grid import ABSENT, Grid, Notes, as_text
 from agg.report.labels import by_setup, format_ms, timed_impls
@@ -27,7 +28,7 @@ def print_reproduction(stored: Row, stored_environment: dict[str, Any], again: R
         "Hardware and versions", [change for change in changes if not change.startswith("variables.")]
     )
     table = Grid([("",), ("stored", "ms"), ("now", "ms"), ("change",)], times)
-    print(as_text([Notes([row.id, *setup.lines]), table, Notes(lines)]), end="")
+    print_report(as_text([Notes([row.id, *setup.lines]), table, Notes(lines)]))
 
 
 def _section(heading: str, found: list[str], if_same: str = "the same") -> list[str]:

@@ -3,17 +3,18 @@
 from collections.abc import Callable, Sequence
 
 from agg.plan.links import LOGGED_LINK
-from agg.records.intervals import relative_error
 from agg.records.results import Results, Row, Timing
+from agg.report.console import print_report
 from agg.report.grid import ABSENT, Grid, Notes, Part, as_text
-from agg.report.labels import by_setup, format_ms, format_ratio, format_size, gb_per_s, timed_impls
+from agg.report.labels import by_setup, format_error, format_ms, format_ratio, format_size, gb_per_s, timed_impls
+from agg.report.matching import chose_its_split
 from agg.report.notes import row_notes, where_fusing_pays
 
 Columns = dict[tuple[str, ...], Callable[[Row], str]]
 
 
 def print_results(results: Results) -> None:
-    print(as_text(summarise(results)), end="", flush=True)
+    print_report(as_text(summarise(results)))
 
 
 def summarise(results: Results) -> list[Part]:
@@ -69,9 +70,7 @@ def _derived_columns(lead: str) -> Columns:
         return lambda row: _shown(value(timing) if (timing := row.timing(lead)) else None, form)
 
     return {
-        (lead, "error"): of_lead(
-            lambda timing: relative_error(timing.samples_ms) if timing.samples_ms else None, ".1%"
-        ),
+        (lead, "error"): lambda row: format_error(timing.error if (timing := row.timing(lead)) else None),
         (lead, "TFLOP/s"): lambda row: _shown((row.tflops or {}).get(lead), ".0f"),
         ("share", "of peak"): lambda row: _shown(row.share_of_peak, ".0%"),
         ("exposed", "ms"): lambda row: format_ms(row.exposed_comm_ms),
@@ -90,7 +89,7 @@ def _shown(value: float | None, form: str) -> str:
 
 def _comm_sms(row: Row) -> str:
     count = str((row.launched or {}).get("comm_ctas", ABSENT))
-    return f"auto {count}" if row.option_sources.get("num_comm_sms") == "auto" else count
+    return f"auto {count}" if chose_its_split(row) else count
 
 
 def _swept_options(rows: Sequence[Row]) -> list[str]:

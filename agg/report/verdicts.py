@@ -3,7 +3,6 @@
 import math
 from typing import NamedTuple
 
-from agg.records.intervals import relative_error
 from agg.records.results import Timing
 
 DEFAULT_THRESHOLD = 0.05
@@ -22,10 +21,9 @@ class Rule(NamedTuple):
     def judge(self, old: Timing, new: Timing) -> Change:
         """Too noisy if the samples allow both no change and one of the threshold. Otherwise the medians decide."""
         ratio, error = new.median_ms / old.median_ms, None
-        if self.use_samples and old.samples_ms and new.samples_ms:
-            error = math.hypot(relative_error(old.samples_ms), relative_error(new.samples_ms))
-            low, high = ratio / (1 + error), ratio * (1 + error)
-            if low <= 1 <= high and max(high, 1 / low) > 1 + self.threshold:
+        if self.use_samples and (old_error := old.error) is not None and (new_error := new.error) is not None:
+            error, factor = math.hypot(old_error, new_error), max(ratio, 1 / ratio)
+            if factor <= 1 + error and factor * (1 + error) > 1 + self.threshold:
                 return Change("too noisy", ratio, error)
         return Change(self._by_medians(old, new), ratio, error)
 

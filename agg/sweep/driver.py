@@ -19,7 +19,7 @@ from agg.records.results import Results, Row
 from agg.report.console import print_note, print_warning
 from agg.report.progress import SweepProgress
 from agg.sweep.order import Order
-from agg.sweep.resume import check_same_machine
+from agg.sweep.resume import continued
 from agg.sweep.row import run_row
 from agg.sweep.traces import save_trace, trace_path
 
@@ -91,10 +91,9 @@ def _begin(
     earlier, path = None, order.output.path
     with fabric.control.together("check the output"):
         if fabric.control.rank == 0:
-            earlier = order.output.check(order.job, rows)
+            earlier = order.output.check(order.job, rows, fabric.spec.name)
             if order.job.trace and path:
                 check_output(trace_path(path, rows[0].id), overwrite=True)
             if earlier and any(row.status == "ok" for row in earlier.rows):
-                check_same_machine(earlier, path, environment)
-                results = earlier
+                results = continued(earlier, path, results)
     return results, earlier is not None

@@ -14,7 +14,7 @@ from agg.plan.resolve import PlannedRow
 from agg.records import mkernel, store
 from agg.records.results import Results
 from agg.report.comparison import compare
-from agg.report.console import print_note, printable
+from agg.report.console import print_note, print_report, printable
 from agg.report.grid import as_text
 from agg.report.table import print_results
 from agg.report.verdicts import DEFAULT_THRESHOLD
@@ -26,15 +26,16 @@ class MkernelOutput(Output):
     path: Path | None
     reference: Results | None  # read beforehand, since it may be the file at `path`
 
-    def check(self, job: Job, rows: Sequence[PlannedRow]) -> None:
+    def check(self, job: Job, rows: Sequence[PlannedRow], device: str) -> None:
         if self.path:
             check_output(self.path, overwrite=True, flag="--save-json")
-            self._earlier(self.path, job.placement, job.link.name, job.world)
+            self._earlier(self.path, job.placement, job.link.name, job.world, device)
 
     def save(self, results: Results, first: bool) -> None:
         row = results.rows[-1]
         if self.path and row.status == "ok":
-            document = mkernel.merge(self._earlier(self.path, row.placement, row.link, row.world), results)
+            earlier = self._earlier(self.path, row.placement, row.link, row.world, results.environment["device"])
+            document = mkernel.merge(earlier, results)
             write_atomically(self.path, (json.dumps(document, indent=4) + "\n").encode(), overwrite=True)
 
     def conclude(self, results: Results) -> bool:
@@ -44,11 +45,11 @@ class MkernelOutput(Output):
         if self.reference is None:
             return True
         found = compare(self.reference, results, DEFAULT_THRESHOLD, ["fused"], use_samples=False)
-        print("\n" + as_text(found.parts), end="", flush=True)
+        print_report("\n" + as_text(found.parts))
         return not found.regressed
 
     @staticmethod
-    def _earlier(path: Path, placement: str, link: str, world: int) -> dict[str, Any]:
+    def _earlier(path: Path, placement: str, link: str, world: int, device: str) -> dict[str, Any]:
         if not os.path.exists(path):
             return {}
         document = store.read_document(path)
@@ -60,6 +61,11 @@ class MkernelOutput(Output):
                     f"{path} holds times from placement {row.placement}, link {row.link}, world {row.world}, "
                     f"which do not mix with this run's {placement}, {link}, {world}. Choose another --save-json."
                 )
+        if document.get("device", device) != device:
+            raise BadInput(
+                f"{path} holds times from {document['device']}, which do not mix with those from {device}. "
+                "Choose another --save-json."
+            )
         return document
 
 
@@ -68,7 +74,7 @@ class CheckOnly(Output):
 
     path = None
 
-    def check(self, job: Job, rows: Sequence[PlannedRow]) -> None:
+    def check(self, job: Job, rows: Sequence[PlannedRow], device: str) -> None:
         pass
 
     def save(self, results: Results, first: bool) -> None:
@@ -78,5 +84,5 @@ class CheckOnly(Output):
         for row in results.rows:
             comm_ctas = (row.launched or {}).get("comm_ctas")
             outcome = f"failed: {row.error}" if row.error else f"ok, rel_error {row.rel_error:.1e}"
-            print(printable(f"M={row.m} on {row.placement}, {comm_ctas} comm SMs: {outcome}"), flush=True)
+            print_report(printable(f"M={row.m} on {row.placement}, {comm_ctas} comm SMs: {outcome}") + "\n")
         return True

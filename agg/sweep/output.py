@@ -20,7 +20,7 @@ class Output(ABC):
     path: Path | None
 
     @abstractmethod
-    def check(self, job: Job, rows: Sequence[PlannedRow]) -> Results | None:
+    def check(self, job: Job, rows: Sequence[PlannedRow], device: str) -> Results | None:
         """Refuse now what would fail later. Returns an earlier run that this one completes."""
 
     @abstractmethod
@@ -41,7 +41,7 @@ class ResultsFile(Output):
     overwrite: bool = False
     resume: bool = False
 
-    def check(self, job: Job, rows: Sequence[PlannedRow]) -> Results | None:
+    def check(self, job: Job, rows: Sequence[PlannedRow], device: str) -> Results | None:
         check_output(self.path, self.overwrite or self.resume)
         if not self.resume or not os.path.exists(self.path):
             return None

@@ -9,6 +9,8 @@ from agg.plan.job import Job
 from agg.plan.resolve import PlannedRow
 from agg.records.planned import planned_record
 from agg.records.results import Results, Row
+from agg.report.console import print_warning
+from agg.report.differences import differences
 
 _REMEDY = "Resume it with the command that made it, or choose another --out."
 _SETUP = ("op", "dtype", "world", "placement", "link")
@@ -29,9 +31,16 @@ def check_resumable(earlier: Results, path: Path, job: Job, rows: Sequence[Plann
             _require_same(path, _as_run(row), _as_asked(wanted, job), f" in row {row.id}")
 
 
-def check_same_machine(earlier: Results, path: Path | None, environment: Mapping[str, Any]) -> None:
-    before, now = ({key: facts.get(key) for key in _MACHINE} for facts in (earlier.environment, environment))
-    _require_same(path, before, now, "", "Choose another --out.")
+def continued(earlier: Results, path: Path | None, fresh: Results) -> Results:
+    """`earlier`, with a record of this start and of all in which its environment differs."""
+    first, now = earlier.environment, fresh.environment
+    machines = ({key: facts.get(key) for key in _MACHINE} for facts in (first, now))
+    _require_same(path, next(machines), next(machines), "", "Choose another --out.")
+    for change in differences(*({"variables": facts.get("variables")} for facts in (first, now))):
+        print_warning(f"The environment differs from that of {path}, and both are recorded. {change}.")
+    start = {"created": fresh.created} | {key: value for key, value in now.items() if first.get(key) != value}
+    starts = first["resumed"] if isinstance(first.get("resumed"), list) else []
+    return earlier.model_copy(update={"environment": first | {"resumed": [*starts, start]}})
 
 
 def _fields(row: Row, names: Sequence[str]) -> dict[str, Any]:

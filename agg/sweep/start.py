@@ -32,7 +32,8 @@ def start(order: Order) -> int:
         return work(order)
     # The workers check again with what they find; this refuses without the wait for them.
     job = order.job
-    order.output.check(job, plan_rows(job, expected_device(job, dry_run=False), free_host_bytes()))
+    device = expected_device(job, dry_run=False)
+    order.output.check(job, plan_rows(job, device, free_host_bytes()), device.name)
     if order.max_clock is None and job.placement != "cpu":
         order = replace(order, max_clock=find_max_clock(0) or ask_max_clock())
     with tempfile.TemporaryDirectory(prefix="agg-") as scratch:

@@ -8,7 +8,7 @@ import pytest
 from agg.records import store
 from agg.records.results import Timing
 from tests.cli.invoke import invoke, invoke_without_torch
-from tests.commands import ROOT
+from tests.commands import AGG, ROOT, run
 from tests.records.samples import make_results, make_row, sampled_row
 
 
@@ -36,6 +36,9 @@ def summary(outcome):
         (sampled_row(1.0, spread=0.5), [], (0, "1 too noisy")),
         (sampled_row(1.5, spread=0.5), [], (1, "1 slower")),
         (sampled_row(1.04), ["--threshold", "2.5%"], (1, "1 slower")),
+        (make_row(timings={"fused": Timing(median_ms=1.3, samples_ms=[1.3])}), [], (0, "1 too noisy")),
+        (make_row(timings={"fused": Timing(median_ms=1.1, samples_ms=[1.05, 1.1, 1.15])}), [], (0, "1 too noisy")),
+        (make_row(timings={"fused": Timing(median_ms=1.3, samples_ms=[1.25, 1.3, 1.35])}), [], (1, "1 slower")),
         (sampled_row(1.0, status="failed"), [], (1, "1 failed")),
     ],
 )
@@ -46,13 +49,13 @@ def test_verdicts_and_exit_status(new, flags, expected):
 def test_two_runs_of_the_same_thing_are_the_same_and_a_slower_one_is_not():
     draw = random.Random(0)
 
-    def run(median_ms):
+    def rows(median_ms):
         runs = [[median_ms * draw.lognormvariate(0, 0.04) for _ in range(60)] for _ in range(100)]
         timings = [{"fused": Timing(median_ms=statistics.median(times), samples_ms=times)} for times in runs]
         return [make_row(m=8 * (index + 1), timings=timing) for index, timing in enumerate(timings)]
 
-    assert summary(compare(run(1.0), run(1.0))) == (0, "100 same")
-    assert summary(compare(run(1.0), run(1.1))) == (1, "100 slower")
+    assert summary(compare(rows(1.0), rows(1.0))) == (0, "100 same")
+    assert summary(compare(rows(1.0), rows(1.1))) == (1, "100 slower")
 
 
 def test_a_real_row_and_its_reproduction_are_the_same_without_torch(tmp_path):
@@ -107,6 +110,27 @@ def test_a_baseline_that_changed_is_shown_and_judged_only_on_request():
 )
 def test_without_samples_mkernels_rule_holds(new, expected):
     assert summary(compare({"sizes": ["M=4096", "M=8192"], "fused_ms": [2, 4]}, new)) == expected
+
+
+def test_a_size_without_a_time_in_the_reference_fails_too():
+    old, new = ({"sizes": [64, 128], "fused_ms": times_ms} for times_ms in ([None, 1], [1, 1]))
+    assert summary(compare(old, new)) == (1, "1 same, 1 no reference")
+
+
+def test_a_file_without_samples_meets_a_swept_shapes_automatic_split():
+    size = {"m": 4096, "n": 512, "k": 4096}
+    swept = [sampled_row(9.0, **size), sampled_row(2.0, option_sources={"num_comm_sms": "auto"}, **size)]
+    assert summary(compare({"sizes": [4096], "fused_ms": [2]}, swept)) == (0, "1 same")
+
+
+def test_a_rows_flags_stand_beside_its_verdict():
+    assert "slower  throttled" in compare([sampled_row(1.0)], [sampled_row(2.0, flags=["throttled"])]).out
+
+
+def test_a_full_disk_is_not_taken_for_a_regression(tmp_path):
+    compare([sampled_row(1.0)], [sampled_row(1.0)])
+    done = run(["sh", "-c", '"$@" > /dev/full', "sh", *AGG, "compare", "old.json", "new.json"], tmp_path)
+    assert (done.returncode, done.stderr.count("\n"), "No space left" in done.stderr) == (2, 1, True)
 
 
 def test_markdown_keeps_a_files_text_as_text():

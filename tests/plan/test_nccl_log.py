@@ -8,7 +8,9 @@ from agg.plan.request import make_job
 from agg.plan.settings import Settings
 from tests.plan.planning import plan
 
-RANKS = "".join(f"#  Rank  {rank} Group  0 Pid  7 on  host device  {rank} [0x0{rank}] GPU\n" for rank in range(4))
+RANKS = "# Using devices\n" + "".join(
+    f"#  Rank  {rank} Group  0 Pid  7 on  host device  {rank} [0x0{rank}] GPU\n" for rank in range(4)
+)
 OLDER = """\
 #       size         count    type     time   algbw   busbw  error     time   algbw   busbw  error
 host:7:7 [0] NCCL INFO Launch mode Parallel
@@ -41,8 +43,22 @@ def path(tmp_path):
         "".join(f" 0: {line}\n" for line in (RANKS + CURRENT).splitlines()),
         "".join(f"[1,0]<stdout>:{line}\n" for line in (RANKS + OLDER).splitlines()),
         CURRENT + "    33554432       2097152  bfloat16    none      -1    99.9  335.88  25",
+        CURRENT.replace("_perf", "_perf_mpi"),
+        RANKS + "#  Rank  4 Group  1 Pid  8 on  host device  4 [0x04] GPU\n" + CURRENT,
+        (RANKS + CURRENT) * 2,
     ],
-    ids=["older", "current", "no heading", "windows", "srun", "mpirun", "cut short"],
+    ids=[
+        "older",
+        "current",
+        "no heading",
+        "windows",
+        "srun",
+        "mpirun",
+        "cut short",
+        "mpi build",
+        "groups",
+        "twice",
+    ],
 )
 def test_every_layout_gives_the_out_of_place_busbw(path, text):
     path.write_text(text, newline="")
@@ -83,4 +99,17 @@ def test_a_log_that_does_not_cover_the_sweep_gets_a_warning(path, world, shape, 
 def test_another_log_is_refused(path, text, message):
     path.write_text(text)
     with pytest.raises(BadInput, match=f"{message}.*all_gather_perf"):
+        read_nccl_log(path)
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        (RANKS.partition("#  Rank  2")[0] + CURRENT, "runs on 2 and on 4 ranks"),
+        ("# Out of bounds values : 26 FAILED\n", "gathered wrong values"),
+    ],
+)
+def test_a_log_with_no_one_sound_rate_is_refused(path, more, message):
+    path.write_text(RANKS + CURRENT + more)
+    with pytest.raises(BadInput, match=message):
         read_nccl_log(path)

@@ -18,6 +18,10 @@ def test_paths_lose_their_folders_and_the_names_of_user_and_host():
     )
 
 
+def test_a_bare_name_is_a_path_after_a_flag_that_takes_one():
+    assert describe_invocation(["--model", "someuser", "--out=node17"], {})["command"] == "--model USER --out=HOST"
+
+
 def test_a_file_name_that_is_not_utf_8_can_still_be_saved():
     assert describe_invocation(["--out", "\udcff.json"], {})["command"] == "--out '?.json'"
 

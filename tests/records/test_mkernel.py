@@ -45,7 +45,7 @@ def test_a_world_size_per_node_is_not_taken_for_the_whole(load, facts, world):
     [
         ({"kernel": "gemm_rs"}, "file for gemm_rs"),
         ({"fused_ms": [1]}, "a time for each of the 2 sizes"),
-        ({"fused_ms": [1, "2"]}, "at size 2048, median_ms cannot be '2'"),
+        ({"fused_ms": [1, "2"]}, "at size 2048, fused_ms cannot be '2'"),
         ({"fused_ms": [float("nan"), 1]}, "at size 1024"),
         ({"sizes": ["tokens=1", 2]}, "a size is 'tokens=1'"),
         ({"sizes": ["M=64", 64]}, "there twice"),
@@ -59,9 +59,15 @@ def test_a_damaged_file_is_refused_with_the_cause(load, damage, message):
 
 def test_merging_replaces_by_size_and_keeps_the_other_lists_in_step():
     rows = [make_row({"fused": 9.0}, m=size, n=size // 8, k=size) for size in (2048, 512)]
-    merged = mkernel.merge(FILE | {"nccl_ms": [0.75, 3], "mine": 1}, make_results(*rows, ranks=[{"node": 0}]))
+    merged = mkernel.merge(
+        FILE | {"nccl_ms": [0.75, 3], "mine": ["a", "b"]}, make_results(*rows, ranks=[{"node": 0}])
+    )
     assert merged["sizes"] == ["M=512", "M=1024", "M=2048"]
-    assert (merged["fused_ms"], merged["nccl_ms"], merged["mine"]) == ([9.0, 0.5, 9.0], [None, 0.75, 3], 1)
+    assert (merged["fused_ms"], merged["nccl_ms"], merged["mine"]) == (
+        [9.0, 0.5, 9.0],
+        [None, 0.75, 3],
+        [None, "a", "b"],
+    )
     assert (merged["placement"], merged["link"], merged["world_size"], merged["num_nodes"]) == (
         "solo",
         "7GB/s",

@@ -25,7 +25,7 @@ def test_a_row_shows_every_digit_on_any_terminal(capsys, monkeypatch, columns):
 def test_the_second_table_has_what_follows_from_the_times(capsys):
     """16 GFLOP in 2.5 ms against a peak of 64 TFLOP/s; 1.5 of 2.25 ms exposed; 14 MB received in 2.2 ms."""
     fused = Timing(
-        median_ms=2.5, samples_ms=[2.475, 2.525], rank_medians_ms=[2.0, 2.5], slowest_rank=1,
+        median_ms=2.5, samples_ms=[2.475, 2.525] * 3, rank_medians_ms=[2.0, 2.5], slowest_rank=1,
         sm_clock_mhz=1410, energy_mj=1500,
     )  # fmt: skip
     row = make_row(peak_tflops=64, timings=make_row().timings | {"fused": fused})

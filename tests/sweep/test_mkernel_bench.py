@@ -54,6 +54,7 @@ def test_times_are_merged_by_size_and_a_size_that_the_reference_lacks_fails(tmp_
         ("--num-comm-sms 4,8", {}, "one time per size"),
         ("--save-json run.json", {"placement": "solo", "link": "hbm"}, "from placement solo, link hbm"),
         ("--save-json run.json", {"world_size": 4}, "world 4"),
+        ("--save-json run.json", {"device": "Other GPU"}, "from Other GPU"),
         ("--save-json run.json", {"format": 1}, "would be lost"),
         ("--compare-to absent.json", {}, "Cannot read"),
     ],

@@ -51,7 +51,11 @@ def test_only_missing_and_failed_rows_run_and_the_rest_stay_as_they_were(path):
     assert done.status == 0, done.stderr
     assert [(row["m"], row["status"]) for row in done.rows] == [(8, "ok"), (16, "ok"), (24, "ok")]
     assert done.rows[1] == before["rows"][0]
-    assert done.stderr.splitlines()[:3] == [
+    [resumed] = json.loads(path.read_text())["environment"]["resumed"]
+    assert "--shapes 8,16,24" in resumed["command"] and "NCCL_ALGO" not in resumed["variables"]
+    warning, *progress = done.stderr.splitlines()
+    assert "NCCL_ALGO: was Ring" in warning
+    assert progress[:3] == [
         "Resuming: 1 of 3 rows are done.",
         "[1/2] 8x8x8 ok",
         "[2/2] 24x24x24 ok",
