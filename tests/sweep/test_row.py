@@ -1,12 +1,16 @@
 """Rows in this process, as one rank of two."""
 
+from agg.fabric.probe import gpu_identity
 from agg.kernels.launch import bind
 from agg.measure.stopwatch import make_stopwatch
 from agg.plan.resolve import plan_rows
+from agg.records import store
 from agg.sweep.row import run_row
+from tests.fabric.stand_ins import stand_in_cuda, stand_in_nvml
 from tests.one_rank import SPEC, AnyRank
 from tests.plan.planning import job_for
 from tests.plan.test_nccl_log import CURRENT
+from tests.records.samples import make_results
 
 
 def test_each_row_is_paced_at_its_own_rate_from_a_log_and_leaves_no_pace_behind(tmp_path, monkeypatch):
@@ -22,6 +26,24 @@ def test_each_row_is_paced_at_its_own_rate_from_a_log_and_leaves_no_pace_behind(
         ("ok", "nccl-tests", 2e9),
     ]
     assert (paces, fabric.pace_arguments[1]) == ([1.0, 0.5], 0.0)
+
+
+def test_a_row_on_a_throttling_gpu_passes_with_its_state_and_a_flag_and_can_be_read_back(tmp_path, monkeypatch):
+    stand_in_cuda(monkeypatch)
+    stand_in_nvml(
+        monkeypatch,
+        ClockInfo=lambda gpu, kind: 1350,
+        CurrentClocksEventReasons=lambda gpu: 0x40,
+        TotalEnergyConsumption=lambda gpu: 7,
+    )
+    monkeypatch.setattr("agg.sweep.row.identify", lambda fabric: gpu_identity(0))
+    job, fabric = job_for(link="hbm", world=2, shapes=["16x8x32"], impls=["fused"]), AnyRank(2)
+    row, _ = run_row(job, plan_rows(job, SPEC, None)[0], fabric, make_stopwatch(fabric), print)
+    store.save(make_results(row), tmp_path / "run.json", overwrite=False)
+    assert store.load(tmp_path / "run.json").rows == [row]
+    [state] = row.gpu_states
+    assert (row.status, "throttled" in row.flags, row.timings["fused"].energy_mj) == ("ok", True, None)
+    assert (state.sm_clock_mhz, state.throttle_reasons, state.power_w) == (1350, ["hardware thermal"], None)
 
 
 def spy_on(paces):
