@@ -12,7 +12,7 @@ from agg.records.results import Row
 from agg.records.schema import results_schema
 from agg.report.curves import comm_sms, split_sweeps
 from agg.report.grid import Grid
-from agg.report.labels import format_ms, gb_per_s
+from agg.report.labels import format_ms
 from agg.report.matching import chose_its_split
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -76,7 +76,7 @@ def _auto_against_fixed() -> str:
 
 def _gather() -> str:
     rows = [row for row in _rows("gather") if row.gathered_bytes == 2**28 and row.variant == "default"]
-    rates = [f"{gb_per_s(row, row.median_ms('copy') or 0):.0f}" for row in rows]
+    rates = [f"{row.gb_per_s_at(row.median_ms('copy') or 0):.0f}" for row in rows]
     return _markdown(["SMs", *(str(comm_sms(row)) for row in rows)], [["GB/s", *rates]])
 
 

@@ -12,7 +12,7 @@ from agg.errors import BadInput
 from agg.fabric.probe import count_gpus
 from agg.plan.job import Given
 from agg.plan.names import split_list
-from agg.plan.peak import parse_max_clock
+from agg.plan.peak import clock_from_flag
 from agg.plan.placement import Torchrun
 from agg.plan.request import make_job
 from agg.plan.settings import Override, Settings, give
@@ -45,7 +45,7 @@ def run_bench(flags: Namespace, sms_per_shape: Mapping[int, int]) -> int:
     if not torchrun or torchrun.rank == 0:
         for warning in warnings:
             print_warning(warning)
-    clock = None if flags.max_clock_mhz is None else parse_max_clock(flags.max_clock_mhz, "flag")
+    clock = clock_from_flag(flags.max_clock_mhz)
     return start(Order(job, _output(flags), describe_invocation(sys.argv, os.environ), clock))
 
 

@@ -12,7 +12,7 @@ from typer import Option
 from agg.cli.numbers import seconds
 from agg.errors import BadInput
 from agg.files import check_not_input, check_output, file_identity
-from agg.plan.peak import parse_max_clock
+from agg.plan.peak import clock_from_flag
 from agg.plan.placement import Torchrun
 from agg.plan.request import check_timeout
 from agg.records import store
@@ -44,7 +44,7 @@ def repro(
     stored = select_row(results, file, shape, row)
     if timeout is not None:
         check_timeout(timeout)
-    clock = None if max_clock_mhz is None else parse_max_clock(max_clock_mhz, "flag")
+    clock = clock_from_flag(max_clock_mhz)
     if out:
         check_not_input(out, file, "file being reproduced")
         check_output(out, force)

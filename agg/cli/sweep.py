@@ -18,7 +18,7 @@ from agg.plan.job import Given
 from agg.plan.models import PRESETS
 from agg.plan.names import split_list
 from agg.plan.options import OPTION_NAMES
-from agg.plan.peak import parse_max_clock
+from agg.plan.peak import clock_from_flag
 from agg.plan.placement import Torchrun
 from agg.plan.request import make_job
 from agg.plan.settings import Override, Settings, give, split_assignment
@@ -88,7 +88,7 @@ def sweep(
     )
     if resume and (force or not out):
         raise BadInput("--resume completes an earlier file. Name it with --out, and leave --force out.")
-    clock = None if max_clock_mhz is None else parse_max_clock(max_clock_mhz, "flag")
+    clock = clock_from_flag(max_clock_mhz)
     if file:
         settings = settings.over(_file_settings(file))
     for source, what in ((file, "sweep file"), (settings.link, "link's log"), (settings.model, "model's config")):

@@ -19,12 +19,12 @@ from agg.ops.pipelined import prepare_pipelined
 from agg.ops.workspace import Workspace
 from agg.plan.options import KernelOptions
 from agg.plan.resolve import PlannedRow
+from agg.records.results import GATHERS
 from agg.records.trace import Span
 
 TOLERANCES = {torch.bfloat16: 4e-3, torch.float16: 1e-3}
 # cuBLAS may round split-K partial sums to 16 bits, and forbidding that could slow the baseline.
 _BASELINE_SLACK = 4
-_GATHERS_ONLY = ("gather", "copy")
 
 
 class AgGemmTrial(Trial):
@@ -73,7 +73,7 @@ class AgGemmTrial(Trial):
 
     def judge(self, name: str, returned: Any, expected: torch.Tensor) -> Finding:
         gathered, out = returned if name == "async-tp" else (self.gathered, self.out)
-        finding = (0.0, None) if name in _GATHERS_ONLY else self._judge_product(name, out, expected)
+        finding = (0.0, None) if name in GATHERS else self._judge_product(name, out, expected)
         return (
             (finding[0], f"{name} gathered a wrong A") if name != "gemm" and differs(gathered, self.a) else finding
         )

@@ -26,6 +26,10 @@ def parse_max_clock(value: object, source: str) -> MaxClock:
     return MaxClock(float(found[1]), source)
 
 
+def clock_from_flag(text: str | None) -> MaxClock | None:
+    return None if text is None else parse_max_clock(text, "flag")
+
+
 def peak_tflops(device: DeviceSpec, clock: MaxClock) -> float | None:
     flops = _FLOPS_PER_SM_CLOCK.get(device.arch)
     return flops and device.sm_count * flops * clock.mhz / 1e6

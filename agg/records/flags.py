@@ -6,14 +6,14 @@ _NOISY_ERROR = 0.02
 _CLOCKS_DIFFER = 0.03
 
 
-def _rival_clocks_mhz(row: Row) -> dict[str, float]:
+def _rival_clocks_mhz(row: Row) -> list[float]:
     """Beside a GEMM a gather is left out: it draws little power, and its time hardly follows the clock."""
     timings = (row.timings or {}).items()
-    return {
-        impl: timing.sm_clock_mhz
+    return [
+        timing.sm_clock_mhz
         for impl, timing in timings
         if timing.sm_clock_mhz and (impl not in GATHERS or row.op == "gather")
-    }
+    ]
 
 
 def throttle_reasons(row: Row) -> list[str]:
@@ -21,7 +21,7 @@ def throttle_reasons(row: Row) -> list[str]:
 
 
 def find_flags(row: Row) -> list[str]:
-    clocks_mhz = _rival_clocks_mhz(row).values()
+    clocks_mhz = _rival_clocks_mhz(row)
     found = {
         "noisy": any((timing.error or 0) > _NOISY_ERROR for timing in (row.timings or {}).values()),
         "unsteady": row.method.warmup_end == "budget",

@@ -139,6 +139,13 @@ class Row(Record):
         timing = self.timing(impl)
         return timing.median_ms if timing else None
 
+    def tflops_at(self, ms: float) -> float:
+        return self.shape.flops / ms / 1e9
+
+    def gb_per_s_at(self, ms: float) -> float:
+        """All that is gathered, the own shard included, over the time."""
+        return self.gathered_bytes / ms / 1e6
+
     def _medians_ms(self, gathers: bool) -> dict[str, float]:
         impls = (impl for impl in self.timings or {} if (impl in GATHERS) == gathers)
         return {impl: ms for impl in impls if (ms := self.median_ms(impl))}
@@ -191,7 +198,7 @@ class Row(Record):
     @property
     def tflops(self) -> dict[str, float] | None:
         """2·M·N·K over the time, per rank, for each implementation that multiplies."""
-        return {impl: self.shape.flops / ms / 1e9 for impl, ms in self._medians_ms(gathers=False).items()} or None
+        return {impl: self.tflops_at(ms) for impl, ms in self._medians_ms(gathers=False).items()} or None
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -204,7 +211,7 @@ class Row(Record):
     @property
     def algbw_gb_per_s(self) -> dict[str, float] | None:
         """The gathered size over the time, for each gather, as nccl-tests defines it."""
-        return {impl: self.gathered_bytes / ms / 1e6 for impl, ms in self._medians_ms(gathers=True).items()} or None
+        return {impl: self.gb_per_s_at(ms) for impl, ms in self._medians_ms(gathers=True).items()} or None
 
     @computed_field  # type: ignore[prop-decorator]
     @property

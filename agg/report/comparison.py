@@ -49,10 +49,11 @@ def compare(
         matching = match_rows(old.rows, new.rows, by_setup_and_shape)
     else:
         matching = match_rows(one_per_shape(old.rows), one_per_shape(new.rows), by_size)
+    rule = Rule(threshold, sampled)
     lines, unjudged, unmatched = [], [], list(matching.only_new)
     changed: dict[str, list[str]] = defaultdict(list)  # the rows with each set of differences
     for before, now in matching.pairs:
-        judged = _judge_rows(before, now, Rule(threshold, sampled), impls)
+        judged = _judge_rows(before, now, rule, impls)
         lines += judged
         if len(judged) < max(1, len(impls)):
             unjudged.append(f"{now.id}: old has {_timed(before)}, new has {_timed(now)}")
@@ -61,16 +62,8 @@ def compare(
         if found := differences(*map(_options if sampled else _setup, (before, now))):
             changed["; ".join(found)].append(now.id)
     lines += _without_reference(unmatched, () if sampled else timed_impls(old.rows))
-    counts = Counter(line.verdict for line in lines)
-    rule = f"at a threshold of {threshold * 100:g}%" + ("" if sampled else ", by size and without samples")
     parts: list[Part] = [
-        Notes(
-            [
-                f"{when}: {s.title}; {s.subtitle}"
-                for when, run in (("old", old), ("new", new))
-                for s in by_setup(run)
-            ]
-        ),
+        Notes([*_setup_lines("old", old), *_setup_lines("new", new)]),
         _grid(lines) if lines else Notes([]),
         Notes(
             [f"{_which(ids, len(matching.pairs))}: {found}" for found, ids in changed.items()],
@@ -80,11 +73,19 @@ def compare(
         Notes(list(map(_name, matching.only_old)), "Only in the old run:"),
         Notes(list(map(_name, matching.only_new)), "Only in the new run:"),
         Notes(unjudged, "Not timed in both:"),
-        Notes(
-            [f"{', '.join(f'{count} {verdict}' for verdict, count in counts.items())}, {rule}."] if lines else []
-        ),
+        Notes([_summary(lines, rule)] if lines else []),
     ]
     return Comparison(lines, parts)
+
+
+def _setup_lines(when: str, run: Results) -> list[str]:
+    return [f"{when}: {setup.one_line}" for setup in by_setup(run)]
+
+
+def _summary(lines: Sequence[Line], rule: Rule) -> str:
+    counts = ", ".join(f"{count} {verdict}" for verdict, count in Counter(line.verdict for line in lines).items())
+    by_size_only = "" if rule.use_samples else ", by size and without samples"
+    return f"{counts}, at a threshold of {rule.threshold * 100:g}%{by_size_only}."
 
 
 def _without_reference(rows: Sequence[Row], expected: Sequence[str]) -> list[Line]:

@@ -10,7 +10,7 @@ from matplotlib.ticker import NullLocator
 from agg.records.results import Row
 from agg.report.console import printable
 from agg.report.figures import tidy, use_log_scale, write_legend, write_title
-from agg.report.labels import Setup, format_size, gb_per_s
+from agg.report.labels import Setup, format_size
 from agg.report.marks import SPREAD_NOTE, spread
 from agg.report.matching import chose_its_split
 
@@ -79,8 +79,8 @@ def draw_bandwidth_curves(title: Sequence[str], curves: Mapping[str, Sequence[Ro
     axes = figure.subplots()
     rows = [row for curve in curves.values() for row in curve]
     for label, curve in curves.items():
-        _draw_curve(axes, curve, "copy", gb_per_s, label, None)
-    if baselines := [gb_per_s(row, ms) for row in rows if (ms := row.median_ms("gather"))]:
+        _draw_curve(axes, curve, "copy", Row.gb_per_s_at, label, None)
+    if baselines := [row.gb_per_s_at(ms) for row in rows if (ms := row.median_ms("gather"))]:
         axes.axhline(max(baselines), color="black", linestyle="dashed", linewidth=1, label="gather, at its best")
     use_log_scale(axes)
     axes.set_ylabel("GB/s gathered, higher is better")

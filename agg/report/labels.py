@@ -43,6 +43,10 @@ class Setup(NamedTuple):
     def lines(self) -> list[str]:
         return [self.title, self.subtitle]
 
+    @property
+    def one_line(self) -> str:
+        return "; ".join(self.lines)
+
 
 def setup_of(row: Row, device: str) -> Setup:
     # A log gives each row a rate of its own.
@@ -85,8 +89,3 @@ def format_error(error: float | None) -> str:
 def format_size(size_bytes: int) -> str:
     power = min(3, (size_bytes.bit_length() - 1) // 10)
     return f"{size_bytes / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB')[power]}"
-
-
-def gb_per_s(row: Row, ms: float) -> float:
-    """All that is gathered, the own shard included, over the time."""
-    return row.gathered_bytes / ms / 1e6

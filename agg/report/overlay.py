@@ -48,7 +48,7 @@ def _title(runs: Runs) -> list[str]:
     first, *others = (setup for setup, _ in runs.values())
     if all(setup == first for setup in others):
         return first.lines
-    return [f"{printable(name)}: {setup.title}; {setup.subtitle}" for name, (setup, _) in runs.items()]
+    return [f"{printable(name)}: {setup.one_line}" for name, (setup, _) in runs.items()]
 
 
 def _chart(runs: Runs) -> Chart:

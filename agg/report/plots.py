@@ -27,7 +27,7 @@ QUANTITIES = (
     Quantity(
         "tflops",
         "TFLOP/s per rank, higher is better",
-        lambda row, ms: row.shape.flops / ms / 1e9,
+        Row.tflops_at,
         left_out=GATHERS,
     ),
 )

@@ -6,7 +6,7 @@ from agg.plan.links import LOGGED_LINK
 from agg.records.results import Results, Row, Timing
 from agg.report.console import print_report
 from agg.report.grid import ABSENT, Grid, Notes, Part, as_text
-from agg.report.labels import by_setup, format_error, format_ms, format_ratio, format_size, gb_per_s, timed_impls
+from agg.report.labels import by_setup, format_error, format_ms, format_ratio, format_size, timed_impls
 from agg.report.matching import chose_its_split
 from agg.report.notes import row_notes, where_fusing_pays
 
@@ -53,7 +53,7 @@ def _time_columns(op: str, rows: Sequence[Row]) -> Columns:
     for impl in timed_impls(rows):
         columns[impl, "ms"] = lambda row, impl=impl: format_ms(row.median_ms(impl))  # type: ignore[misc]
     if op == "gather":
-        columns["copy", "GB/s"] = lambda row: format_ms((ms := row.median_ms("copy")) and gb_per_s(row, ms))
+        columns["copy", "GB/s"] = lambda row: format_ms((ms := row.median_ms("copy")) and row.gb_per_s_at(ms))
     else:
         columns["limit", "ratio"] = lambda row: format_ratio(row.limit_ratio)
         columns["speedup",] = lambda row: format_ratio(row.speedup)

@@ -34,8 +34,8 @@ def check_resumable(earlier: Results, path: Path, job: Job, rows: Sequence[Plann
 def continued(earlier: Results, path: Path | None, fresh: Results) -> Results:
     """`earlier`, with a record of this start and of all in which its environment differs."""
     first, now = earlier.environment, fresh.environment
-    machines = ({key: facts.get(key) for key in _MACHINE} for facts in (first, now))
-    _require_same(path, next(machines), next(machines), "", "Choose another --out.")
+    first_machine, machine = ({key: facts.get(key) for key in _MACHINE} for facts in (first, now))
+    _require_same(path, first_machine, machine, "", "Choose another --out.")
     for change in differences(*({"variables": facts.get("variables")} for facts in (first, now))):
         print_warning(f"The environment differs from that of {path}, and both are recorded. {change}.")
     start = {"created": fresh.created} | {key: value for key, value in now.items() if first.get(key) != value}

@@ -26,7 +26,7 @@ def save_trace(row: Row, spans: Sequence[Span], device: str, results_file: Path)
     )
     row = row.model_copy(update={"trace": summary})
     check_output(path, overwrite=True)
-    write_atomically(path, dump_trace(spans, f"{row.shape}: {setup.title}; {setup.subtitle}"), overwrite=True)
+    write_atomically(path, dump_trace(spans, f"{row.shape}: {setup.one_line}"), overwrite=True)
     for extension, image in render_timeline(setup, row, spans, formats=("png",)):
         write_atomically(path.with_suffix(f".{extension}"), image, overwrite=True)
     return row
