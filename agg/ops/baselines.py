@@ -1,6 +1,6 @@
 """The plain ways to gather and to multiply."""
 
-import math
+import statistics
 
 import torch
 
@@ -36,17 +36,17 @@ def prepare_fastest_gather(shard: torch.Tensor, workspace: Workspace) -> Launch:
     library = prepare_library_gather(shard, workspace)
     if not fabric.plays_peers or fabric.link.paced_bytes_per_s or fabric.device.type != "cuda":
         return library
-    return min(library, prepare_copy(shard, workspace), key=lambda gather: _best_ms(gather, workspace))
+    return min(library, prepare_copy(shard, workspace), key=lambda gather: _median_ms(gather, workspace))
 
 
-def _best_ms(gather: Launch, workspace: Workspace) -> float:
+def _median_ms(gather: Launch, workspace: Workspace) -> float:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    best_ms = math.inf
-    for _ in range(3):
+    times_ms = []
+    for _ in range(7):
         gather()  # keeps the device busy while the host queues the timed one
         start.record()
         gather()
         end.record()
         workspace.fabric.synchronize()
-        best_ms = min(best_ms, start.elapsed_time(end))
-    return best_ms
+        times_ms.append(start.elapsed_time(end))
+    return statistics.median(times_ms)

@@ -82,6 +82,9 @@ def _comm_sms(estimate: Estimate, bytes_per_us: float) -> int:
     needed = estimate.link_bytes_per_us / bytes_per_us
     # A slow link's latency is hidden by few SMs, so it gets two to spare.
     filling_link = max(needed, min(needed + 2, 12))
+    if estimate.follows_link:
+        # Every moment that the link idles is then added to the call.
+        filling_link += 2
     count = max(1, math.ceil(min(ahead_of_gemm, filling_link, estimate.sm_count // 2)))
     # Among few SMs, the others' tiles then make whole columns of half a group.
     return count // 4 * 4 if count > 4 and estimate.sm_count <= 40 else count
