@@ -13,5 +13,13 @@ class BadInput(AggError, ValueError):
     status = 2
 
 
+class BadKernel(BadInput):
+    """The compiler or the driver refused a kernel with these options."""
+
+
 class PeerTimeout(AggError):
     """A wait on another rank passed its deadline."""
+
+
+class KernelTimeout(PeerTimeout):
+    """That wait was in a kernel, or for one."""

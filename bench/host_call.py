@@ -9,14 +9,14 @@ from collections.abc import Callable
 import torch
 
 from agg.fabric.control import Control
-from agg.fabric.probe import first_gpu
+from agg.fabric.probe import describe_gpu
 from agg.fabric.solo import SoloFabric
 from agg.measure.environment import describe
 from agg.ops.all_gather_gemm import all_gather_gemm
 from agg.ops.workspace import Workspace
 from agg.plan.defaults import default_options
 from agg.plan.links import choose_link
-from agg.plan.options import KernelOptions
+from agg.plan.options import LaunchOptions
 from agg.plan.shapes import Shape
 
 SHAPE, WORLD = Shape(4096, 512, 4096), 8
@@ -39,9 +39,9 @@ def median_us(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
 def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("agg: this benchmark times launches on a GPU, and torch finds none.")
-    link, spec, device = choose_link("solo", "nvlink4"), first_gpu(), torch.device("cuda", 0)
+    link, spec, device = choose_link("solo", "nvlink4"), describe_gpu(0), torch.device("cuda", 0)
     fabric = SoloFabric(Control.alone(60), WORLD, link, device, spec)
-    options = KernelOptions(**default_options(SHAPE, WORLD, link, spec, {}))
+    options = LaunchOptions(**default_options(SHAPE, WORLD, link, spec, {}))
     m, n, k = SHAPE
     a, weight, out = (torch.randn(size, dtype=torch.bfloat16, device=device) for size in ((m, k), (n, k), (m, n)))
     shard, transposed = a[: m // WORLD], weight.T

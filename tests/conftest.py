@@ -20,6 +20,11 @@ settings.register_profile(
 settings.load_profile("agg")
 
 
+@pytest.fixture(autouse=True, scope="session")
+def no_tuning_cache_of_the_users(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(autouse=True)
 def seeded_torch():
     if torch := sys.modules.get("torch"):

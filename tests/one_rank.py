@@ -6,19 +6,19 @@ import torch
 
 from agg.fabric.base import Symmetric
 from agg.fabric.control import Control
-from agg.fabric.probe import first_gpu
+from agg.fabric.probe import describe_gpu
 from agg.fabric.solo import SoloFabric
 from agg.kernels.instructions import INTERPRETED
 from agg.ops.all_gather_gemm import all_gather_gemm
 from agg.ops.workspace import Workspace
 from agg.plan.device import NOMINAL_H100
 from agg.plan.links import choose_link
-from agg.plan.options import KernelOptions
+from agg.plan.options import LaunchOptions
 
 DEVICE = torch.device("cpu") if INTERPRETED else torch.device("cuda", 0)
 # Few enough to interpret quickly. A GPU runs all of its own.
-SPEC = replace(NOMINAL_H100, sm_count=5) if INTERPRETED else first_gpu()
-OPTIONS = KernelOptions(
+SPEC = replace(NOMINAL_H100, sm_count=5) if INTERPRETED else describe_gpu(0)
+OPTIONS = LaunchOptions(
     num_comm_sms=2, num_intra_comm_sms=0, rejoin=True, chunk_kib=64,
     block_m=64, block_n=128, block_k=128, group_m=2, num_stages=3, num_warps=4,
 )  # fmt: skip

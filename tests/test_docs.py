@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from agg.plan.options import OPTION_NAMES
+from agg.plan.option_values import OPTION_NAMES
 from agg.records import store
 from scripts.write_docs import current_files
 from tests.commands import ROOT

@@ -3,16 +3,18 @@
 import io
 import sys
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import agg
 from agg.cli.compare import compare
 from agg.cli.export import export
+from agg.cli.listing import list_things
 from agg.cli.plot import plot
 from agg.cli.repro import repro
 from agg.cli.sweep import sweep
+from agg.cli.tune import tune
 from agg.errors import AggError
 from agg.report.console import print_error
 
@@ -23,8 +25,9 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (sweep, repro, plot, compare, export):
+for command in (sweep, repro, plot, compare, export, tune):
     app.command()(command)
+app.command("list")(list_things)
 
 
 def _print_version(asked: bool) -> None:
@@ -33,11 +36,22 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
+def _listing_flag(what: str) -> Any:
+    def print_listing(asked: bool) -> None:
+        if asked:
+            list_things(what, as_json=True)
+            raise typer.Exit
+
+    return typer.Option(f"--jsonlist-{what}", callback=print_listing, help=f"The same as: list {what} --json")
+
+
 @app.callback()
 def _agg(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
+    benches: Annotated[bool, _listing_flag("benches")] = False,
+    devices: Annotated[bool, _listing_flag("devices")] = False,
 ) -> None:
     """Measure how much of an all-gather hides behind the GEMM that consumes it.
 

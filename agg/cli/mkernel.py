@@ -65,6 +65,7 @@ def _settings(flags: Namespace, sms_per_shape: Mapping[int, int], torchrun: Torc
         placement=flags.placement,
         shapes=list(map(str, sizes)),
         impls=["fused"],
+        tuned=False,  # mKernel's files could not record it
         warmup=0 if checks else flags.warmup,
         iters=1 if checks else flags.iters,
         options=(

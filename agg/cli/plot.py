@@ -18,16 +18,29 @@ _OVERLAY = "overlay"
 
 
 def plot(
-    files: Annotated[list[Path], typer.Argument(metavar="RUN.json...", help="Results files of agg or mKernel. Each gets its own plots, and several are overlaid too.")],
+    files: Annotated[list[Path], typer.Argument(metavar="RUN.json...", help="Results files of agg or mKernel, or searches by agg tune. Each gets its own plots, and several are overlaid too.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for the plots.")] = Path("plots"),
 ) -> None:  # fmt: skip
-    """Draw a sweep, as PNG and SVG.
+    """Draw a sweep or a search, as PNG and SVG.
 
-    Time and TFLOP/s by shape; time or bandwidth against the SM count; and a timeline of each trace.
+    Time and TFLOP/s by shape; time or bandwidth against the SM count; a timeline of each trace; and
+    a search's field of variants.
     """
-    from agg.report.render import render, render_overlays, render_traces  # matplotlib is slow to import
+    from agg.report.render import (  # matplotlib is slow to import
+        render,
+        render_fields,
+        render_overlays,
+        render_traces,
+    )
 
-    runs = [(file, store.load_any(file)) for file in files]
+    documents = [(file, store.read_document(file)) for file in files]
+    runs = [
+        (file, store.interpret(document, file)) for file, document in documents if not store.is_tuning(document)
+    ]
+    tunings = [(file, store.as_tuning(document, file)) for file, document in documents if store.is_tuning(document)]
+    for file, tuning in tunings:
+        if not any(variant.ratio for variant in tuning.variants):
+            raise BadInput(f"{file} has no variant that was timed. Name a search that ran, without --compile-only.")
     for file, results in runs:
         if not any(row.status == "ok" and row.timings for row in results.rows):
             raise BadInput(f"{file} has no row that was timed and passed its checks. Name a finished sweep's file.")
@@ -35,18 +48,25 @@ def plot(
             print_warning(f"{file}: no times are drawn for {', '.join(left_out)}, which did not pass.")
     taken: Counter[str] = Counter({_OVERLAY: 1})
     namesakes = Counter(file.stem for file in files)
+
+    def free_stem(file: Path) -> str:
+        # Files of one name are told apart by their folders.
+        stem = name = f"{file.absolute().parent.name}-{file.stem}" if namesakes[file.stem] > 1 else file.stem
+        while taken[stem]:
+            taken[name] += 1
+            stem = f"{name}-{taken[name]}"
+        taken[stem] += 1
+        return stem
+
+    for file, tuning in tunings:
+        _write(out, free_stem(file), render_fields(tuning))
     named = {}
     for file, results in runs:
         for setup, rows in by_setup(results).items():
-            # Files of one name are told apart by their folders.
-            stem = name = f"{file.absolute().parent.name}-{file.stem}" if namesakes[file.stem] > 1 else file.stem
-            while taken[stem]:
-                taken[name] += 1
-                stem = f"{name}-{taken[name]}"
-            taken[stem] += 1
+            stem = free_stem(file)
             named[stem] = setup, rows
             _write(out, stem, chain(render(setup, rows), render_traces(setup, rows, file.parent)))
-    if len(files) > 1:
+    if len(runs) > 1:
         _write(out, _OVERLAY, render_overlays(named))
 
 

@@ -10,14 +10,13 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from agg.cli.numbers import seconds, whole_number
+from agg.cli import flags
+from agg.cli.numbers import whole_number
 from agg.errors import BadInput
 from agg.fabric.probe import count_gpus
 from agg.files import check_not_input
 from agg.plan.job import Given
-from agg.plan.models import PRESETS
-from agg.plan.names import split_list
-from agg.plan.options import OPTION_NAMES
+from agg.plan.option_values import OPTION_NAMES
 from agg.plan.peak import clock_from_flag
 from agg.plan.placement import Torchrun
 from agg.plan.request import make_job
@@ -35,28 +34,29 @@ from agg.sweep.start import start
 
 def sweep(
     file: Annotated[Path | None, typer.Argument(metavar="[SWEEP.toml]", help="Settings that the flags override.")] = None,
-    shapes: Annotated[list[str] | None, Option(metavar="LIST", help="S (M = K = S, N = S / world) or MxNxK, as in 4096,8k,8192x7168x8192.")] = None,
-    model: Annotated[str | None, Option(metavar="NAME", help=f"Add a model's QKV and MLP shapes: {', '.join(PRESETS)}, or a Hugging Face config.json.")] = None,
-    tokens: Annotated[list[str] | None, Option(metavar="LIST", help="M for that model's shapes. Default: 4096,8192.")] = None,
-    world: Annotated[int | None, Option(parser=whole_number, metavar="W", help="Ranks. Default: torchrun's, else the GPU count; 8 on solo, 2 on shared and cpu.")] = None,
+    shapes: flags.Shapes = None,
+    model: flags.Model = None,
+    tokens: flags.Tokens = None,
+    world: flags.World = None,
     out: Annotated[Path | None, Option(metavar="FILE", help="The results file. Default: agg-DATE-TIME.json.")] = None,
     op: Annotated[str | None, Option(metavar="NAME", help="ag-gemm (default), or gather for the all-gather alone.")] = None,
-    dtype: Annotated[str | None, Option(metavar="NAME", help="bf16 (default) or fp16.")] = None,
+    dtype: flags.Dtype = None,
     impls: Annotated[list[str] | None, Option(metavar="LIST", help="What to time, of fused,gemm,gather,serial,pipelined,async-tp,copy. Default: all, with copy only on gpus.")] = None,
-    placement: Annotated[str | None, Option(metavar="NAME", help="auto (default), gpus, shared, solo or cpu.")] = None,
-    link: Annotated[str | None, Option(metavar="NAME", help="On solo: nvlink4 (default), hbm, host, a rate such as 50GB/s, or a log of nccl-tests' all_gather_perf.")] = None,
+    placement: flags.Placement = None,
+    link: flags.Link = None,
     num_comm_sms: Annotated[str | None, Option(metavar="N", help="SMs that copy, or auto (default). A list such as 4,8,16,auto gives a row for each.")] = None,
     num_intra_comm_sms: Annotated[str | None, Option(metavar="J", help="Of those, the SMs for peers in this node. 0 (default) means all.")] = None,
     rejoin: Annotated[bool | None, Option("--rejoin/--no-rejoin", help="Whether copying SMs compute once the copy is done. Default: they do.")] = None,
     sms_per_shape: Annotated[list[str] | None, Option(metavar="LIST", help="--num-comm-sms for single shapes, as in 4096=8,16384=8.")] = None,
     intra_per_shape: Annotated[list[str] | None, Option(metavar="LIST", help="--num-intra-comm-sms for single shapes. AG_GEMM_INTRA_OVERRIDE_<M> wins over it.")] = None,
     option: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help=f"A kernel option, or a list of its values: {', '.join(OPTION_NAMES)}.")] = None,
+    no_tuned: Annotated[bool, Option("--no-tuned", help="Ignore what agg tune has found.")] = False,
     sizes: Annotated[list[str] | None, Option(metavar="LIST", help="For --op gather: sizes of the gathered A, as in 1MiB,256MiB.")] = None,
     variant: Annotated[list[str] | None, Option(metavar="LIST", help=f"For --op gather: {', '.join(VARIANTS)}.")] = None,
     warmup: Annotated[int | None, Option(parser=whole_number, metavar="N", help="Untimed rounds. Default: until the clock is steady.")] = None,
     iters: Annotated[int | None, Option(parser=whole_number, metavar="N", help="Samples per implementation. Default: until the medians are tight, or a few seconds have passed.")] = None,
     check_calls: Annotated[int | None, Option(parser=whole_number, metavar="N", help="Also check N back-to-back calls with changing data.")] = None,
-    timeout: Annotated[float | None, Option(parser=seconds, metavar="SECONDS", help="The longest wait for a peer. Default: 60.")] = None,
+    timeout: flags.Timeout = None,
     trace: Annotated[bool, Option("--trace", help="Record each CTA's time in one more call, and say what bounds each row.")] = False,
     max_clock_mhz: Annotated[str | None, Option(metavar="N", help="The GPU's maximum SM clock, for the share of peak. Default: read from the GPU.")] = None,
     record_hosts: Annotated[bool, Option("--record-hosts", help="Store each rank's host name.")] = False,
@@ -71,17 +71,18 @@ def sweep(
         placement=placement,
         link=link,
         world=world,
-        shapes=_items(shapes),
+        shapes=flags.items(shapes),
         model=model,
-        tokens=_items(tokens),
-        sizes=_items(sizes),
-        variant=_items(variant),
-        impls=_items(impls),
+        tokens=flags.items(tokens),
+        sizes=flags.items(sizes),
+        variant=flags.items(variant),
+        impls=flags.items(impls),
         warmup=warmup,
         iters=iters,
         check_calls=check_calls,
         timeout=timeout,
         trace=trace or None,
+        tuned=False if no_tuned else None,
         options=_options(num_comm_sms, num_intra_comm_sms, rejoin, option),
         overrides=_overrides("--sms-per-shape", "num_comm_sms", sms_per_shape)
         + _overrides("--intra-per-shape", "num_intra_comm_sms", intra_per_shape),
@@ -117,11 +118,6 @@ def _file_settings(file: Path) -> Settings:
     return read_sweep_file(file)
 
 
-def _items(lists: list[str] | None) -> list[str] | None:
-    """A list flag may be repeated."""
-    return [item for text in lists for item in split_list(text)] if lists else None
-
-
 def _options(
     num_comm_sms: str | None,
     num_intra_comm_sms: str | None,
@@ -140,7 +136,7 @@ def _options(
 
 
 def _overrides(flag: str, name: str, lists: list[str] | None) -> tuple[Override, ...]:
-    pairs = [split_assignment(flag, text, "4096=8,16384=8") for text in _items(lists) or []]
+    pairs = [split_assignment(flag, text, "4096=8,16384=8") for text in flags.items(lists) or []]
     return tuple(
         Override(shape, *give(name, value, "per-shape", f"{flag} {shape}={value}")) for shape, value in pairs
     )

@@ -2,7 +2,7 @@
 
 import torch
 
-from agg.errors import PeerTimeout
+from agg.errors import KernelTimeout
 from agg.kernels import flags
 
 _WAITS = {
@@ -27,13 +27,22 @@ class HostAlarm:
         # Made now: while a kernel spins, an allocation could wait for it.
         self._one = torch.ones(1, dtype=torch.int32, pin_memory=on_gpu)
         self._side_stream = torch.cuda.Stream(device) if on_gpu else None
-        self.kernel_arguments = (self._raised, self._report, round(timeout_s * 1000))
+
+    @property
+    def kernel_arguments(self) -> tuple[torch.Tensor, torch.Tensor, int]:
+        return self._raised, self._report, round(self._timeout_s * 1000)
+
+    def rearm(self, timeout_s: float) -> None:
+        """Only while every rank's device is idle. A workspace that saw the alarm must not be used again."""
+        self._timeout_s = timeout_s
+        self._raised.zero_()
+        self._report.zero_()
 
     def check(self) -> None:
         """Raise the first expired wait, if there was one. Does not wait for the device."""
         if report := int(self._report_view[0]):
             wait = _WAITS[report >> 48].format(peer=report >> 32 & 0xFFFF, block=report & 0xFFFFFFFF)
-            raise PeerTimeout(f"Rank {self._rank} timed out (limit {self._timeout_s:g} s) waiting for {wait}.")
+            raise KernelTimeout(f"Rank {self._rank} timed out (limit {self._timeout_s:g} s) waiting for {wait}.")
 
     def cancel_waits(self) -> None:
         """Make every kernel that is waiting, or still queued, give up and drain."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
-from agg.errors import PeerTimeout
+from agg.errors import KernelTimeout
 from agg.fabric.alarm import HostAlarm
 from agg.fabric.control import START_GRACE_S, Control
 from agg.fabric.cuda import copy_async
@@ -102,10 +102,10 @@ class Fabric(ABC):
     def close(self) -> None:  # noqa: B027
         """Only after a run in which the ranks stayed in step; otherwise see `abandon`."""
 
-    def abandon(self) -> None:
-        """Let the kernels drain, without any call that needs a peer."""
+    def abandon(self) -> bool:
+        """Let the kernels drain, without any call that needs a peer. False if they do not."""
         self.alarm.cancel_waits()
-        self._wait_for_device(None, START_GRACE_S / 2)
+        return self._wait_for_device(None, START_GRACE_S / 2)
 
     def blocking(self, what: str) -> AbstractContextManager[None]:
         """Put a deadline on a library call that waits for the peers."""
@@ -117,7 +117,7 @@ class Fabric(ABC):
         finished = self._wait_for_device(event, limit_s)
         self.alarm.check()
         if not finished:
-            raise PeerTimeout(
+            raise KernelTimeout(
                 f"Rank {self.rank}'s GPU was still busy after {limit_s:g} s. If it is only slow, raise --timeout."
             )
 

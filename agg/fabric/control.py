@@ -75,14 +75,14 @@ class Control:
         return self.exchange(make() if self.rank == 0 else None, what)[0]
 
     @contextmanager
-    def together(self, what: str) -> Iterator[None]:
+    def together(self, what: str, grace_s: float = 0.0) -> Iterator[None]:
         """If the body refuses on any rank, every rank refuses with the first such message."""
         refusal = None
         try:
             yield
         except AggError as error:
             refusal = str(error)
-        for message in self.exchange(refusal, what, START_GRACE_S):
+        for message in self.exchange(refusal, what, START_GRACE_S + grace_s):
             if message:
                 raise RefusedTogether(message)
 

@@ -1,12 +1,13 @@
 """Starting torchrun's workers on this machine, and learning how they ended."""
 
+import ctypes
 import logging
 import os
 import signal
 import sys
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from types import FrameType
 
@@ -15,15 +16,29 @@ from agg.fabric import mps
 from agg.plan.job import Job
 
 STOP_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
+_PR_SET_PDEATHSIG = 1
+
+
+def same_imports() -> dict[str, str]:
+    """Variables with which a child imports what this process would, and not a namesake in the current folder."""
+    return {"PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
+
+
+def end_with_parent() -> None:
+    """A child in a process group of its own would outlive a parent that is killed."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+
+
+def stopping_cleanly() -> AbstractContextManager[None]:
+    """A signal unwinds the body, and ends the process with the usual status."""
+    return _on_stop_signals(lambda number, frame: sys.exit(128 + number))
 
 
 def run_workers(job: Job, module: str, arguments: Sequence[str], scratch: Path) -> int:
     """Run `python -m module` on every rank and return the exit status. `scratch` takes torchrun's files."""
     variables = {
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1"),
-        # The workers import what this process would, and not a namesake in the current folder.
-        "PYTHONSAFEPATH": "1",
-        "PYTHONPATH": os.pathsep.join(sys.path),
+        **same_imports(),
         # The other signals keep the handlers that `_torchrun` gives them.
         "PET_SIGNALS_TO_HANDLE": "SIGTERM",
     }

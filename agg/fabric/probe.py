@@ -47,8 +47,8 @@ def _attribute(driver: ctypes.CDLL, device: ctypes.c_int, which: int) -> int:
     return value.value
 
 
-def first_gpu() -> DeviceSpec | None:
-    if not (found := _device(0)):
+def describe_gpu(index: int) -> DeviceSpec | None:
+    if not (found := _device(index)):
         return None
     driver, device = found
     name, memory_bytes = ctypes.create_string_buffer(256), ctypes.c_size_t()
@@ -113,5 +113,5 @@ def expected_device(job: Job, dry_run: bool) -> DeviceSpec:
         return interpreter_device(job.world)
     if not dry_run:
         check_gpu_count(job, count_gpus())
-    gpu = first_gpu() or NOMINAL_H100
+    gpu = describe_gpu(0) or NOMINAL_H100
     return gpu.share(job.world) if job.placement == "shared" else gpu

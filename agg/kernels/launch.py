@@ -1,11 +1,15 @@
 """Launching a kernel many times with the same arguments, at little cost to the host."""
 
-from collections.abc import Callable
+import io
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, redirect_stdout
 from typing import Any
 
 import torch
+import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from agg.errors import BadKernel
 from agg.kernels.instructions import INTERPRETED
 from agg.plan.chunks import STEP_BYTES, STEP_ROWS
 from agg.plan.device import DeviceSpec
@@ -31,13 +35,47 @@ def copy_constants(spec: DeviceSpec) -> tuple[bool, int]:
     return spec.arch >= 90 and not INTERPRETED, stages
 
 
+def assembler(opt_level: int) -> dict[str, str]:
+    """The setting that takes `opt_level` to ptxas, after any flags of the user's own."""
+    return {"ptx_options": f"{triton.knobs.nvidia.ptxas_options or ''} --opt-level {opt_level}".strip()}
+
+
+class KernelCall:
+    def __init__(self, kernel: Any, ctas: int, *arguments: object, **settings: object) -> None:
+        self._kernel, self._ctas, self._arguments, self._settings = kernel, ctas, arguments, settings | FP_FUSION
+
+    def compile(self) -> Any:
+        """Triton's compiled kernel, for the active target."""
+        with _refusing():
+            return self._kernel.warmup(*self._arguments, grid=(self._ctas,), **self._settings)
+
+    def bind(self) -> Launch:
+        """Compile and load it now. On a GPU the launch keeps only addresses, so it holds no tensor alive."""
+        if INTERPRETED:
+            return lambda: self._kernel[(self._ctas,)](*self._arguments, **self._settings)
+        compiled = self.compile()
+        with _refusing():
+            run = compiled[(self._ctas, 1, 1)]
+        addresses = [_address(argument) for argument in self._arguments]
+        return lambda: run(*addresses)
+
+
 def bind(kernel: Any, ctas: int, *arguments: object, **settings: object) -> Launch:
-    """Compile and load `kernel` now. On a GPU the launch keeps only addresses, so it holds no tensor alive."""
-    if INTERPRETED:
-        return lambda: kernel[(ctas,)](*arguments, **settings, **FP_FUSION)
-    run = kernel.warmup(*arguments, grid=(ctas,), **settings, **FP_FUSION)[(ctas, 1, 1)]
-    addresses = [_address(argument) for argument in arguments]
-    return lambda: run(*addresses)
+    return KernelCall(kernel, ctas, *arguments, **settings).bind()
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    """Triton fails with many kinds of exception, and prints the whole kernel when the assembler does."""
+    try:
+        with redirect_stdout(io.StringIO()) if not triton.knobs.nvidia.dump_ptxas_log else nullcontext():
+            yield
+    except Exception as error:
+        lines = [line.strip() for line in str(error).partition("Repro command")[0].splitlines() if line.strip()]
+        reason = (lines[-1] if lines else type(error).__name__).rstrip(".")
+        raise BadKernel(
+            f"Triton {triton.__version__} could not build the kernel: {reason}. Try other options."
+        ) from error
 
 
 class _Base:

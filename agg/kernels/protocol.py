@@ -29,7 +29,7 @@ from agg.kernels.instructions import (
     lowest,
     now_ns,
 )
-from agg.plan.options import MAX_SPLIT_PARTS
+from agg.plan.tiles import MAX_SPLIT_PARTS
 
 # Mailbox topics. Each flag holds the epoch of the latest call for which it is true.
 HEAD_READY = tl.constexpr(0)  # the start of every row is staged

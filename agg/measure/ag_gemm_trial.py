@@ -7,17 +7,17 @@ from typing import Any
 
 import torch
 
-from agg.kernels.launch import Launch
+from agg.kernels.launch import KernelCall, Launch
 from agg.measure.reference import differs, reference_product, rel_error
 from agg.measure.stopwatch import Stopwatch
 from agg.measure.tracing import decode_marks, empty_marks
 from agg.measure.trial import Finding, Trial
-from agg.ops.all_gather_gemm import all_gather_gemm, prepare_all_gather_gemm
+from agg.ops.all_gather_gemm import all_gather_gemm, all_gather_gemm_call
 from agg.ops.async_tp import Unavailable, prepare_async_tp
 from agg.ops.baselines import multiply, prepare_copy, prepare_fastest_gather
 from agg.ops.pipelined import prepare_pipelined
 from agg.ops.workspace import Workspace
-from agg.plan.options import KernelOptions
+from agg.plan.options import LaunchOptions
 from agg.plan.resolve import PlannedRow
 from agg.records.results import GATHERS
 from agg.records.trace import Span
@@ -30,7 +30,7 @@ _BASELINE_SLACK = 4
 class AgGemmTrial(Trial):
     def __init__(self, row: PlannedRow, workspace: Workspace) -> None:
         super().__init__(row, workspace)
-        assert isinstance(row.options, KernelOptions)
+        assert isinstance(row.options, LaunchOptions)
         self.options = row.options
         self.weight = self.empty(row.shape.n, row.shape.k)
         self.out = self.empty(row.shape.m, row.shape.n)
@@ -44,7 +44,7 @@ class AgGemmTrial(Trial):
             multiply(self.gathered, weight, out)
 
         makers: dict[str, Callable[[], Launch]] = {
-            "fused": self._prepare_fused,
+            "fused": lambda: self.fused_call(self.options).bind(),
             "gemm": lambda: partial(multiply, self.a, weight, out),
             "gather": lambda: gather,
             "serial": lambda: serial,
@@ -59,8 +59,8 @@ class AgGemmTrial(Trial):
             except Unavailable as reason:
                 self.skipped["async-tp"] = str(reason)
 
-    def _prepare_fused(self, marks: torch.Tensor | None = None) -> Launch:
-        return prepare_all_gather_gemm(self.shard, self.weight, self.out, self.workspace, self.options, marks)
+    def fused_call(self, options: LaunchOptions, marks: torch.Tensor | None = None) -> KernelCall:
+        return all_gather_gemm_call(self.shard, self.weight, self.out, self.workspace, options, marks)
 
     def draw(self) -> torch.Tensor:
         # Keeps the product near 1, far from both ends of fp16's range.
@@ -96,7 +96,7 @@ class AgGemmTrial(Trial):
     def trace(self, stopwatch: Stopwatch) -> list[Span]:
         """Of a call that starts as the timed ones did."""
         marks = empty_marks(self.shard, self.out, self.options, self.fabric)
-        traced = self._prepare_fused(marks)
+        traced = self.fused_call(self.options, marks).bind()
         self.wait_for_compilers()
         traced()
         marks.zero_()

@@ -10,7 +10,7 @@ from agg.kernels import marks as layout
 from agg.kernels.partials import STRIPS
 from agg.ops.all_gather_gemm import chunks_of
 from agg.plan.chunks import ceil_div
-from agg.plan.options import KernelOptions
+from agg.plan.options import LaunchOptions
 from agg.records.trace import Span
 
 _ACTIVITIES = {
@@ -24,7 +24,7 @@ _ACTIVITIES = {
 }
 
 
-def empty_marks(shard: torch.Tensor, out: torch.Tensor, options: KernelOptions, fabric: Fabric) -> torch.Tensor:
+def empty_marks(shard: torch.Tensor, out: torch.Tensor, options: LaunchOptions, fabric: Fabric) -> torch.Tensor:
     cut = chunks_of(shard, options)
     chunks = (fabric.world - 1) * ceil_div(len(shard), cut.rows) * cut.segments
     tiles = ceil_div(out.shape[0], options.block_m) * ceil_div(out.shape[1], options.block_n)

@@ -9,13 +9,16 @@ import torch
 
 from agg.fabric.control import COMPILE_GRACE_S
 from agg.kernels.instructions import INTERPRETED
+from agg.kernels.launch import KernelCall
 from agg.measure.stopwatch import Stopwatch
 from agg.ops.workspace import Workspace
+from agg.plan.options import LaunchOptions
 from agg.plan.resolve import PlannedRow
 from agg.records.trace import Span
 
 # The `rel_error` of an output, infinite for NaN, and what is wrong, if anything.
 Finding = tuple[float, str | None]
+_ONLY_FUSED = "only for an operator whose registry entry says that it is fused"
 
 
 class Trial(ABC):
@@ -73,5 +76,9 @@ class Trial(ABC):
     ) -> Finding:
         """The output of `call_on` with `vary(a)` in place of A. `vary` moves and negates rows within shards."""
 
+    def fused_call(self, options: LaunchOptions) -> KernelCall:
+        """agg's own kernel on this trial's operands, with other options."""
+        raise NotImplementedError(_ONLY_FUSED)
+
     def trace(self, stopwatch: Stopwatch) -> list[Span]:
-        raise NotImplementedError("only for an operator whose registry entry says that it traces")
+        raise NotImplementedError(_ONLY_FUSED)

@@ -3,24 +3,23 @@
 import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from agg.errors import BadInput
 from agg.kernels.fused import all_gather_gemm_kernel
-from agg.kernels.launch import Launch, bind, copy_constants, row_vectors
+from agg.kernels.launch import KernelCall, assembler, copy_constants, row_vectors
 from agg.ops.operands import check_matrix, check_shard, copy_arguments
 from agg.ops.workspace import Workspace
 from agg.plan.chunks import Chunks, ceil_div, cut_chunks
-from agg.plan.options import KernelOptions
+from agg.plan.options import LaunchOptions
 
 
 def all_gather_gemm(
-    shard: torch.Tensor, weight: torch.Tensor, out: torch.Tensor, workspace: Workspace, options: KernelOptions
+    shard: torch.Tensor, weight: torch.Tensor, out: torch.Tensor, workspace: Workspace, options: LaunchOptions
 ) -> None:
     """out = all_gather(shard) · weightᵀ, on the current stream and without waiting for it. Collective."""
     workspace.check()
     key = (options, _layout(shard), _layout(weight), _layout(out))
     launch = workspace.launches.get(key)
     if launch is None:
-        launch = workspace.remember(key, prepare_all_gather_gemm(shard, weight, out, workspace, options))
+        launch = workspace.remember(key, all_gather_gemm_call(shard, weight, out, workspace, options).bind())
     launch()
 
 
@@ -29,23 +28,21 @@ def _layout(matrix: torch.Tensor) -> tuple[object, ...]:
     return matrix.data_ptr(), matrix.shape, matrix.stride(), matrix.dtype
 
 
-def prepare_all_gather_gemm(
+def all_gather_gemm_call(
     shard: torch.Tensor,
     weight: torch.Tensor,
     out: torch.Tensor,
     workspace: Workspace,
-    options: KernelOptions,
+    options: LaunchOptions,
     marks: torch.Tensor | None = None,
-) -> Launch:
-    """Check the operands, and compile and load the kernel. With `marks`, the launch traces itself into them."""
+) -> KernelCall:
+    """Checks the operands. With `marks`, the launch traces itself into them."""
     spec = workspace.fabric.spec
     m = check_shard(shard, workspace)
     n, k = len(weight), workspace.k
     check_matrix("weight", weight, (n, k), workspace)
     check_matrix("out", out, (m, n), workspace)
-    if not 0 < options.comm_ctas < spec.sm_count:
-        raise BadInput(f"{options.comm_ctas} communication SMs is out of range. Use 1 to {spec.sm_count - 1}.")
-    options.check_split_tiles(workspace.shard_bytes)
+    options.check(spec, workspace.shard_bytes)
     chunks = chunks_of(shard, options)
     group_chunks = max(1, options.group_m * options.block_m // chunks.rows)
     stage_ctas = min(options.comm_ctas + options.stage_helpers, spec.sm_count)
@@ -53,7 +50,7 @@ def prepare_all_gather_gemm(
     pieces = stage_ctas - options.comm_ctas if 2 * stage_ctas >= 5 * options.comm_ctas else stage_ctas
     tiles = ceil_div(m, options.block_m) * ceil_div(n, options.block_n)
     a_tile = [options.block_m, options.block_k]
-    return bind(
+    return KernelCall(
         all_gather_gemm_kernel, spec.sm_count,
         *copy_arguments(shard, workspace, pieces, chunks, group_chunks),
         TensorDescriptor.from_tensor(shard, a_tile),
@@ -65,10 +62,10 @@ def prepare_all_gather_gemm(
         options.comm_ctas, stage_ctas, int(options.rejoin), int(options.lockstep),
         marks, 0 if marks is None else len(marks) - spec.sm_count,
         options.block_m, options.block_n, options.block_k, *copy_constants(spec),
-        num_warps=options.num_warps, num_stages=options.num_stages,
+        num_warps=options.num_warps, num_stages=options.num_stages, **assembler(options.opt_level),
     )  # fmt: skip
 
 
-def chunks_of(shard: torch.Tensor, options: KernelOptions) -> Chunks:
+def chunks_of(shard: torch.Tensor, options: LaunchOptions) -> Chunks:
     """At most one row block high, so that a chunk counts towards two blocks at most."""
     return cut_chunks(min(len(shard), options.block_m), shard[0].nbytes, options.chunk_kib * 1024)

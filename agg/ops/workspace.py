@@ -11,7 +11,7 @@ from agg.fabric.base import Fabric
 from agg.kernels import protocol
 from agg.kernels.launch import Launch
 from agg.plan.chunks import MAX_SEGMENTS, STEP_BYTES, ceil_div
-from agg.plan.options import MIN_BLOCK_M, partial_sum_bytes
+from agg.plan.tiles import TILE_EDGES, partial_sum_bytes
 
 # Prepared launches that a workspace keeps: enough for every layer of a large model.
 _MOST_LAUNCHES = 1024
@@ -39,7 +39,7 @@ class Workspace:
         self.closed = False
         self.launches: dict[Hashable, Launch] = {}
         segments = min(MAX_SEGMENTS, ceil_div(k * dtype.itemsize, STEP_BYTES))
-        slots = protocol.ROWS_ARRIVED.value + ceil_div(max_rows, MIN_BLOCK_M) * segments
+        slots = protocol.ROWS_ARRIVED.value + ceil_div(max_rows, TILE_EDGES[0]) * segments
         self.state = torch.zeros(slots, dtype=torch.int32, device=fabric.device)
         self.partial_sums = torch.empty(
             partial_sum_bytes(self.shard_bytes) // 4, dtype=torch.float32, device=fabric.device

@@ -7,8 +7,8 @@ from agg.plan.chunks import ceil_div
 from agg.plan.device import DeviceSpec
 from agg.plan.estimate import COPY_BYTES_PER_US, Estimate, copy_bytes_per_us
 from agg.plan.links import Link
-from agg.plan.options import MAX_TILE_ELEMENTS, most_split_parts, tile_shared_bytes
 from agg.plan.shapes import Shape
+from agg.plan.tiles import MAX_TILE_ELEMENTS, most_split_parts, tile_shared_bytes
 
 
 class _Tile(NamedTuple):
@@ -52,6 +52,7 @@ def default_options(
             (stages for stages in range(1, _MOST_STAGES + 1) if _fits(tile, stages, device)), default=1
         ),
         "num_warps": 8 if tile.block_m * tile.block_n > MAX_TILE_ELEMENTS // 2 else 4,
+        "opt_level": 3,
         "split_tiles": split_tiles,
         "split_parts": split_parts,
         "taper_parts": not estimate.follows_link,

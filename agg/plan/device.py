@@ -1,5 +1,6 @@
 """What planning needs to know about the device that one rank runs on."""
 
+import re
 from dataclasses import dataclass, replace
 
 from agg.errors import BadInput
@@ -30,3 +31,25 @@ class DeviceSpec:
 
 # Stands in for a GPU in the interpreter, and in a dry run on a machine that has none.
 NOMINAL_H100 = DeviceSpec("nominal H100", arch=90, sm_count=132, shared_bytes=232_448, memory_bytes=79 * 2**30)
+# One well-known GPU of each architecture, for options and compilations that are meant for another machine.
+NOMINAL_DEVICES = {
+    device.arch: device
+    for device in (
+        DeviceSpec("nominal A100", 80, 108, 166_912, 79 * 2**30),
+        DeviceSpec("nominal A40", 86, 84, 101_376, 44 * 2**30),
+        DeviceSpec("nominal L40S", 89, 142, 101_376, 44 * 2**30),
+        NOMINAL_H100,
+        DeviceSpec("nominal B200", 100, 148, 232_448, 178 * 2**30),
+        DeviceSpec("nominal RTX 5090", 120, 170, 101_376, 31 * 2**30),
+    )
+}
+
+
+def nominal_device(arch: str) -> DeviceSpec:
+    found = re.fullmatch("(?:sm_?)?([0-9]{2,3})a?", arch.strip().lower())
+    if not found or int(found[1]) not in NOMINAL_DEVICES:
+        known = ", ".join(f"sm_{number}" for number in NOMINAL_DEVICES)
+        raise BadInput(
+            f"Unknown architecture {arch!r}. Use one of {known}, or a listing of the GPU with --devices."
+        )
+    return NOMINAL_DEVICES[int(found[1])]

@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass, replace
 
+from agg.plan.device import DeviceSpec
 from agg.plan.links import Link
-from agg.plan.options import OptionValue
+from agg.plan.option_values import OptionValue
+from agg.plan.problem import Problem
 from agg.plan.shapes import Shape
+from agg.plan.targets import ByTarget
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,11 @@ class Given:
         if not isinstance(self.value, tuple):
             return [self]
         return [replace(self, value=value, origin=f"{str(value).lower()} in {self.origin}") for value in self.value]
+
+    def on(self, arch: int) -> "Given":
+        if not isinstance(self.value, ByTarget):
+            return self
+        return replace(self, value=self.value.pick(arch, self.origin))  # type: ignore[arg-type]
 
 
 @dataclass(frozen=True)
@@ -52,9 +60,13 @@ class Job:
     method: Method
     rows: tuple[RowRequest, ...]
     trace: bool = False
+    tuned: bool = False  # whether the tuning cache has a say
 
     def link_for(self, shape: Shape) -> Link:
         return self.link.at(shape.gathered_bytes(self.op))
+
+    def problem(self, shape: Shape, device: DeviceSpec) -> Problem:
+        return Problem(self.op, shape, self.dtype, self.world, self.placement, self.link_for(shape), device)
 
     @property
     def processes(self) -> int:

@@ -1,22 +1,93 @@
-"""The kernel's options and the values that each accepts."""
+"""The kernel's options: as a user defines them, and as one launch takes them."""
 
-import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, fields
+from typing import Any
 
 from agg.errors import BadInput
-from agg.plan.names import ELEMENT_BYTES, choose
+from agg.plan import tiles
+from agg.plan.device import NOMINAL_DEVICES, DeviceSpec
+from agg.plan.option_values import AUTO, OptionValue, check_value
+from agg.plan.targets import DEFAULT_BRANCH, ByTarget, arch_of
 
-# Of a thread's 255 registers the accumulator can take 128, and a CTA has 256 threads at most.
-MAX_TILE_ELEMENTS = 128 * 256
-MAX_SPLIT_PARTS = 240
+_TILE = ("block_m", "block_n", "block_k")
 
-OptionValue = bool | int | Literal["auto"]
+
+@dataclass(frozen=True, kw_only=True)
+class KernelOptions:
+    """Options for the fused kernel. One that is left as "auto" comes from the tuning cache, or else the default.
+
+    Any may be a `ByTarget`. Every value is checked here, for every architecture, and a bad one raises ValueError.
+    """
+
+    num_comm_sms: OptionValue = AUTO
+    num_intra_comm_sms: OptionValue = AUTO
+    rejoin: OptionValue = AUTO
+    chunk_kib: OptionValue = AUTO
+    block_m: OptionValue = AUTO
+    block_n: OptionValue = AUTO
+    block_k: OptionValue = AUTO
+    group_m: OptionValue = AUTO
+    num_stages: OptionValue = AUTO
+    num_warps: OptionValue = AUTO
+    opt_level: OptionValue = AUTO
+    split_tiles: OptionValue = AUTO
+    split_parts: OptionValue = AUTO
+    taper_parts: OptionValue = AUTO
+    stage_helpers: OptionValue = AUTO
+    lockstep: OptionValue = AUTO
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            object.__setattr__(self, field.name, check_value(field.name, getattr(self, field.name)))
+        _check_together(_on_target(vars(self), DEFAULT_BRANCH), None)
+        check_branches(vars(self))
+
+    def __repr__(self) -> str:
+        given = (f"{name}={value!r}" for name, value in vars(self).items() if value != AUTO)
+        return f"KernelOptions({', '.join(given)})"
+
+
+def given_for(options: KernelOptions, arch: int) -> dict[str, Any]:
+    """Those that are not left open on this architecture."""
+    picked = {
+        name: value.pick(arch, name) if isinstance(value, ByTarget) else value
+        for name, value in vars(options).items()
+    }
+    return {name: value for name, value in picked.items() if value != AUTO}
+
+
+def check_branches(values: Mapping[str, object]) -> None:
+    """Refuse values that cannot go together on a target that one of them names."""
+    by_target = [value for value in values.values() if isinstance(value, ByTarget)]
+    for target in dict.fromkeys(target for value in by_target for target, _ in value.branches):
+        try:
+            _check_together(_on_target(values, target), NOMINAL_DEVICES.get(arch_of(target) or 0))
+        except BadInput as error:
+            raise BadInput(f"For {target}: {error}") from None
+
+
+def _on_target(values: Mapping[str, object], target: str) -> dict[str, int]:
+    picked = {name: value.get(target) if isinstance(value, ByTarget) else value for name, value in values.items()}
+    return {name: value for name, value in picked.items() if isinstance(value, int)}
+
+
+def _check_together(given: Mapping[str, int], device: DeviceSpec | None) -> None:
+    """An option that is not given counts as its most lenient value."""
+    budget, intra = given.get("num_comm_sms"), given.get("num_intra_comm_sms", 0)
+    if budget and intra > budget:
+        raise BadInput(f"num_intra_comm_sms = {intra} is more than num_comm_sms = {budget}. Use 0 to {budget}.")
+    block_m, block_n, block_k = (given.get(name, tiles.TILE_EDGES[0]) for name in _TILE)
+    tiles.check_registers(block_m, block_n, given.get("num_warps", 8))
+    tiles.check_split_tiles(given.get("split_tiles", 0), given.get("split_parts", 1), tiles.MAX_SPLIT_PARTS)
+    if device:
+        tile, stages = (block_m, block_n, block_k), given.get("num_stages", 1)
+        needed = tiles.tile_shared_bytes(*tile, stages, device.arch)
+        tiles.check_shared_memory(tile, stages, needed, device.name, device.shared_bytes)
 
 
 @dataclass(frozen=True)
-class KernelOptions:
+class LaunchOptions:
     """Everything that one launch depends on besides its operands. Nothing is left open."""
 
     num_comm_sms: int
@@ -29,6 +100,7 @@ class KernelOptions:
     group_m: int
     num_stages: int
     num_warps: int
+    opt_level: int = 3
     split_tiles: int = 0
     split_parts: int = 1
     taper_parts: bool = False
@@ -40,13 +112,24 @@ class KernelOptions:
         """On one node, the part of the budget that J leaves for other nodes computes."""
         return self.num_intra_comm_sms or self.num_comm_sms
 
-    def check_split_tiles(self, shard_bytes: int) -> None:
-        most = most_split_parts(self.block_m, self.block_n, shard_bytes)
-        if self.split_tiles * self.split_parts > most:
+    @property
+    def tile(self) -> tuple[int, int, int]:
+        return self.block_m, self.block_n, self.block_k
+
+    @property
+    def binary(self) -> tuple[int, ...]:
+        """Options that agree in this share one compiled kernel."""
+        return *self.tile, self.num_stages, self.num_warps, self.opt_level
+
+    def check(self, device: DeviceSpec, shard_bytes: int) -> None:
+        if not 0 < self.num_comm_sms < device.sm_count:
             raise BadInput(
-                f"split_tiles = {self.split_tiles} in split_parts = {self.split_parts} each makes more partial "
-                f"sums than the workspace holds. Keep their product at most {most}."
+                f"num_comm_sms = {self.num_comm_sms} is out of range: a rank has {device.sm_count} SMs. "
+                f"Use 1 to {device.sm_count - 1}."
             )
+        _check_together(vars(self), device)
+        most = tiles.most_split_parts(self.block_m, self.block_n, shard_bytes)
+        tiles.check_split_tiles(self.split_tiles, self.split_parts, most)
 
 
 @dataclass(frozen=True)
@@ -59,69 +142,3 @@ class GatherOptions:
     @property
     def comm_ctas(self) -> int:
         return self.num_comm_sms
-
-
-_TILE_EDGES = (16, 32, 64, 128, 256)
-MIN_BLOCK_M = _TILE_EDGES[0]
-
-# The SM counts' upper bounds come from the device: see `agg.plan.resolve_ag_gemm`.
-_ACCEPTED: Mapping[str, range | tuple[int, ...]] = {
-    "num_comm_sms": range(2**31),
-    "num_intra_comm_sms": range(2**31),
-    "chunk_kib": range(1, 65537),
-    "block_m": _TILE_EDGES,
-    "block_n": _TILE_EDGES,
-    "block_k": _TILE_EDGES,
-    "group_m": range(1, 257),
-    "num_stages": range(1, 17),
-    "num_warps": (4, 8),
-    "split_tiles": range(MAX_SPLIT_PARTS + 1),
-    "split_parts": range(1, 17),
-    "stage_helpers": range(1025),
-}
-_SWITCHES = ("rejoin", "taper_parts", "lockstep")
-OPTION_NAMES = (*_ACCEPTED, *_SWITCHES)
-
-
-def tile_shared_bytes(block_m: int, block_n: int, block_k: int, num_stages: int, arch: int) -> int:
-    """Shared memory for the operand pipeline and, with TMA, for the half tile that is being stored beside it."""
-    stage, half_tile = (block_m + block_n) * block_k, block_m * block_n // 2
-    elements = num_stages * stage + half_tile if arch >= 90 else max(max(1, num_stages - 1) * stage, 2 * half_tile)
-    barrier_bytes = 128
-    return elements * ELEMENT_BYTES + barrier_bytes
-
-
-def partial_sum_bytes(shard_bytes: int) -> int:
-    """A workspace's room for split tiles, within its budget of two shards and 16 MiB beside the gathered A."""
-    return min(MAX_SPLIT_PARTS * MAX_TILE_ELEMENTS * 4, 2 * shard_bytes + 15 * 2**20)
-
-
-def most_split_parts(block_m: int, block_n: int, shard_bytes: int) -> int:
-    return min(MAX_SPLIT_PARTS, partial_sum_bytes(shard_bytes) // (block_m * block_n * 4))
-
-
-def parse_option(name: str, value: object, origin: str) -> tuple[str, OptionValue]:
-    """Check one option as a user wrote it, in text or in TOML. `origin` says where, for the refusal."""
-    try:
-        name = choose("option", name.replace("-", "_"), OPTION_NAMES)
-    except BadInput as error:
-        raise BadInput(f"{origin}: {error}") from None
-    word = str(value).strip().lower()
-    if name in _SWITCHES:
-        if word in ("true", "false"):
-            return name, word == "true"
-        raise BadInput(f"{origin}: {name} cannot be {value!r}. Use true or false.")
-    if name == "num_comm_sms" and word == "auto":
-        return name, "auto"
-    accepted = _ACCEPTED[name]
-    if re.fullmatch("[0-9]{1,10}", word) and int(word) in accepted:
-        return name, int(word)
-    if name == "num_comm_sms":
-        remedy = "a whole number from 1 to one less than the SM count, or auto"
-    elif name == "num_intra_comm_sms":
-        remedy = "a whole number from 0 to num_comm_sms"
-    elif isinstance(accepted, range):
-        remedy = f"{accepted[0]} to {accepted[-1]}"
-    else:
-        remedy = "one of " + ", ".join(map(str, accepted))
-    raise BadInput(f"{origin}: {name} cannot be {value!r}. Use {remedy}.")

@@ -27,7 +27,7 @@ def make_job(
     world = choose_world(settings.world, placement, count_gpus, torchrun)
     op = choose("op", "ag-gemm" if settings.op is None else settings.op, OPERATORS)
     operator = OPERATORS[op]
-    if settings.trace and not operator.traces:
+    if settings.trace and not operator.fused:
         raise BadInput(f"--op {op} has no trace. Leave --trace out, or use --op ag-gemm.")
     dtype = choose("dtype", DTYPES[0] if settings.dtype is None else settings.dtype, DTYPES)
     cases = operator.cases(settings, placement, world)
@@ -42,6 +42,7 @@ def make_job(
         method=_method(settings),
         rows=request_rows(cases, op, dtype, world, settings, environ),
         trace=bool(settings.trace),
+        tuned=operator.fused and settings.tuned is not False,
     )
     shapes = [case.shape for case in cases]
     warnings = unused_overrides(shapes, world, settings, environ)

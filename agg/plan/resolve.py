@@ -1,15 +1,20 @@
 """From a job and a device to frozen options for every row, before any of them runs."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
 
 from agg.errors import BadInput
 from agg.plan.device import DeviceSpec
-from agg.plan.job import Job
+from agg.plan.job import Job, RowRequest
 from agg.plan.links import Link
 from agg.plan.memory import check_memory
 from agg.plan.operators import OPERATORS
-from agg.plan.options import GatherOptions, KernelOptions
+from agg.plan.options import GatherOptions, LaunchOptions
 from agg.plan.shapes import Shape
+
+# The tuning cache's options, by the text of their shape.
+Tuned = Mapping[str, Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -19,11 +24,13 @@ class PlannedRow:
     variant: str | None
     label: str | None
     link: Link
-    options: KernelOptions | GatherOptions
+    options: LaunchOptions | GatherOptions
     option_sources: dict[str, str]
 
 
-def plan_rows(job: Job, device: DeviceSpec, host_bytes: int | None) -> tuple[PlannedRow, ...]:
+def plan_rows(
+    job: Job, device: DeviceSpec, host_bytes: int | None, tuned: Tuned | None = None
+) -> tuple[PlannedRow, ...]:
     """`device` is one rank's part. With `host_bytes` of None, memory is not checked."""
     device.check_supported()
     if device.sm_count < 2:
@@ -32,11 +39,13 @@ def plan_rows(job: Job, device: DeviceSpec, host_bytes: int | None) -> tuple[Pla
         if host_bytes is not None:
             check_memory(job, request.shape, device.memory_bytes, host_bytes)
         _check_link_time(job, request.shape)
-    resolve = OPERATORS[job.op].resolve
-    return tuple(
-        PlannedRow(row.id, row.shape, row.variant, row.label, job.link_for(row.shape), *resolve(job, row, device))
-        for row in job.rows
-    )
+    return tuple(_plan_row(job, row, device, (tuned or {}).get(str(row.shape), {})) for row in job.rows)
+
+
+def _plan_row(job: Job, row: RowRequest, device: DeviceSpec, tuned: Mapping[str, Any]) -> PlannedRow:
+    row = replace(row, given={name: given.on(device.arch) for name, given in row.given.items()})
+    resolved = OPERATORS[job.op].resolve(job, row, device, tuned)
+    return PlannedRow(row.id, row.shape, row.variant, row.label, job.link_for(row.shape), *resolved)
 
 
 def _check_link_time(job: Job, shape: Shape) -> None:

@@ -1,60 +1,67 @@
-"""Frozen options for a row of all-gather + GEMM."""
+"""Frozen options for all-gather + GEMM."""
 
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from agg.errors import BadInput
 from agg.plan.defaults import default_options
 from agg.plan.device import DeviceSpec
 from agg.plan.job import Job, RowRequest
-from agg.plan.options import MAX_TILE_ELEMENTS, KernelOptions, tile_shared_bytes
-from agg.plan.shapes import Shape
+from agg.plan.option_values import AUTO
+from agg.plan.options import LaunchOptions
+from agg.plan.problem import Problem
 
 
-def resolve_ag_gemm(job: Job, request: RowRequest, device: DeviceSpec) -> tuple[KernelOptions, dict[str, str]]:
-    fixed: dict[str, Any] = {name: given.value for name, given in request.given.items() if given.value != "auto"}
-    link = job.link_for(request.shape)
-    values: dict[str, Any] = default_options(request.shape, job.world, link, device, fixed) | fixed
-    options = KernelOptions(**values)
-    _check_split(job, request, options, device)
-    _check_tile(request.shape, options, device)
-    options.check_split_tiles(request.shape.shard_bytes(job.world))
-    sources = dict.fromkeys(values, "default") | {"num_comm_sms": "auto"}
-    sources |= {name: given.source if name in fixed else "auto" for name, given in request.given.items()}
-    return options, sources
+def fill_options(problem: Problem, given: Mapping[str, Any]) -> LaunchOptions:
+    """`given`, and defaults that suit it. Not yet checked."""
+    values: dict[str, Any] = default_options(problem.shape, problem.world, problem.link, problem.device, {**given})
+    return LaunchOptions(**values | {**given})
 
 
-def _check_split(job: Job, request: RowRequest, options: KernelOptions, device: DeviceSpec) -> None:
+def choose_options(
+    problem: Problem, given: Mapping[str, Any], tuned: Mapping[str, Any]
+) -> tuple[LaunchOptions, list[str]]:
+    """Checked options, and which of them are tuned. Tuned values that do not go with `given` are all left out."""
+    if taken := [name for name in tuned if name not in given]:
+        with suppress(BadInput):
+            options = fill_options(problem, {**tuned, **given})
+            options.check(problem.device, problem.shard_bytes)
+            return options, taken
+    options = fill_options(problem, given)
+    options.check(problem.device, problem.shard_bytes)
+    return options, []
+
+
+def resolve_ag_gemm(
+    job: Job, request: RowRequest, device: DeviceSpec, tuned: Mapping[str, Any]
+) -> tuple[LaunchOptions, dict[str, str]]:
+    fixed = {name: given.value for name, given in request.given.items() if given.value != AUTO}
+    _check_split(job, request, fixed, device)
+    try:
+        options, taken = choose_options(job.problem(request.shape, device), fixed, tuned)
+    except BadInput as error:
+        raise BadInput(f"Shape {request.shape}: {error}") from None
+    sources = dict.fromkeys(vars(options), "default") | {"num_comm_sms": AUTO}
+    sources |= {name: given.source if name in fixed else AUTO for name, given in request.given.items()}
+    return options, sources | dict.fromkeys(taken, "tuned")
+
+
+def _check_split(job: Job, request: RowRequest, fixed: Mapping[str, Any], device: DeviceSpec) -> None:
+    """As `LaunchOptions.check` would, but in the words that the counts were given in."""
     most = device.sm_count - 1
     has = f"{device.name} has {device.sm_count}"
     if job.placement == "shared":
         has = f"each of {job.world} ranks has {device.sm_count} on this GPU"
-    budget, intra = request.given.get("num_comm_sms"), request.given.get("num_intra_comm_sms")
-    if budget and budget.value != "auto":
-        if not 1 <= options.num_comm_sms <= most:
-            role = "copy" if options.num_comm_sms == 0 else "compute"
-            raise BadInput(
-                f"{budget.origin} leaves no SM to {role}: {has}. Use 1 to {most}, or auto.{budget.remedy}"
-            )
-        if intra and options.num_intra_comm_sms > options.num_comm_sms:
-            raise BadInput(
-                f"{intra.origin} is more than the budget that {budget.origin} gives shape {request.shape}. "
-                f"Use 0 to {options.num_comm_sms}, or raise the budget."
-            )
-    elif intra and options.num_intra_comm_sms > most:
-        raise BadInput(f"{intra.origin} leaves no SM to compute: {has}. Use 0 to {most}.")
-
-
-def _check_tile(shape: Shape, options: KernelOptions, device: DeviceSpec) -> None:
-    tile = f"Shape {shape}: a {options.block_m}x{options.block_n}x{options.block_k} tile"
-    needed = tile_shared_bytes(options.block_m, options.block_n, options.block_k, options.num_stages, device.arch)
-    if needed > device.shared_bytes:
+    budget, intra, given = fixed.get("num_comm_sms"), fixed.get("num_intra_comm_sms", 0), request.given
+    if budget is None:
+        if intra > most:
+            raise BadInput(f"{given['num_intra_comm_sms'].origin} leaves no SM to compute: {has}. Use 0 to {most}.")
+    elif not 1 <= budget <= most:
+        written, role = given["num_comm_sms"], "copy" if budget == 0 else "compute"
+        raise BadInput(f"{written.origin} leaves no SM to {role}: {has}. Use 1 to {most}, or auto.{written.remedy}")
+    elif intra > budget:
         raise BadInput(
-            f"{tile} with num_stages = {options.num_stages} needs {needed:,} bytes of shared memory, and "
-            f"{device.name} has {device.shared_bytes:,}. Use fewer stages or a smaller tile."
-        )
-    most_sums = MAX_TILE_ELEMENTS * options.num_warps // 8
-    if options.block_m * options.block_n > most_sums:
-        raise BadInput(
-            f"{tile} does not fit the registers of {options.num_warps} warps. "
-            f"Keep block_m × block_n at most {most_sums}."
+            f"{given['num_intra_comm_sms'].origin} is more than the budget that {given['num_comm_sms'].origin} "
+            f"gives shape {request.shape}. Use 0 to {budget}, or raise the budget."
         )

@@ -1,5 +1,6 @@
 """Frozen options for a row of the gather alone."""
 
+from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
@@ -14,7 +15,9 @@ from agg.plan.variants import VARIANTS
 _NAMES = [field.name for field in fields(GatherOptions)]
 
 
-def resolve_gather(job: Job, request: RowRequest, device: DeviceSpec) -> tuple[GatherOptions, dict[str, str]]:
+def resolve_gather(
+    job: Job, request: RowRequest, device: DeviceSpec, tuned: Mapping[str, Any]
+) -> tuple[GatherOptions, dict[str, str]]:
     variant = VARIANTS[str(request.variant)]
     for name, given in request.given.items():
         if name not in _NAMES:

@@ -10,6 +10,7 @@ from agg.errors import BadInput
 from agg.plan.job import Given, RowRequest
 from agg.plan.models import load_model
 from agg.plan.names import choose
+from agg.plan.options import check_branches
 from agg.plan.overrides import given_options
 from agg.plan.settings import Settings
 from agg.plan.shapes import ROW_ALIGNMENT, Shape, check_shape, parse_extent, parse_shape
@@ -106,6 +107,7 @@ def _combinations(options: dict[str, Given]) -> Iterator[tuple[str, dict[str, Gi
     listed = [name for name, option in options.items() if len(option.choices()) > 1]
     for choices in itertools.product(*(option.choices() for option in options.values())):
         chosen = dict(zip(options, choices, strict=True))
+        check_branches({name: choice.value for name, choice in chosen.items()})
         yield "-".join(f"{name}={str(chosen[name].value).lower()}" for name in listed), chosen
 
 

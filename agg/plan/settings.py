@@ -6,7 +6,7 @@ from typing import NamedTuple
 from agg.errors import BadInput
 from agg.plan.job import Given
 from agg.plan.names import split_list
-from agg.plan.options import parse_option
+from agg.plan.option_values import parse_option
 
 
 class Override(NamedTuple):
@@ -37,6 +37,7 @@ class Settings:
     check_calls: int | None = None
     timeout: float | None = None
     trace: bool | None = None
+    tuned: bool | None = None
     options: tuple[tuple[str, Given], ...] = ()
     overrides: tuple[Override, ...] = ()
 
@@ -48,10 +49,10 @@ class Settings:
         )
 
 
-def give(name: str, value: object, source: str, origin: str) -> tuple[str, Given]:
-    """`value` may be a list, or text with commas."""
-    items = value if isinstance(value, list) else split_list(value) if isinstance(value, str) else [value]
-    names, values = zip(*(parse_option(name, item, origin) for item in items or [value]), strict=True)
+def give(name: str, value: object, source: str, origin: str, typed: bool = False) -> tuple[str, Given]:
+    """`value` may be a list, or text with commas unless it is `typed` as in TOML."""
+    items = value if isinstance(value, list) else [value] if typed else split_list(str(value))
+    names, values = zip(*(parse_option(name, item, origin, typed) for item in items or [value]), strict=True)
     return names[0], Given(values if len(values) > 1 else values[0], source, origin)
 
 

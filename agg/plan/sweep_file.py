@@ -3,6 +3,7 @@
 import os
 import tomllib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from agg.plan.job import Given
 from agg.plan.links import is_built_in
 from agg.plan.models import is_preset
 from agg.plan.names import choose, split_list
-from agg.plan.options import OPTION_NAMES
+from agg.plan.option_values import OPTION_NAMES
 from agg.plan.settings import Override, Settings, give
 
 _KINDS: dict[str, tuple[tuple[type, ...], str]] = {
@@ -21,23 +22,30 @@ _KINDS: dict[str, tuple[tuple[type, ...], str]] = {
     **dict.fromkeys(("shapes", "tokens", "sizes", "variant", "impls"), ((list, str, int), "a list in brackets")),
     **dict.fromkeys(("options", "per_shape"), ((dict,), "a table")),
     "timeout": ((int, float), "a number of seconds"),
-    "trace": ((bool,), "true or false"),
+    **dict.fromkeys(("trace", "tuned"), ((bool,), "true or false")),
 }
 
 
-def read_sweep_file(path: Path) -> Settings:
-    text = read_text(path, "sweep file")
+@contextmanager
+def read_toml(path: Path, what: str) -> Iterator[dict[str, Any]]:
+    """A refusal in the body names the file."""
+    text = read_text(path, what)
     try:
-        values = _checked_values(tomllib.loads(text))
+        yield tomllib.loads(text)
+    except BadInput as error:
+        raise BadInput(f"In {path}: {error}") from None
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"The {what} {path} is not valid TOML: {error}. Correct it.") from None
+
+
+def read_sweep_file(path: Path) -> Settings:
+    with read_toml(path, "sweep file") as document:
+        values = _checked_values(document)
         if not values:
             raise BadInput("nothing is set. Add a setting, as in shapes = [4096], or leave the file out.")
         options = tuple(_options("[options]", values.pop("options", {}), "sweep-file"))
         per_shape = values.pop("per_shape", {})
         overrides = tuple(override for item in per_shape.items() for override in _overrides(*item))
-    except BadInput as error:
-        raise BadInput(f"In {path}: {error}") from None
-    except (ValueError, RecursionError) as error:
-        raise BadInput(f"The sweep file {path} is not valid TOML: {error}. Correct it.") from None
     for key, is_name in (("link", is_built_in), ("model", is_preset)):
         # A path counts from the sweep file's folder, so that the files can move together.
         if values.get(key) and not is_name(values[key]) and os.path.exists(beside := path.parent / values[key]):
@@ -75,7 +83,16 @@ def _options(heading: str, table: dict[str, Any], source: str) -> Iterator[tuple
     for name, value in table.items():
         if _plain(name) in _KINDS:
             raise BadInput(f"{name} is for the whole sweep, but stands below {heading}. Move it above every table.")
-        yield give(name, value, source, f"{heading} {name} = {value}")
+        yield give(name, value, source, f"{heading} {name} = {as_toml(value)}", typed=True)
+
+
+def as_toml(value: object) -> str:
+    """Roughly as it was written."""
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{key} = {as_toml(its)}" for key, its in value.items()) + " }"
+    if isinstance(value, list):
+        return f"[{', '.join(map(as_toml, value))}]"
+    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _plain(key: str) -> str:

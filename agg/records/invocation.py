@@ -19,7 +19,7 @@ _TEXT_NAMES = re.compile(
     "CUBLAS_WORKSPACE_CONFIG|CUDA_MODULE_LOADING|FI_PROVIDER|PYTORCH_(CUDA_)?ALLOC_CONF|NVSHMEM_REMOTE_TRANSPORT"
     "|NCCL_(ALGO|PROTO|DEBUG|NET|IB_HCA|SOCKET_IFNAME|P2P_LEVEL|NET_GDR_LEVEL)"
 )
-_PATH_FLAGS = ("--out", "--model", "--link", "--save-json", "--compare-to")
+_PATH_FLAGS = ("--out", "--model", "--link", "--save-json", "--compare-to", "--space", "--devices")
 _RATE = re.compile(r"[0-9.\s]+[mgt]b/s\s*", re.IGNORECASE)
 
 

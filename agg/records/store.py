@@ -1,4 +1,4 @@
-"""Results files on disk."""
+"""Results files and searches on disk."""
 
 import gc
 import json
@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import pydantic_core
 from pydantic import ValidationError
@@ -14,21 +14,24 @@ from pydantic import ValidationError
 from agg.errors import BadInput
 from agg.files import read_text, write_atomically
 from agg.records import mkernel
-from agg.records.results import FORMAT, Results
+from agg.records.results import FORMAT, Record, Results
+from agg.records.tuning import KIND, TUNING_FORMAT, Tuning
+
+R = TypeVar("R", bound=Record)
 
 # A JSON string cannot hold a bare line break, so this matches only real lists of numbers.
 _NUMBER_LIST = re.compile(r"\[\n[-+0-9.e,\s]+\]")
 _NAME_OURS = "Name a file that agg sweep wrote."
 
 
-def dumps(results: Results) -> str:
+def dumps(record: Results | Tuning) -> str:
     """Indented, but with each list of samples on one line."""
-    text = results.model_dump_json(indent=2, exclude_none=True)
+    text = record.model_dump_json(indent=2, exclude_none=isinstance(record, Results))
     return _NUMBER_LIST.sub(lambda found: json.dumps(json.loads(found[0])), text) + "\n"
 
 
-def save(results: Results, path: Path, overwrite: bool) -> None:
-    write_atomically(path, dumps(results).encode(), overwrite)
+def save(record: Results | Tuning, path: Path, overwrite: bool) -> None:
+    write_atomically(path, dumps(record).encode(), overwrite)
 
 
 @contextmanager
@@ -77,18 +80,35 @@ def read_document(path: Path) -> Any:
         raise BadInput(f"{path} is not JSON ({error}). {_NAME_OURS}") from None
 
 
+def is_tuning(document: Any) -> bool:
+    return isinstance(document, dict) and document.get("kind") == KIND
+
+
+def as_tuning(document: Any, path: Path) -> Tuning:
+    if not is_tuning(document):
+        raise BadInput(f"{path} is not a search. Name a file that agg tune wrote.")
+    return _as_record(Tuning, TUNING_FORMAT, document, path)
+
+
 def _validate(document: Any, path: Path) -> Results:
+    if is_tuning(document):
+        raise BadInput(f"{path} is a search by agg tune, which only agg plot reads. {_NAME_OURS}")
+    return _as_record(Results, FORMAT, document, path)
+
+
+def _as_record(kind: type[R], newest: int, document: Any, path: Path) -> R:
     if not isinstance(document, dict) or type(document.get("format")) is not int or document["format"] < 1:
         raise BadInput(f"{path} is not an agg results file, but another program's JSON. {_NAME_OURS}")
-    if document["format"] > FORMAT:
+    if document["format"] > newest:
         raise BadInput(
-            f"{path} has the newer format {document['format']}, and this agg reads format {FORMAT}. Upgrade agg."
+            f"{path} has the newer format {document['format']}, and this agg reads format {newest}. Upgrade agg."
         )
     try:
-        return Results.model_validate(document)
+        return kind.model_validate(document)
     except ValidationError as error:
-        first = error.errors()[0]
-        where = ".".join(map(str, first["loc"]))
-        raise BadInput(
-            f"{path} is damaged at {where}: {first['msg']}. Restore it, or run its sweep again."
-        ) from None
+        raise BadInput(f"{path} is damaged at {first_fault(error)}. Restore it, or make it again.") from None
+
+
+def first_fault(error: ValidationError) -> str:
+    first = error.errors()[0]
+    return f"{'.'.join(map(str, first['loc']))}: {first['msg']}"

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from agg.plan.links import LOGGED_LINK
 from agg.plan.operators import OPERATORS
 from agg.records.results import Results, Row
+from agg.records.tuning import Search
 from agg.report.console import printable
 
 
@@ -48,7 +49,7 @@ class Setup(NamedTuple):
         return "; ".join(self.lines)
 
 
-def setup_of(row: Row, device: str) -> Setup:
+def setup_of(row: Row | Search, device: str) -> Setup:
     # A log gives each row a rate of its own.
     rate = None if row.link == LOGGED_LINK else row.link_bytes_per_s
     return Setup(device, row.op, row.dtype, row.world, row.placement, row.link, rate)

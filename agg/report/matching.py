@@ -23,7 +23,7 @@ def by_size(row: Row) -> Hashable:
 
 
 def chose_its_split(row: Row) -> bool:
-    return row.option_sources.get("num_comm_sms") == "auto"
+    return row.option_sources.get("num_comm_sms") in ("auto", "tuned")
 
 
 def one_per_shape(rows: Sequence[Row]) -> list[Row]:
@@ -56,7 +56,7 @@ def match_rows(old: Sequence[Row], new: Sequence[Row], measures: Callable[[Row],
 
 
 def _given_options(row: Row) -> str:
-    given = (name for name, source in row.option_sources.items() if source not in ("default", "auto"))
+    given = (name for name, source in row.option_sources.items() if source not in ("default", "auto", "tuned"))
     return repr(sorted((name, repr(row.options.get(name))) for name in given))
 
 

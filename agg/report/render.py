@@ -9,12 +9,15 @@ from matplotlib.figure import Figure
 
 from agg.records.results import Row
 from agg.records.trace import load_trace
+from agg.records.tuning import Tuning
 from agg.report.curves import draw_bandwidth, draw_split, split_sweeps
+from agg.report.field import draw_field, timed_variants
 from agg.report.figures import export
 from agg.report.labels import Setup
 from agg.report.matching import chose_its_split
 from agg.report.overlay import Runs, overlay_figures
 from agg.report.plots import QUANTITIES, draw, drawn_impls
+from agg.report.searches import outcomes_by_setup
 from agg.report.timeline import render_timeline
 
 
@@ -26,6 +29,18 @@ def render(setup: Setup, rows: Sequence[Row]) -> Iterator[tuple[str, bytes]]:
 def render_overlays(runs: Runs) -> Iterator[tuple[str, bytes]]:
     """As `render`, for the plots that hold several runs."""
     return _export_all(overlay_figures(runs))
+
+
+def render_fields(tuning: Tuning) -> Iterator[tuple[str, bytes]]:
+    """As `render`, for each search that timed anything."""
+    return _export_all(
+        {
+            f"field-{outcome.search.shape}": partial(draw_field, setup, outcome)
+            for setup, outcomes in outcomes_by_setup(tuning).items()
+            for outcome in outcomes
+            if timed_variants(outcome)
+        }
+    )
 
 
 def _export_all(figures: dict[str, Callable[[], Figure]]) -> Iterator[tuple[str, bytes]]:

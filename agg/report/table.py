@@ -89,7 +89,7 @@ def _shown(value: float | None, form: str) -> str:
 
 def _comm_sms(row: Row) -> str:
     count = str((row.launched or {}).get("comm_ctas", ABSENT))
-    return f"auto {count}" if chose_its_split(row) else count
+    return f"{row.option_sources['num_comm_sms']} {count}" if chose_its_split(row) else count
 
 
 def _swept_options(rows: Sequence[Row]) -> list[str]:
@@ -97,6 +97,6 @@ def _swept_options(rows: Sequence[Row]) -> list[str]:
     values: dict[tuple[str, object], set[str]] = {}
     for row in rows:
         for name, source in row.option_sources.items():
-            if name != "num_comm_sms" and source not in ("default", "variant"):
+            if name != "num_comm_sms" and source not in ("default", "variant", "tuned"):
                 values.setdefault((name, row.shape), set()).add(str(row.options.get(name)))
     return list(dict.fromkeys(name for (name, _), seen in values.items() if len(seen) > 1))

@@ -12,6 +12,7 @@ from agg.fabric.probe import free_host_bytes
 from agg.files import check_output
 from agg.measure.environment import describe
 from agg.measure.stopwatch import make_stopwatch
+from agg.plan.job import Job
 from agg.plan.peak import MaxClock, peak_tflops
 from agg.plan.resolve import PlannedRow, plan_rows
 from agg.records.planned import planned_record
@@ -22,6 +23,7 @@ from agg.sweep.order import Order
 from agg.sweep.resume import continued
 from agg.sweep.row import run_row
 from agg.sweep.traces import save_trace, trace_path
+from agg.sweep.tuned import tuned_for
 
 
 def run_sweep(order: Order, fabric: Fabric) -> Results:
@@ -30,7 +32,7 @@ def run_sweep(order: Order, fabric: Fabric) -> Results:
     leads = control.rank == 0
     clock = _max_clock(order, fabric) if leads else None
     peak = peak_tflops(fabric.spec, clock) if clock and fabric.device.type == "cuda" else None
-    rows = _plan(order, fabric)
+    rows = plan_together(job, fabric)
     results, resumed = _begin(order, fabric, rows, clock)
     passed = set(control.from_rank_zero(lambda: [row.id for row in results.rows if row.status == "ok"], "resume"))
     if leads and resumed:
@@ -71,13 +73,14 @@ def _max_clock(order: Order, fabric: Fabric) -> MaxClock | None:
     return clock
 
 
-def _plan(order: Order, fabric: Fabric) -> tuple[PlannedRow, ...]:
+def plan_together(job: Job, fabric: Fabric) -> tuple[PlannedRow, ...]:
     """Every rank plans from the same facts, so all get the same options or the same refusal."""
     control, spec = fabric.control, fabric.spec
     control.require_same({"the model": spec.name, "the SM count": spec.sm_count}, "devices")
     memory_bytes = min(control.exchange(spec.memory_bytes, "measure its memory"))
+    tuned = control.from_rank_zero(lambda: tuned_for(job, spec), "read the tuning cache")
     with control.together("plan the sweep"):
-        return plan_rows(order.job, replace(spec, memory_bytes=memory_bytes), free_host_bytes())
+        return plan_rows(job, replace(spec, memory_bytes=memory_bytes), free_host_bytes(), tuned)
 
 
 def _begin(

@@ -38,7 +38,7 @@ class MkernelOutput(Output):
             document = mkernel.merge(earlier, results)
             write_atomically(self.path, (json.dumps(document, indent=4) + "\n").encode(), overwrite=True)
 
-    def conclude(self, results: Results) -> bool:
+    def report(self, results: Results) -> bool:
         print_results(results)
         if self.path and any(row.status == "ok" for row in results.rows):
             print_note(f"Saved {self.path}")
@@ -80,7 +80,7 @@ class CheckOnly(Output):
     def save(self, results: Results, first: bool) -> None:
         pass
 
-    def conclude(self, results: Results) -> bool:
+    def report(self, results: Results) -> bool:
         for row in results.rows:
             comm_ctas = (row.launched or {}).get("comm_ctas")
             outcome = f"failed: {row.error}" if row.error else f"ok, rel_error {row.rel_error:.1e}"

@@ -28,8 +28,11 @@ class Output(ABC):
         """After each row."""
 
     @abstractmethod
-    def conclude(self, results: Results) -> bool:
+    def report(self, results: Results) -> bool:
         """Tell the user how it went. False asks for exit status 1, which a failed row gives in any case."""
+
+    def conclude(self, results: Results) -> bool:
+        return self.report(results) and all(row.status == "ok" for row in results.rows)
 
     def stopped(self) -> None:  # noqa: B027
         """Tell the user what is left of a sweep that saved some rows and then ended early."""
@@ -52,7 +55,7 @@ class ResultsFile(Output):
     def save(self, results: Results, first: bool) -> None:
         store.save(results, self.path, self.overwrite or not first)
 
-    def conclude(self, results: Results) -> bool:
+    def report(self, results: Results) -> bool:
         print_results(results)
         print_note(f"Saved {self.path}")
         return True
@@ -64,7 +67,7 @@ class ResultsFile(Output):
 class ReproducedRow(ResultsFile):
     """`agg repro` prints the row itself, beside the stored one."""
 
-    def conclude(self, results: Results) -> bool:
+    def report(self, results: Results) -> bool:
         for row in results.rows:
             if row.error:
                 print_error(f"Shape {row.shape}: {row.error}")

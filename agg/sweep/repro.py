@@ -43,6 +43,7 @@ def stored_job(row: Row, timeout_s: float | None) -> Job:
         warmup=row.method.warmup,
         iters=row.method.iters,
         check_calls=row.method.check_calls,
+        tuned=False,
         timeout=row.method.timeout_s if timeout_s is None else timeout_s,
     )
     job, _ = make_job(settings, environ={}, count_gpus=lambda: row.world)

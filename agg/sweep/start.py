@@ -14,13 +14,14 @@ from agg.plan.placement import Torchrun
 from agg.plan.resolve import plan_rows
 from agg.records.planned import planned_record
 from agg.records.results import Results
-from agg.sweep.order import Order
+from agg.sweep.order import Order, Work
+from agg.sweep.tuned import tuned_for
 
 
 def dry_run(job: Job) -> Results:
     """What would run. Memory is not checked, since the run may be meant for another machine."""
     device = expected_device(job, dry_run=True)
-    rows = [planned_record(job, row) for row in plan_rows(job, device, host_bytes=None)]
+    rows = [planned_record(job, row) for row in plan_rows(job, device, None, tuned_for(job, device))]
     return Results(environment={"device": device.name, "sms_per_rank": device.sm_count}, rows=rows)
 
 
@@ -33,10 +34,15 @@ def start(order: Order) -> int:
     # The workers check again with what they find; this refuses without the wait for them.
     job = order.job
     device = expected_device(job, dry_run=False)
-    order.output.check(job, plan_rows(job, device, free_host_bytes()), device.name)
+    order.output.check(job, plan_rows(job, device, free_host_bytes(), tuned_for(job, device)), device.name)
     if order.max_clock is None and job.placement != "cpu":
         order = replace(order, max_clock=find_max_clock(0) or ask_max_clock())
+    return launch(order)
+
+
+def launch(order: Work) -> int:
+    """Returns the workers' exit status."""
     with tempfile.TemporaryDirectory(prefix="agg-") as scratch:
         order_file = Path(scratch, "order.pickle")
         order_file.write_bytes(pickle.dumps(order))
-        return run_workers(job, "agg.sweep.worker", [str(order_file)], Path(scratch))
+        return run_workers(order.job, "agg.sweep.worker", [str(order_file)], Path(scratch))

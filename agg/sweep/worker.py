@@ -1,8 +1,8 @@
-"""The life of one torchrun worker: join, sweep, and leave without hanging however it went."""
+"""The life of one torchrun worker: join, carry out its order, and leave without hanging however it went."""
 
-import ctypes
 import os
 import pickle
+import pkgutil
 import signal
 import sys
 from contextlib import suppress
@@ -11,16 +11,14 @@ from types import FrameType
 from typing import TYPE_CHECKING, NoReturn
 
 from agg.errors import AggError
-from agg.fabric.launch import STOP_SIGNALS
+from agg.fabric.launch import STOP_SIGNALS, end_with_parent
 from agg.fabric.placements import open_fabric
 from agg.files import file_identity
 from agg.report.console import print_error
-from agg.sweep.order import Order
+from agg.sweep.order import Work
 
 if TYPE_CHECKING:
     from agg.fabric.base import Fabric
-
-_PR_SET_PDEATHSIG = 1
 
 
 class _Stopped(BaseException):
@@ -28,7 +26,7 @@ class _Stopped(BaseException):
         self.number = number
 
 
-def work(order: Order) -> int:
+def work(order: Work) -> int:
     """Returns the exit status, or ends the process itself when the ranks are out of step."""
     _end_with_torchrun()
     from agg.fabric.control import Control, RefusedTogether  # imports torch, which takes seconds
@@ -43,7 +41,7 @@ def work(order: Order) -> int:
             control = Control.from_torchrun(order.job.method.timeout_s, os.environ["TORCHELASTIC_RESTART_COUNT"])
             control.require_same(order.collective_part(), "sweeps")
             fabric = open_fabric(order.job, control)
-            return _sweep(order, fabric)
+            return _drive(order, fabric)
         finally:
             # Inside the outer try, so that a signal either is caught there or comes too late.
             _ignore_signals()
@@ -68,16 +66,15 @@ def work(order: Order) -> int:
     _leave(fabric, status)
 
 
-def _sweep(order: Order, fabric: "Fabric") -> int:
-    from agg.sweep.driver import run_sweep  # imports the kernels, so only once the fabric is open
-
+def _drive(order: Work, fabric: "Fabric") -> int:
+    drive = pkgutil.resolve_name(order.driver)
     _unwind_on_signals()
-    results = run_sweep(order, fabric)
+    results = drive(order, fabric)
     fabric.close()
     good = True
     with fabric.control.together("report"):
         if fabric.rank == 0:
-            good = order.output.conclude(results) and all(row.status == "ok" for row in results.rows)
+            good = order.output.conclude(results)
     return int(not good)
 
 
@@ -85,8 +82,7 @@ def _end_with_torchrun() -> None:
     """Until the sweep starts there is nothing to undo, so a signal ends even an import or a blocked call."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_DFL)
-    # The workers are in process groups of their own, and would outlive a torchrun that is killed.
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+    end_with_parent()
 
 
 def _unwind_on_signals() -> None:

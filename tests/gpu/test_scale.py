@@ -8,7 +8,7 @@ import torch
 from agg.measure.reference import differs, reference_product, rel_error
 from agg.ops.all_gather_gemm import all_gather_gemm
 from agg.plan.defaults import default_options
-from agg.plan.options import KernelOptions
+from agg.plan.options import LaunchOptions
 from agg.plan.shapes import Shape
 from tests.one_rank import DEVICE, SPEC, assert_exact, make_workspace
 
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.gpu
 
 def defaults(workspace, n, **given):
     shape, fabric = Shape(workspace.max_rows, n, workspace.k), workspace.fabric
-    return KernelOptions(**default_options(shape, fabric.world, fabric.link, SPEC, given) | given)
+    return LaunchOptions(**default_options(shape, fabric.world, fabric.link, SPEC, given) | given)
 
 
 @pytest.mark.parametrize("link", ["hbm", "host", "nvlink4", "5GB/s"])

@@ -6,26 +6,25 @@ import subprocess
 import sys
 import tempfile
 from dataclasses import replace
-from types import SimpleNamespace
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
 from agg.fabric.control import Control
 from agg.fabric.solo import SoloFabric
-from agg.kernels.launch import FP_FUSION
+from agg.kernels.launch import KernelCall
 from agg.ops import all_gather_gemm, gather
 from agg.ops.workspace import Workspace
 from agg.plan.defaults import default_options
 from agg.plan.device import NOMINAL_H100
 from agg.plan.links import Link
-from agg.plan.options import GatherOptions, KernelOptions
+from agg.plan.options import GatherOptions, LaunchOptions
 from agg.plan.shapes import Shape
+from agg.tune.compiler import aim_at
 
 
-def describe(kernel, ctas, *arguments, **settings):
-    compiled = kernel.warmup(*arguments, grid=(ctas,), **settings, **FP_FUSION)
+def describe(call):
+    compiled = call.compile()
     with tempfile.NamedTemporaryFile() as cubin:
         cubin.write(compiled.asm["cubin"])
         cubin.flush()
@@ -37,21 +36,17 @@ def describe(kernel, ctas, *arguments, **settings):
 
 
 def main(arch, shared_bytes):
-    target = GPUTarget("cuda", arch, 32)
-    driver = SimpleNamespace(
-        get_current_device=lambda: 0, get_current_stream=lambda device: 0, get_current_target=lambda: target
-    )
-    triton.runtime.driver.set_active(driver)
-    all_gather_gemm.bind = gather.bind = describe
+    aim_at(arch)
+    KernelCall.bind = describe
     spec = replace(NOMINAL_H100, arch=arch, shared_bytes=shared_bytes)
     workspace = Workspace(
         SoloFabric(Control.alone(1), 2, Link("hbm"), torch.device("cpu"), spec), 64, 64, torch.bfloat16
     )
     shard, weight, out = (torch.zeros(rows, 64, dtype=torch.bfloat16) for rows in (32, 64, 64))
-    options = KernelOptions(
+    options = LaunchOptions(
         **default_options(Shape(32768, 4096, 32768), 8, Link("p2p"), spec, {}) | {"split_tiles": 0}
     )
-    kernels = {"fused": all_gather_gemm.prepare_all_gather_gemm(shard, weight, out, workspace, options)()}
+    kernels = {"fused": all_gather_gemm.all_gather_gemm_call(shard, weight, out, workspace, options).bind()()}
     if arch == 90:
         kernels["gather"] = gather.prepare_all_gather(shard, workspace, GatherOptions(8, 64))()
         kernels["rows"] = gather.prepare_gather_rows(shard, out, workspace, GatherOptions(8, 64))()

@@ -8,7 +8,7 @@ import torch
 
 from agg.kernels import marks as layout
 from agg.measure.tracing import decode_marks, empty_marks
-from agg.ops.all_gather_gemm import prepare_all_gather_gemm
+from agg.ops.all_gather_gemm import all_gather_gemm_call
 from agg.records.trace import Span
 from tests.one_rank import OPTIONS, SPEC, integers, make_workspace, offer
 
@@ -19,7 +19,7 @@ def test_a_trace_has_every_chunk_and_tile_and_each_cta_does_one_thing_at_a_time(
     a, weight, out = integers(192, 1024), integers(8, 1024), integers(192, 8)
     shard, options = offer(workspace, a), replace(OPTIONS, split_tiles=1, split_parts=2, lockstep=True)
     marks = empty_marks(shard, out, options, workspace.fabric)
-    prepare_all_gather_gemm(shard, weight, out, workspace, options, marks)()
+    all_gather_gemm_call(shard, weight, out, workspace, options, marks).bind()()
     spans = decode_marks(marks)
     counts = Counter(span.activity for span in spans)
     assert [counts[name] for name in ("stage", "copy", "link", "sum", "align")] == [2, 4, 4, 4, 2]

@@ -1,7 +1,7 @@
 import pytest
 
 from agg.errors import BadInput
-from agg.plan.options import parse_option
+from agg.plan.option_values import parse_option
 
 
 @pytest.mark.parametrize(

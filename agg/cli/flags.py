@@ -1,0 +1,47 @@
+"""Flags that several commands share."""
+
+from typing import Annotated
+
+from typer import Option
+
+from agg.cli.numbers import seconds, whole_number
+from agg.plan.models import PRESETS
+from agg.plan.names import split_list
+
+Shapes = Annotated[
+    list[str] | None,
+    Option(metavar="LIST", help="S (M = K = S, N = S / world) or MxNxK, as in 4096,8k,8192x7168x8192."),
+]
+Model = Annotated[
+    str | None,
+    Option(
+        metavar="NAME",
+        help=f"Add a model's QKV and MLP shapes: {', '.join(PRESETS)}, or a Hugging Face config.json.",
+    ),
+]
+Tokens = Annotated[list[str] | None, Option(metavar="LIST", help="M for that model's shapes. Default: 4096,8192.")]
+World = Annotated[
+    int | None,
+    Option(
+        parser=whole_number,
+        metavar="W",
+        help="Ranks. Default: torchrun's, else the GPU count; 8 on solo, 2 on shared and cpu.",
+    ),
+]
+Dtype = Annotated[str | None, Option(metavar="NAME", help="bf16 (default) or fp16.")]
+Placement = Annotated[str | None, Option(metavar="NAME", help="auto (default), gpus, shared, solo or cpu.")]
+Link = Annotated[
+    str | None,
+    Option(
+        metavar="NAME",
+        help="On solo: nvlink4 (default), hbm, host, a rate such as 50GB/s, or a log of nccl-tests' all_gather_perf.",
+    ),
+]
+Timeout = Annotated[
+    float | None, Option(parser=seconds, metavar="SECONDS", help="The longest wait for a peer. Default: 60.")
+]
+
+
+def items(lists: list[str] | None) -> list[str] | None:
+    """A list flag may be repeated."""
+    return [item for text in lists for item in split_list(text)] if lists else None

@@ -1,0 +1,50 @@
+"""What each operator can be swept over, for `agg list benches`."""
+
+from dataclasses import fields
+from typing import Any
+
+from agg.plan.names import DTYPES, MAX_WORLD, PLACEMENTS
+from agg.plan.operators import OPERATORS, Operator
+from agg.plan.option_values import accepted_values, describe_accepted
+from agg.plan.options import GatherOptions, LaunchOptions
+from agg.plan.variants import VARIANTS
+
+
+def describe_benches() -> list[dict[str, Any]]:
+    return [
+        {"name": name, "summary": op.summary, "impls": list(op.impls), "tunable": op.fused, "axes": _axes(op)}
+        for name, op in OPERATORS.items()
+    ]
+
+
+def _axes(operator: Operator) -> list[dict[str, Any]]:
+    cases = [_axis("shapes", "S or MxNxK")]
+    if not operator.fused:
+        cases = [_axis("sizes", "a size such as 256MiB"), _choice("variant", list(VARIANTS))]
+    return [
+        *cases,
+        _choice("dtype", list(DTYPES)),
+        _axis("world", f"a whole number from 1 to {MAX_WORLD}", min=1, max=MAX_WORLD),
+        _choice("placement", list(PLACEMENTS)),
+        _axis("link", "on solo: nvlink4, hbm, host, a rate or a log"),
+        *(_option(field.name) for field in fields(LaunchOptions if operator.fused else GatherOptions)),
+    ]
+
+
+def _axis(name: str, accepts: str, flag: str | None = None, **limits: Any) -> dict[str, Any]:
+    return {"name": name, "flag": flag or f"--{name}", "accepts": accepts, **limits}
+
+
+def _choice(name: str, values: list[str]) -> dict[str, Any]:
+    return _axis(name, "one of " + ", ".join(values), values=values)
+
+
+def _option(name: str) -> dict[str, Any]:
+    accepted = accepted_values(name)
+    limits: dict[str, Any] = {"min": accepted[0], "max": accepted[-1]}
+    return _axis(
+        name,
+        describe_accepted(name),
+        "--option",
+        **limits if isinstance(accepted, range) else {"values": list(accepted)},
+    )

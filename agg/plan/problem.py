@@ -1,0 +1,21 @@
+"""All that the best options depend on."""
+
+from typing import NamedTuple
+
+from agg.plan.device import DeviceSpec
+from agg.plan.links import Link
+from agg.plan.shapes import Shape
+
+
+class Problem(NamedTuple):
+    op: str
+    shape: Shape
+    dtype: str
+    world: int
+    placement: str
+    link: Link
+    device: DeviceSpec  # one rank's part
+
+    @property
+    def shard_bytes(self) -> int:
+        return self.shape.shard_bytes(self.world)

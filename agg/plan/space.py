@@ -1,0 +1,111 @@
+"""What a search tries: steps, each of which varies some options around the best variant so far."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from agg.errors import BadInput
+from agg.plan.job import Given
+from agg.plan.options import LaunchOptions
+from agg.plan.problem import Problem
+from agg.plan.settings import give
+from agg.plan.sweep_file import as_toml, read_toml
+from agg.plan.tiles import most_split_parts
+
+MAX_VARIANTS = 10_000
+
+Change = dict[str, Any]
+Step = Callable[[Problem, LaunchOptions], list[Change]]
+
+_TILES = (
+    (128, 256, 64), (256, 128, 64), (128, 256, 32), (128, 128, 64), (128, 128, 128),
+    (64, 256, 64), (64, 128, 64), (64, 128, 128), (128, 64, 128), (64, 64, 128),
+)  # fmt: skip
+
+
+def _cross(**values: Iterable[Any]) -> list[Change]:
+    return [dict(zip(values, chosen, strict=True)) for chosen in itertools.product(*values.values())]
+
+
+def _tiles(problem: Problem, best: LaunchOptions) -> list[Change]:
+    return [
+        {"block_m": m, "block_n": n, "block_k": k, "num_stages": stages}
+        for stages in (4, 6, 5, 3)
+        for m, n, k in _TILES
+    ]
+
+
+def _code(problem: Problem, best: LaunchOptions) -> list[Change]:
+    return _cross(num_warps=(4, 8), opt_level=(3, 2, 1))
+
+
+def _copy(problem: Problem, best: LaunchOptions) -> list[Change]:
+    count = best.num_comm_sms
+    counts = (count, count + 2, count - 2, count + 4, count - 4, count + 8, count // 2, 2 * count)
+    return _cross(
+        chunk_kib=[min(max(16, best.chunk_kib * quarters // 4), 8192) for quarters in (4, 2, 8, 1)],
+        num_comm_sms=[count for count in counts if 0 < count < problem.device.sm_count],
+    )
+
+
+def _last_wave(problem: Problem, best: LaunchOptions) -> list[Change]:
+    most = most_split_parts(best.block_m, best.block_n, problem.shard_bytes)
+    totals = [min(most, problem.device.sm_count * elevenths // 11) for elevenths in (10, 20, 5)]
+    return [{"split_tiles": 0, "split_parts": 1}] + [
+        {"split_tiles": total // parts, "split_parts": parts, "taper_parts": taper}
+        for total in totals
+        for parts in (2, 3, 4, 6)
+        for taper in (True, False)
+        if total >= parts
+    ]
+
+
+def _order(problem: Problem, best: LaunchOptions) -> list[Change]:
+    return _cross(lockstep=(best.lockstep, not best.lockstep), group_m=(2, 4, 8, 16, 32))
+
+
+def _start(problem: Problem, best: LaunchOptions) -> list[Change]:
+    others = problem.device.sm_count - best.comm_ctas
+    helpers = [min(others, count) for count in (0, best.comm_ctas, 4 * best.comm_ctas, others)]
+    return _cross(rejoin=(True, False), stage_helpers=helpers)
+
+
+@dataclass(frozen=True)
+class Space:
+    """A user's values, crossed in one step; or with none, the default steps."""
+
+    values: Mapping[str, Given] | None = None
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return (_tiles, _code, _copy, _last_wave, _order, _start) if self.values is None else (self._crossed,)
+
+    def _crossed(self, problem: Problem, best: LaunchOptions) -> list[Change]:
+        return _cross(**self.on(problem.device.arch))
+
+    def on(self, arch: int) -> dict[str, list[Any]]:
+        """Refuses a value that has no branch for `arch`."""
+        values = self.values or {}
+        return {name: [choice.on(arch).value for choice in given.choices()] for name, given in values.items()}
+
+    def as_text(self) -> dict[str, list[str]] | None:
+        if self.values is None:
+            return None
+        return {name: [as_toml(choice.value) for choice in given.choices()] for name, given in self.values.items()}
+
+
+def read_space(path: Path) -> Space:
+    with read_toml(path, "search space") as document:
+        table = document["options"] if list(document) == ["options"] else document
+        if not isinstance(table, dict) or not table:
+            raise BadInput("no option is set. Add a list of values, as in num_stages = [3, 4, 5].")
+        values = dict(give(name, its, "space", f"{name} = {as_toml(its)}", True) for name, its in table.items())
+        if len(values) < len(table):
+            raise BadInput("an option is set twice. Keep one.")
+        count = math.prod(len(given.choices()) for given in values.values())
+        if count > MAX_VARIANTS:
+            raise BadInput(f"the lists make {count:,} variants, and the limit is {MAX_VARIANTS:,}. Shorten them.")
+    return Space(values)

@@ -1,0 +1,1 @@
+"""The tuner: a search of the kernel's options, beside the default as its base."""
