@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from agg.plan.chunks import ceil_div
 from agg.plan.device import DeviceSpec
-from agg.plan.estimate import COPY_BYTES_PER_US, Estimate, copy_bytes_per_us
+from agg.plan.estimate import COPY_BYTES_PER_US, GROUP_M, Estimate, copy_bytes_per_us
 from agg.plan.links import Link
 from agg.plan.shapes import Shape
 from agg.plan.tiles import MAX_TILE_ELEMENTS, most_split_parts, tile_shared_bytes
@@ -79,7 +79,9 @@ def _tiles(device: DeviceSpec, given: dict[str, int]) -> list[_Tile]:
 
 def _comm_sms(estimate: Estimate, bytes_per_us: float) -> int:
     """Too few is a cliff. Too many costs little, since they rejoin, until they queue for the link."""
-    ahead_of_gemm = max(2.5 * estimate.copy_share * estimate.sm_count, estimate.sm_count / 8)
+    # SMs that get no tile of the own shard would only wait for the copy.
+    idle = estimate.sm_count - estimate.own_tiles
+    ahead_of_gemm = max(2.5 * estimate.copy_share * estimate.sm_count, estimate.sm_count / 8, idle)
     needed = estimate.link_bytes_per_us / bytes_per_us
     # A slow link's latency is hidden by few SMs, so it gets two to spare.
     filling_link = max(needed, min(needed + 2, 12))
@@ -110,8 +112,8 @@ def _chunk_kib(estimate: Estimate, comm_ctas: int) -> int:
 
 def _group_m(estimate: Estimate) -> int:
     """Tall groups reuse the weight in L2, but a group's later waves can start only once all of it is there."""
-    waves = 8 * ceil_div(estimate.shape.n, estimate.block_n) / estimate.sm_count
-    return 4 if estimate.follows_link and waves > 2 else 8
+    waves = GROUP_M * ceil_div(estimate.shape.n, estimate.block_n) / estimate.sm_count
+    return GROUP_M // 2 if estimate.follows_link and waves > 2 else GROUP_M
 
 
 def _stage_helpers(estimate: Estimate, comm_ctas: int) -> int:

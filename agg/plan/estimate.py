@@ -18,6 +18,8 @@ _US_PER_SUM, _US_PER_LOAD = 3.5e-7, 2.1e-5
 _TILE_US, _STOPS_US = 4.0, 4.0
 # Storing one partial sum of a split tile, and summing the last tile's parts.
 _STORE_PART_US, _SUM_PARTS_US = 3.0, 6.0
+# Row blocks in a group of tiles, as a rule.
+GROUP_M = 8
 
 
 def copy_bytes_per_us(chunk_kib: int) -> float:
@@ -91,7 +93,12 @@ class Estimate:
         first_rows_us = staged_us + lag * 2 * chunk_kib * 1024 / rate
         pulled_us = staged_us + lag * max(self.link_us, self.shape.received_bytes(self.world) / rate / comm_ctas)
         starts_us = [0.0] * (others - helpers) + [staged_us] * helpers
-        starts_us[self.own_tiles :] = [first_rows_us] * (others - self.own_tiles)
+        # Where shards are short, the first wave's group of rows spans several, which arrive one after another.
+        shards = min(ceil_div(GROUP_M * self.block_m * self.world, self.shape.m), max(1, self.world - 1))
+        shard_us = (pulled_us - staged_us) / max(1, self.world - 1)
+        starts_us[self.own_tiles :] = [
+            first_rows_us + tile % shards * shard_us for tile in range(others - self.own_tiles)
+        ]
         return starts_us + [pulled_us] * (comm_ctas if rejoin else 0)
 
     def end_us(self, starts_us: list[float], split_tiles: int, split_parts: int) -> float:

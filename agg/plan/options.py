@@ -10,7 +10,7 @@ from agg.plan.device import NOMINAL_DEVICES, DeviceSpec
 from agg.plan.option_values import AUTO, OptionValue, check_value
 from agg.plan.targets import DEFAULT_BRANCH, ByTarget, arch_of
 
-_TILE = ("block_m", "block_n", "block_k")
+TILE_OPTIONS = ("block_m", "block_n", "block_k")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +77,7 @@ def _check_together(given: Mapping[str, int], device: DeviceSpec | None) -> None
     budget, intra = given.get("num_comm_sms"), given.get("num_intra_comm_sms", 0)
     if budget and intra > budget:
         raise BadInput(f"num_intra_comm_sms = {intra} is more than num_comm_sms = {budget}. Use 0 to {budget}.")
-    block_m, block_n, block_k = (given.get(name, tiles.TILE_EDGES[0]) for name in _TILE)
+    block_m, block_n, block_k = (given.get(name, tiles.TILE_EDGES[0]) for name in TILE_OPTIONS)
     tiles.check_registers(block_m, block_n, given.get("num_warps", 8))
     tiles.check_split_tiles(given.get("split_tiles", 0), given.get("split_parts", 1), tiles.MAX_SPLIT_PARTS)
     if device:

@@ -9,7 +9,8 @@ from typing import Any
 
 from agg.errors import BadInput
 from agg.plan.job import Given
-from agg.plan.options import LaunchOptions
+from agg.plan.option_values import AUTO, OPTION_NAMES
+from agg.plan.options import TILE_OPTIONS, LaunchOptions
 from agg.plan.problem import Problem
 from agg.plan.settings import give
 from agg.plan.sweep_file import as_toml, read_toml
@@ -31,8 +32,9 @@ def _cross(**values: Iterable[Any]) -> list[Change]:
 
 
 def _tiles(problem: Problem, best: LaunchOptions) -> list[Change]:
+    """Each starts from the defaults that suit it."""
     return [
-        {"block_m": m, "block_n": n, "block_k": k, "num_stages": stages}
+        dict.fromkeys(OPTION_NAMES, AUTO) | {"block_m": m, "block_n": n, "block_k": k, "num_stages": stages}
         for stages in (4, 6, 5, 3)
         for m, n, k in _TILES
     ]
@@ -73,6 +75,10 @@ def _start(problem: Problem, best: LaunchOptions) -> list[Change]:
     return _cross(rejoin=(True, False), stage_helpers=helpers)
 
 
+# Those that need no compiling come first, so that a small budget is spent on runs.
+_DEFAULT_STEPS = (_copy, _last_wave, _order, _start, _tiles, _code, _copy, _last_wave)
+
+
 @dataclass(frozen=True)
 class Space:
     """A user's values, crossed in one step; or with none, the default steps."""
@@ -81,10 +87,13 @@ class Space:
 
     @property
     def steps(self) -> tuple[Step, ...]:
-        return (_tiles, _code, _copy, _last_wave, _order, _start) if self.values is None else (self._crossed,)
+        return _DEFAULT_STEPS if self.values is None else (self._crossed,)
 
     def _crossed(self, problem: Problem, best: LaunchOptions) -> list[Change]:
-        return _cross(**self.on(problem.device.arch))
+        """A space that leaves the tile alone keeps the base's, which might otherwise shrink to fit its stages."""
+        values = self.on(problem.device.arch)
+        tile = {name: getattr(best, name) for name in TILE_OPTIONS if values.keys().isdisjoint(TILE_OPTIONS)}
+        return [tile | change for change in _cross(**values)]
 
     def on(self, arch: int) -> dict[str, list[Any]]:
         """Refuses a value that has no branch for `arch`."""

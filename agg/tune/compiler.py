@@ -69,12 +69,14 @@ def _compile(problem: Problem, options: LaunchOptions, answer: Connection) -> No
         answer.send(Built(None, str(error) or type(error).__name__))
 
 
-def _compile_all(request: Request) -> Iterator[tuple[int, Built]]:
+def _compile_all(request: Request, last_start_s: float) -> Iterator[tuple[int, Built]]:
     context = multiprocessing.get_context("fork")
     most = max(1, min(len(os.sched_getaffinity(0)), free_host_bytes() // _BYTES_PER_COMPILER))
     waiting = list(enumerate(request.variants))[::-1]
     running: dict[Connection, tuple[int, BaseProcess, float]] = {}
     while waiting or running:
+        if time.monotonic() > last_start_s:
+            waiting.clear()
         while waiting and len(running) < most:
             index, options = waiting.pop()
             reader, writer = context.Pipe(duplex=False)
@@ -117,13 +119,14 @@ def _check_assembler(arch: int) -> None:
 def main() -> None:
     end_with_parent()
     request: Request = pickle.load(sys.stdin.buffer)
+    last_start_s = time.monotonic() + request.start_within_s
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # the compiler prints too
     _check_assembler(request.problem.device.arch)
     aim_at(request.problem.device.arch)
     # Imports the kernels once for all the children.
     small_trial(request.problem, request.variants[0])
-    for index, built in _compile_all(request):
+    for index, built in _compile_all(request, last_start_s):
         print(json.dumps([index, *built]), file=answers, flush=True)
 
 

@@ -21,6 +21,7 @@ from agg.plan.problem import Problem
 class Request(NamedTuple):
     problem: Problem
     variants: Sequence[LaunchOptions]
+    start_within_s: float  # after which no further one is begun
 
 
 class Built(NamedTuple):
@@ -51,6 +52,8 @@ def compile_variants(request: Request, go_on: Callable[[], bool]) -> Iterator[tu
                         if not go_on():
                             return
                     if not (line := compiler.stdout.readline()):
+                        if compiler.wait() == 0:
+                            return
                         log.seek(0)
                         said = log.read().decode(errors="replace").strip().rpartition("\n")[2]
                         raise BadInput(f"Cannot compile. {said or 'The compiler was ended.'}")

@@ -116,7 +116,8 @@ class Searcher:
         if not setting.compiles:
             setting.built |= dict.fromkeys(wanted, Built(None, None))
             return
-        until_s = math.inf if not step else (self._elapsed_s + self._steps_s) / 2 if timed else self._steps_s
+        until_s = self._steps_s if step else math.inf
+        request = Request(self._problem, list(wanted.values()), (until_s - self._elapsed_s) / (2 if timed else 1))
         done: list[tuple[int, Built]] = []
 
         def go_on() -> bool:
@@ -125,7 +126,7 @@ class Searcher:
 
         def compile_wanted() -> list[tuple[int, Built]]:
             if go_on():
-                done.extend(compile_variants(Request(self._problem, list(wanted.values())), go_on))
+                done.extend(compile_variants(request, go_on))
             return done
 
         if wanted:
