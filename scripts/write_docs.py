@@ -2,18 +2,23 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from agg.plan.models import PRESETS
 from agg.plan.variants import DECLARED
 from agg.records import store
 from agg.records.results import Row
 from agg.records.schema import results_schema
+from agg.records.tuning import Tuning
 from agg.report.curves import comm_sms, split_sweeps
 from agg.report.grid import Grid
 from agg.report.labels import format_ms
-from agg.report.matching import chose_its_split
+from agg.report.matching import by_setup_and_shape, chose_its_split, match_rows
+from agg.report.searches import COLUMNS, outcomes_by_setup
+from agg.report.verdicts import DEFAULT_THRESHOLD, Rule
 
 ROOT = Path(__file__).resolve().parents[1]
 _BLOCK = re.compile(r"(<!-- ([\w-]+): written by scripts/write_docs.py -->\n).*?(?=<!-- end -->)", re.DOTALL)
@@ -45,6 +50,7 @@ def _variants() -> str:
 
 _CELLS: dict[str, Callable[[Row], str]] = {
     "M x N x K": lambda row: str(row.shape),
+    "layer": lambda row: str(row.label).split()[-1],
     "world": lambda row: str(row.world),
     "comm SMs": lambda row: f"{'auto ' if chose_its_split(row) else ''}{comm_sms(row)}",
     "limit ratio": lambda row: f"{row.limit_ratio:.3f}",
@@ -63,14 +69,17 @@ def _table(rows: Sequence[Row], headings: str) -> str:
     return _markdown(names, cells)
 
 
+def _against_best_fixed(rows: Sequence[Row], ratio: Callable[[Row], float]) -> list[str]:
+    [auto] = [row for row in rows if chose_its_split(row) and row.options["rejoin"]]
+    best = min((row for row in rows if not chose_its_split(row)), key=ratio)
+    splits = [text for row in (auto, best) for text in (str(comm_sms(row)), f"{ratio(row):.3f}")]
+    return [str(auto.shape), *splits, f"{ratio(auto) / ratio(best) - 1:+.1%}"]
+
+
 def _auto_against_fixed() -> str:
     cells = []
     for rows in split_sweeps(_rows("split")):
-        [auto] = [row for row in rows if chose_its_split(row) and row.options["rejoin"]]
-        best = min((row for row in rows if not chose_its_split(row)), key=lambda row: row.limit_ratio or 0)
-        assert auto.limit_ratio and best.limit_ratio
-        splits = [text for row in (auto, best) for text in (str(comm_sms(row)), f"{row.limit_ratio:.3f}")]
-        cells.append([str(auto.shape), *splits, f"{auto.limit_ratio / best.limit_ratio - 1:+.1%}"])
+        cells.append(_against_best_fixed(rows, lambda row: row.limit_ratio or 0))
     return _markdown(["M x N x K", "auto", "limit ratio", "best fixed", "limit ratio", "difference"], cells)
 
 
@@ -95,11 +104,39 @@ def _host_call() -> str:
     return _markdown(["call", "host µs"], [[name, str(us)] for name, us in times_us.items()])
 
 
-def _fields() -> str:
-    schema, pages = results_schema(), []
+def _shared_split() -> str:
+    cells = []
+    for world in (2, 4, 8):
+        for rows in split_sweeps(_rows(f"shared-split-{world}")):
+            ratios = {row.id: (row.median_ms("fused") or 0) / (row.median_ms("async-tp") or 1) for row in rows}
+            cells.append([str(world), *_against_best_fixed(rows, lambda row, ratios=ratios: ratios[row.id])])
+    return _markdown(["world", "M x N x K", "auto", "/ async-tp", "best fixed", "/ async-tp", "difference"], cells)
+
+
+def _repeated() -> str:
+    cells = []
+    for name, what in (("again", "the same sweep again"), ("poor-split", "8192 tokens on 4 SMs")):
+        pairs = match_rows(_rows("llama3-70b"), _rows(f"llama3-70b-{name}"), by_setup_and_shape).pairs
+        rule = Rule(DEFAULT_THRESHOLD, use_samples=True)
+        changes = [rule.judge(*((row.timings or {})["fused"] for row in pair)) for pair in pairs]
+        verdicts = Counter(change.verdict for change in changes)
+        ratios = [change.ratio - 1 for change in changes]
+        tally = ", ".join(f"{count} {verdict}" for verdict, count in verdicts.items())
+        cells.append([what, tally, f"{min(ratios):+.1%} to {max(ratios):+.1%}"])
+    return _markdown(["second run", "verdicts", "change in fused"], cells)
+
+
+def _tuning() -> str:
+    path = ROOT / "results" / "tuned.json"
+    [outcomes] = outcomes_by_setup(store.as_tuning(store.read_document(path), path)).values()
+    return Grid.of(COLUMNS, outcomes).without_empty_columns().markdown()
+
+
+def _fields(schema: dict[str, Any], first: str) -> str:
+    pages = []
     for name, record in {
-        "Results": schema,
-        **dict(sorted(schema["$defs"].items(), key=lambda item: item[0] != "Row")),
+        schema["title"]: schema,
+        **dict(sorted(schema["$defs"].items(), key=lambda item: item[0] != first)),
     }.items():
         lines = [f"### {name}", "", record["description"], "", "| field | meaning |", "| --- | --- |"]
         for field, facts in record["properties"].items():
@@ -120,7 +157,14 @@ def _presets() -> str:
 _BASELINES = "fused ms,gemm ms,gather ms,serial ms,pipelined ms"
 _BLOCKS: dict[str, Callable[[], str]] = {
     "variants": _variants,
-    "fields": _fields,
+    "fields": lambda: _fields(results_schema(), "Row"),
+    "tuning-fields": lambda: _fields(Tuning.model_json_schema(), "Search"),
+    "tuning": _tuning,
+    "repeated": _repeated,
+    "shared-split": _shared_split,
+    "llama": lambda: _table(
+        _rows("llama3-70b"), "M x N x K,layer,fused ms,gemm ms,serial ms,pipelined ms,limit ratio,speedup"
+    ),
     "presets": _presets,
     "headline": lambda: _table(
         _rows("solo-nvlink4"), "M x N x K,fused ms,gemm ms,serial ms,pipelined ms,limit ratio,speedup"

@@ -10,7 +10,7 @@ from scripts.write_docs import current_files
 from tests.commands import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-RUNS = sorted(path for path in (ROOT / "results").glob("*.json") if path.name != "host-call.json")
+RUNS = sorted(path for path in (ROOT / "results").glob("*.json") if path.stem not in ("host-call", "tuned"))
 
 
 def test_what_is_generated_is_current():
@@ -32,3 +32,8 @@ def test_every_option_is_described():
 @pytest.mark.parametrize("run", RUNS, ids=lambda run: run.name)
 def test_the_published_runs_open_and_passed(run):
     assert {row.status for row in store.load(run).rows} == {"ok"}
+
+
+def test_the_published_search_opens_and_finished():
+    path = ROOT / "results" / "tuned.json"
+    assert {search.status for search in store.as_tuning(store.read_document(path), path).searches} == {"finished"}

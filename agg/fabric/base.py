@@ -37,6 +37,7 @@ class Symmetric:
 class Fabric(ABC):
     """One rank's view of a placement. Allocating, freeing and closing are collective."""
 
+    placement: str
     plays_peers = False
     shares_device = False
 

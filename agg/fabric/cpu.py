@@ -14,6 +14,8 @@ from agg.plan.job import Job
 
 
 class CpuFabric(Fabric):
+    placement = "cpu"
+
     def __init__(self, job: Job, control: Control) -> None:
         super().__init__(control, job.world, job.link, torch.device("cpu"), interpreter_device(job.world))
         with self.blocking("starting gloo"):

@@ -13,6 +13,8 @@ from agg.plan.job import Job
 
 
 class GpusFabric(NvshmemFabric):
+    placement = "gpus"
+
     def __init__(self, job: Job, control: Control) -> None:
         super().__init__(job, control, *self._take_gpu(job, control))
         with self.blocking("starting NCCL"):

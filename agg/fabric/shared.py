@@ -18,6 +18,7 @@ from agg.plan.job import Job
 
 
 class SharedFabric(NvshmemFabric):
+    placement = "shared"
     shares_device = True
 
     def __init__(self, job: Job, control: Control) -> None:

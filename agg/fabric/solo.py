@@ -17,6 +17,7 @@ _PACED_CHUNK_BYTES = 128 * 1024
 
 
 class SoloFabric(Fabric):
+    placement = "solo"
     plays_peers = True
 
     @classmethod

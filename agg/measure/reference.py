@@ -5,7 +5,6 @@ import torch.nn.functional as F
 
 from agg.plan.memory import SLAB_ELEMENTS
 
-TORCH_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 ERROR_BLOCK = 128
 
 

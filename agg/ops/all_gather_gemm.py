@@ -5,20 +5,28 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from agg.kernels.fused import all_gather_gemm_kernel
 from agg.kernels.launch import KernelCall, assembler, copy_constants, row_vectors
+from agg.ops.open_options import close_options
 from agg.ops.operands import check_matrix, check_shard, copy_arguments
 from agg.ops.workspace import Workspace
 from agg.plan.chunks import Chunks, ceil_div, cut_chunks
-from agg.plan.options import LaunchOptions
+from agg.plan.options import KernelOptions, LaunchOptions
+from agg.plan.shapes import Shape
 
 
 def all_gather_gemm(
-    shard: torch.Tensor, weight: torch.Tensor, out: torch.Tensor, workspace: Workspace, options: LaunchOptions
+    shard: torch.Tensor,
+    weight: torch.Tensor,
+    out: torch.Tensor,
+    workspace: Workspace,
+    options: KernelOptions | LaunchOptions,
 ) -> None:
     """out = all_gather(shard) · weightᵀ, on the current stream and without waiting for it. Collective."""
     workspace.check()
     key = (options, _layout(shard), _layout(weight), _layout(out))
     launch = workspace.launches.get(key)
     if launch is None:
+        shape = Shape(check_shard(shard, workspace), max(1, len(weight)), workspace.k)
+        options = close_options(options, workspace.problem("ag-gemm", shape))
         launch = workspace.remember(key, all_gather_gemm_call(shard, weight, out, workspace, options).bind())
     launch()
 

@@ -11,8 +11,11 @@ from agg.fabric.base import Fabric
 from agg.kernels import protocol
 from agg.kernels.launch import Launch
 from agg.plan.chunks import MAX_SEGMENTS, STEP_BYTES, ceil_div
+from agg.plan.problem import Problem
+from agg.plan.shapes import Shape
 from agg.plan.tiles import TILE_EDGES, partial_sum_bytes
 
+TORCH_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 # Prepared launches that a workspace keeps: enough for every layer of a large model.
 _MOST_LAUNCHES = 1024
 
@@ -62,6 +65,11 @@ class Workspace:
     def gathered(self, m: int) -> torch.Tensor:
         """The gathered A of a call with `m` rows, valid until the next call."""
         return self.buffer.local[: m * self.k * self.dtype.itemsize].view(self.dtype).view(m, self.k)
+
+    def problem(self, op: str, shape: Shape) -> Problem:
+        fabric = self.fabric
+        dtype = next(name for name, dtype in TORCH_DTYPES.items() if dtype == self.dtype)
+        return Problem(op, shape, dtype, fabric.world, fabric.placement, fabric.link, fabric.spec)
 
     def remember(self, key: Hashable, launch: Launch) -> Launch:
         if len(self.launches) >= _MOST_LAUNCHES:

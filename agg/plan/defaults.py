@@ -79,9 +79,10 @@ def _tiles(device: DeviceSpec, given: dict[str, int]) -> list[_Tile]:
 
 def _comm_sms(estimate: Estimate, bytes_per_us: float) -> int:
     """Too few is a cliff. Too many costs little, since they rejoin, until they queue for the link."""
+    few, in_step = estimate.sm_count <= 40, estimate.copy_share * estimate.sm_count
+    ahead_of_gemm = 2 * math.ceil(0.75 * in_step) if few else max(2.5 * in_step, estimate.sm_count / 8)
     # SMs that get no tile of the own shard would only wait for the copy.
-    idle = estimate.sm_count - estimate.own_tiles
-    ahead_of_gemm = max(2.5 * estimate.copy_share * estimate.sm_count, estimate.sm_count / 8, idle)
+    ahead_of_gemm = max(ahead_of_gemm, estimate.sm_count - estimate.own_tiles)
     needed = estimate.link_bytes_per_us / bytes_per_us
     # A slow link's latency is hidden by few SMs, so it gets two to spare.
     filling_link = max(needed, min(needed + 2, 12))
@@ -90,7 +91,7 @@ def _comm_sms(estimate: Estimate, bytes_per_us: float) -> int:
         filling_link += 2
     count = max(1, math.ceil(min(ahead_of_gemm, filling_link, estimate.sm_count // 2)))
     # Among few SMs, the others' tiles then make whole columns of half a group.
-    return count // 4 * 4 if count > 4 and estimate.sm_count <= 40 else count
+    return count // 4 * 4 if count > 4 and few else count
 
 
 def _in_lockstep(estimate: Estimate) -> bool:

@@ -42,7 +42,7 @@ class Search(Record):
 
     id: str = Field(description="Unique in the file.")
     label: str | None = Field(default=None, description="The model and layer that the shape came from.")
-    op: str = Field(description="As in a results file, like the next eight.")
+    op: str = Field(description="The operator.")
     m: Extent = Field(description="Rows of A over all ranks.")
     n: Extent = Field(description="Columns of one rank's output.")
     k: Extent = Field(description="Columns of A.")

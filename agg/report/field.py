@@ -29,7 +29,7 @@ def draw_field(setup: Setup, outcome: Outcome) -> Figure:
         tidy(axes)
     counts = outcome.counts
     tally = f"{len(outcome.variants)} variants, {counts['rejected']} rejected and {counts['failed']} failed"
-    write_title(figure, [f"{outcome.search.shape}: {tally}", setup.one_line])
+    write_title(figure, [f"{outcome.search.shape}: {tally}", *setup.lines])
     changes = printable(as_assignments(outcome.changes)).replace(",", ", ")
     note = "" if outcome.winner is None else f"The winner has {changes}." if changes else "The default stays."
     write_legend(figure, entries, note if len(note) < 150 else note[:149] + "…")

@@ -15,11 +15,10 @@ from agg.measure.check import Verdict, check_back_to_back, check_impls
 from agg.measure.energy import measure_energy_mj
 from agg.measure.environment import identify
 from agg.measure.monitor import Monitor
-from agg.measure.reference import TORCH_DTYPES
 from agg.measure.stopwatch import Stopwatch
 from agg.measure.timing import measure
 from agg.measure.trial import Trial
-from agg.ops.workspace import Workspace
+from agg.ops.workspace import TORCH_DTYPES, Workspace
 from agg.plan.job import Job
 from agg.plan.operators import OPERATORS
 from agg.plan.resolve import PlannedRow

@@ -27,9 +27,8 @@ from agg.fabric.control import Control
 from agg.fabric.launch import end_with_parent
 from agg.fabric.probe import free_host_bytes
 from agg.fabric.solo import SoloFabric
-from agg.measure.reference import TORCH_DTYPES
 from agg.measure.trial import Trial
-from agg.ops.workspace import Workspace
+from agg.ops.workspace import TORCH_DTYPES, Workspace
 from agg.plan.links import Link
 from agg.plan.operators import OPERATORS
 from agg.plan.options import LaunchOptions

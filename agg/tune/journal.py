@@ -96,6 +96,6 @@ class Journal:
     def record(self, search: Search, variants: Sequence[Variant], now: bool) -> None:
         self.tuning.searches[:] = [search if known.id == search.id else known for known in self.tuning.searches]
         self.tuning.variants[:] = [*(kept for kept in self.tuning.variants if kept.search != search.id), *variants]
-        if self._path and (now or time.monotonic() > self._saved_s + _SAVE_EVERY_S):
+        if self._path and self.tuning.variants and (now or time.monotonic() > self._saved_s + _SAVE_EVERY_S):
             store.save(self.tuning, self._path, overwrite=True)
             self._saved_s = time.monotonic()

@@ -14,11 +14,10 @@ from agg.fabric.control import COMPILE_GRACE_S
 from agg.kernels.instructions import INTERPRETED
 from agg.kernels.launch import Launch
 from agg.measure.monitor import Monitor
-from agg.measure.reference import TORCH_DTYPES
 from agg.measure.stopwatch import Reading, Stopwatch
 from agg.measure.timing import measure
 from agg.measure.trial import Trial
-from agg.ops.workspace import Workspace
+from agg.ops.workspace import TORCH_DTYPES, Workspace
 from agg.plan.job import Job, Method
 from agg.plan.operators import OPERATORS
 from agg.plan.options import LaunchOptions
@@ -96,7 +95,7 @@ class Track:
         for options in field:
             self._checked(options)
         samples_ms = [timing.times_ms for timing in measured.timings.values()]
-        return [_paired(own_ms, samples_ms[0]) for own_ms in samples_ms]
+        return [paired_with_base(own_ms, samples_ms[0]) for own_ms in samples_ms]
 
     def _checked(self, options: LaunchOptions) -> Launch:
         trial, fabric = self._trial, self._fabric
@@ -164,7 +163,7 @@ class Track:
         self._open()
 
 
-def _paired(samples_ms: list[float], base_ms: list[float]) -> Final:
+def paired_with_base(samples_ms: list[float], base_ms: list[float]) -> Final:
     """Round by round, so that a drifting clock cancels."""
     ratios = [own / base for own, base in zip(samples_ms, base_ms, strict=True)]
     error = relative_error(ratios)

@@ -25,7 +25,7 @@ def test_an_option_reads_alike_from_text_and_from_toml(name, written, expected):
         ("num_comm_sms", 8.5),
         ("num_comm_sms", True),
         ("num_comm_sms", ""),
-        ("num_intra_comm_sms", "auto"),
+        ("opt_level", "4"),
         ("block_m", 100),
         ("num_stages", 0),
         ("rejoin", "maybe"),

@@ -1,7 +1,7 @@
 """Rows in this process, as one rank of two."""
 
 from agg.fabric.probe import gpu_identity
-from agg.kernels.launch import bind
+from agg.kernels.launch import KernelCall
 from agg.measure.stopwatch import make_stopwatch
 from agg.plan.resolve import plan_rows
 from agg.records import store
@@ -19,7 +19,7 @@ def test_each_row_is_paced_at_its_own_rate_from_a_log_and_leaves_no_pace_behind(
     (tmp_path / "log").write_text(log.replace("100.00", "1.00").replace("200.00", "2.00"))
     job = job_for(link=str(tmp_path / "log"), world=2, shapes=["16x8x32", "64x8x32"], impls=["fused"], iters=1)
     fabric, paces = AnyRank(2, link=str(tmp_path / "log")), []
-    monkeypatch.setattr("agg.ops.all_gather_gemm.bind", spy_on(paces))
+    monkeypatch.setattr("agg.ops.all_gather_gemm.KernelCall", spy_on(paces))
     rows = [run_row(job, row, fabric, make_stopwatch(fabric), print)[0] for row in plan_rows(job, SPEC, None)]
     assert [(row.status, row.link, row.link_bytes_per_s) for row in rows] == [
         ("ok", "nccl-tests", 1e9),
@@ -49,6 +49,6 @@ def test_a_row_on_a_throttling_gpu_passes_with_its_state_and_a_flag_and_can_be_r
 def spy_on(paces):
     def spy(kernel, ctas, *arguments, **settings):
         paces.append(arguments[kernel.arg_names.index("ns_per_byte")])
-        return bind(kernel, ctas, *arguments, **settings)
+        return KernelCall(kernel, ctas, *arguments, **settings)
 
     return spy

@@ -1,0 +1,58 @@
+"""Compiling for a GPU that is not here, through an assembler that is watched and sometimes fails."""
+
+import json
+
+import pytest
+import triton
+
+from tests.cli.invoke import invoke, invoke_without_torch
+
+LISTED = {"name": "Some GPU", "arch": "sm_90", "sm_count": 114, "shared_bytes": 232_448}
+ASSEMBLER = """#!/bin/sh
+echo "$@" >> "$0.log"
+case "$*" in
+    *"--opt-level 1"*) echo "ptxas fatal : Register allocation failed" >&2; exit 255;;
+    *"--opt-level 2"*) kill -SEGV $PPID;;
+esac
+exec {real} "$@"
+"""
+
+
+@pytest.fixture(scope="module")
+def compiled(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("compile")
+    (folder / "ptxas").write_text(ASSEMBLER.format(real=triton.knobs.nvidia.ptxas.path))
+    (folder / "ptxas").chmod(0o700)
+    (folder / "gpus.json").write_text(json.dumps({"devices": [LISTED, LISTED | {"index": 1}]}))
+    (folder / "space.toml").write_text("opt_level = [0, 1, 2, 3]\nnum_stages = [6, 16]\n")
+    variables = {"TRITON_PTXAS_PATH": str(folder / "ptxas"), "TRITON_CACHE_DIR": str(folder / "triton")}
+    flags = ("--shapes", "4096", "--devices", "gpus.json", "--space", "space.toml")
+    done = invoke_without_torch("tune", *flags, cwd=folder, **variables)
+    assert done.returncode == 0, done.stderr
+    return folder, json.loads((folder / "tuned.json").read_text())
+
+
+def test_each_variant_is_compiled_or_rejected_with_its_reason(compiled):
+    tuning = compiled[1]
+    [search] = tuning["searches"]
+    assert (search["device"], search["sm_count"], search["status"]) == ("Some GPU", 114, "compiled")
+    found = {(one["options"]["num_stages"], one["options"]["opt_level"]): one for one in tuning["variants"]}
+    assert len(found) == 8
+    assert {key for key, variant in found.items() if variant["status"] == "ok"} == {(6, 0), (6, 3)}
+    assert 6 * 128 * 128 * 2 <= found[6, 0]["shared_bytes"] <= LISTED["shared_bytes"]
+    assert "Register allocation failed" in found[6, 1]["reason"]
+    assert "The compiler crashed" in found[6, 2]["reason"]
+    assert "needs 528,512 bytes of shared memory, and Some GPU has 232,448" in found[16, 3]["reason"]
+
+
+def test_opt_level_reaches_the_assembler_and_changes_the_binary(compiled):
+    folder = compiled[0]
+    assert all(f"--opt-level {level} " in (folder / "ptxas.log").read_text() for level in range(4))
+    assert len({cubin.read_bytes() for cubin in (folder / "triton").glob("*/*.cubin")}) == 2
+
+
+def test_a_missing_assembler_is_named(tmp_path):
+    missing, out = str(tmp_path / "no-ptxas"), tmp_path / "t.json"
+    outcome = invoke("tune", "--shapes", "4096", "--arch", "sm_90", "--out", out, TRITON_PTXAS_PATH=missing)
+    assert (outcome.status, f"{missing}, and there is no such program" in outcome.err) == (2, True)
+    assert not out.exists()
