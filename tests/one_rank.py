@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import torch
 
-from agg.fabric.base import Symmetric
 from agg.fabric.control import Control
 from agg.fabric.probe import describe_gpu
 from agg.fabric.solo import SoloFabric
+from agg.fabric.symmetric import Symmetric
 from agg.kernels.instructions import INTERPRETED
 from agg.ops.all_gather_gemm import all_gather_gemm
 from agg.ops.workspace import Workspace

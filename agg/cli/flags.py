@@ -37,6 +37,18 @@ Link = Annotated[
         help="On solo: nvlink4 (default), hbm, host, a rate such as 50GB/s, or a log of nccl-tests' all_gather_perf.",
     ),
 ]
+Nodes = Annotated[
+    int | None,
+    Option(
+        parser=whole_number,
+        metavar="N",
+        help="On solo, shared and cpu: treat the ranks as N nodes. Default: torchrun's nodes.",
+    ),
+]
+InterLink = Annotated[
+    str | None,
+    Option(metavar="RATE", help="On solo with --nodes: each GPU's rate to other nodes. Default: 50GB/s."),
+]
 Timeout = Annotated[
     float | None, Option(parser=seconds, metavar="SECONDS", help="The longest wait for a peer. Default: 60.")
 ]

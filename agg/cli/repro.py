@@ -36,10 +36,10 @@ def repro(
 ) -> None:  # fmt: skip
     """Run one stored row again, alone.
 
-    It runs in new processes, with exactly its stored options whatever the environment says.
+    It runs in new processes, with exactly its stored options whatever the environment says. A row from several
+    real nodes needs the same torchrun around this command.
     """
-    if Torchrun.detect(os.environ):
-        raise BadInput("agg repro starts its own workers. Run it without torchrun.")
+    torchrun = Torchrun.detect(os.environ)
     results = store.load(file)
     stored = select_row(results, file, shape, row)
     if timeout is not None:
@@ -54,13 +54,13 @@ def repro(
         try:
             output = ReproducedRow(path, force)
             invocation = describe_invocation(["agg", *sys.argv[1:]], os.environ)
-            status = start(Order(stored_job(stored, timeout), output, invocation, clock))
+            status = start(Order(stored_job(stored, timeout, os.environ), output, invocation, clock))
         except BadInput as error:
             raise BadInput(
                 f"Row {stored.id} cannot run here as stored, and only agg sweep changes a row's settings. {error}"
             ) from None
         # A failed row is saved too, and its differences are the first clue to why it failed.
-        if file_identity(path) != before:
+        if file_identity(path) != before and not (torchrun and torchrun.rank):
             print_reproduction(stored, results.environment, store.load(path))
             if out:
                 print_note(f"Saved {out}")

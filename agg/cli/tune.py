@@ -41,6 +41,8 @@ def tune(
     dtype: flags.Dtype = None,
     placement: flags.Placement = None,
     link: flags.Link = None,
+    nodes: flags.Nodes = None,
+    inter_link: flags.InterLink = None,
     space: Annotated[Path | None, Option(metavar="FILE.toml", help="Lists of values to cross in place of the default search, as in num_stages = [3, 4, 5].")] = None,
     budget: Annotated[float | None, Option(parser=seconds, metavar="SECONDS", help="For all shapes together, once the workers have started. Default: no limit.")] = None,
     compile_only: Annotated[bool, Option("--compile-only", help="Compile the variants and time none. Needs no GPU.")] = False,
@@ -69,7 +71,7 @@ def tune(
             check_not_input(out, Path(source), what)
     settings = Settings(
         op=op, dtype=dtype, placement=placement, link=link, world=world, timeout=timeout, tuned=False,
-        shapes=flags.items(shapes), model=model, tokens=flags.items(tokens),
+        shapes=flags.items(shapes), model=model, tokens=flags.items(tokens), nodes=nodes, inter_link=inter_link,
     )  # fmt: skip
     invocation = describe_invocation(["agg", *sys.argv[1:]], os.environ)
     order = TuneOrder(

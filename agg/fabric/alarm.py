@@ -14,12 +14,18 @@ _WAITS = {
     flags.FOR_BARRIER.value: "rank {peer} to reach a barrier",
     flags.FOR_TILES.value: "its other CTAs to finish their tiles",
     flags.FOR_HOST.value: "its own host to queue a timed call",
+    flags.FOR_LANDING.value: "rank {peer}, on another node, to begin its call",
+    flags.FOR_PUT.value: "rank {peer}, on another node, to send its shard (put {block})",
+    flags.FOR_FORWARD.value: "the shard of rank {peer} to enter this node (put {block})",
+    flags.FOR_NODES.value: "rank {peer}, on another node, to reach the start of a timed call",
 }
+# These are on a mailbox, and report a peer's index in its node.
+_IN_NODE = [cause.value for cause in (flags.FOR_READERS, flags.FOR_SHARD, flags.FOR_START, flags.FOR_BARRIER)]
 
 
 class HostAlarm:
-    def __init__(self, device: torch.device, rank: int, timeout_s: float) -> None:
-        self._rank, self._timeout_s = rank, timeout_s
+    def __init__(self, device: torch.device, rank: int, timeout_s: float, first_in_node: int) -> None:
+        self._rank, self._timeout_s, self._first_in_node = rank, timeout_s, first_in_node
         on_gpu = device.type == "cuda"
         self._raised = torch.zeros(1, dtype=torch.int32, device=device)
         self._report = torch.zeros(1, dtype=torch.int64, pin_memory=on_gpu)
@@ -41,7 +47,8 @@ class HostAlarm:
     def check(self) -> None:
         """Raise the first expired wait, if there was one. Does not wait for the device."""
         if report := int(self._report_view[0]):
-            wait = _WAITS[report >> 48].format(peer=report >> 32 & 0xFFFF, block=report & 0xFFFFFFFF)
+            peer = (report >> 32 & 0xFFFF) + (self._first_in_node if report >> 48 in _IN_NODE else 0)
+            wait = _WAITS[report >> 48].format(peer=peer, block=report & 0xFFFFFFFF)
             raise KernelTimeout(f"Rank {self._rank} timed out (limit {self._timeout_s:g} s) waiting for {wait}.")
 
     def cancel_waits(self) -> None:

@@ -6,7 +6,6 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 
 import torch
 
@@ -14,8 +13,12 @@ from agg.errors import KernelTimeout
 from agg.fabric.alarm import HostAlarm
 from agg.fabric.control import START_GRACE_S, Control
 from agg.fabric.cuda import copy_async
+from agg.fabric.network import Network, Route, make_network, signal_bytes
+from agg.fabric.symmetric import Symmetric
 from agg.fabric.watchdog import watchdog
 from agg.kernels.flags import MAILBOX_ROW, MAILBOX_TOPICS
+from agg.kernels.launch import DeviceLibrary
+from agg.kernels.network import SIGNAL_ROW_BYTES
 from agg.plan.device import DeviceSpec
 from agg.plan.links import Link
 
@@ -25,32 +28,33 @@ Gather = Callable[[torch.Tensor, torch.Tensor], None]
 MAILBOX_BYTES = MAILBOX_TOPICS * MAILBOX_ROW.value * 4
 
 
-@dataclass(frozen=True)
-class Symmetric:
-    """A buffer that every rank has. Both tensors are on this rank's device."""
-
-    local: torch.Tensor  # uint8
-    addresses: torch.Tensor  # int64: where this rank reaches each rank's buffer
-    mapped: tuple[torch.Tensor, ...] = ()  # keeps those addresses valid
-
-
 class Fabric(ABC):
     """One rank's view of a placement. Allocating, freeing and closing are collective."""
 
     placement: str
     plays_peers = False
     shares_device = False
+    library: DeviceLibrary | None = None  # for puts between nodes, where the kernel cannot copy them itself
 
     def __init__(self, control: Control, world: int, link: Link, device: torch.device, spec: DeviceSpec) -> None:
         self.control, self.rank, self.world = control, control.rank, world
         self.link, self.device, self.spec = link, device, spec
-        self.alarm = HostAlarm(device, self.rank, control.timeout_s)
+        self.nodes, self.local_world = link.nodes, world // link.nodes
+        self.local_rank = self.rank % self.local_world
+        self.node_ranks = range(self.rank - self.local_rank, self.rank - self.local_rank + self.local_world)
+        self.alarm = HostAlarm(device, self.rank, control.timeout_s, self.node_ranks[0])
         self._link_free_at_ns = torch.zeros(1, dtype=torch.int64, device=device)
 
     @property
     def pace_arguments(self) -> tuple[torch.Tensor, float]:
         rate = self.link.paced_bytes_per_s
         return self._link_free_at_ns, 1e9 / rate if rate else 0.0
+
+    @property
+    def whole_pace_arguments(self) -> tuple[torch.Tensor, float]:
+        """For a baseline: one link that takes as long for all the shards as the slower of the paced levels."""
+        shards = self.world - 1
+        return self._link_free_at_ns, shards and 1e9 * self.link.paced_s(1, self.world) / shards
 
     def with_link(self, link: Link) -> "Fabric":
         """The same ranks at another pace, which leaves this fabric as it is for the next row."""
@@ -69,11 +73,31 @@ class Fabric(ABC):
         self.settle("finish with a buffer")
 
     def mailbox(self) -> Symmetric:
-        """Zeroed flags, with the address of this rank's own first flag on each rank."""
-        buffer = self.allocate(MAILBOX_BYTES)
+        return self._flags(MAILBOX_BYTES, 4)
+
+    def _flags(self, size_bytes: int, stride_bytes: int) -> Symmetric:
+        """Zeroed flags, with the address of this rank's own first flag on each rank of its node."""
+        buffer = self.allocate(size_bytes)
         buffer.local.zero_()
         self.settle("clear its flags")
-        return Symmetric(buffer.local, buffer.addresses + 4 * self.rank, buffer.mapped)
+        return Symmetric(buffer.local, buffer.addresses + stride_bytes * self.local_rank, buffer.mapped)
+
+    def network(self, buffer: Symmetric | None) -> Network | None:
+        """For puts between the ranks' `buffer`, or for signals alone. None on one node. Free its `signals`."""
+        if self.nodes == 1:
+            return None
+        signals = self._flags(signal_bytes(self.world), SIGNAL_ROW_BYTES.value)
+        routes = [self._route(buffer or signals, signals, step) for step in range(1, self.nodes)]
+        return make_network(signals, signals.addresses.tolist(), routes, self.link.inter_bytes_per_s)
+
+    def _route(self, buffer: Symmetric, signals: Symmetric, step: int) -> Route:
+        receiver = (self.rank - step * self.local_world) % self.world
+        targets = (self._put_address(symmetric, receiver) for symmetric in (buffer, signals))
+        return Route(buffer.local.data_ptr(), next(targets), next(targets), self.rank, receiver)
+
+    def _put_address(self, buffer: Symmetric, rank: int) -> int:
+        """How a put names another node's buffer: in NVSHMEM, by the address of the own one."""
+        return buffer.local.data_ptr()
 
     def play_peers(self, buffer: Symmetric, a: torch.Tensor) -> None:  # noqa: B027
         """Where the peers are not real, give them their rows of `a`, in stream order."""

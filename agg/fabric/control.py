@@ -1,10 +1,13 @@
 """Small values between the ranks' hosts, with a deadline that names who is missing."""
 
+import functools
 import json
+import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -85,6 +88,21 @@ class Control:
         for message in self.exchange(refusal, what, START_GRACE_S + grace_s):
             if message:
                 raise RefusedTogether(message)
+
+    @functools.cached_property
+    def on_one_machine(self) -> bool:
+        """Whether all ranks share a kernel, a loopback and a view of each other's processes. Collective."""
+        spaces = [os.readlink(f"/proc/self/ns/{kind}") for kind in ("net", "pid")]
+        machine = Path("/proc/sys/kernel/random/boot_id").read_text(), spaces
+        first, *others = self.exchange(machine, "name its machine", START_GRACE_S)
+        return all(other == first for other in others)
+
+    def require_one_machine(self, placement: str) -> None:
+        if not self.on_one_machine:
+            raise RefusedTogether(
+                f"The {placement} placement needs all its ranks on one machine, and torchrun spread them over "
+                "several. Use --placement gpus, or one machine and --nodes."
+            )
 
     def require_same(self, value: dict[str, Any], what: str) -> None:
         """Refuse on every rank, naming the first difference from rank 0."""

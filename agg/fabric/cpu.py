@@ -6,10 +6,11 @@ import torch
 import torch.distributed as dist
 
 from agg.errors import AggError
-from agg.fabric.base import Fabric, Gather, Symmetric
+from agg.fabric.base import Fabric, Gather
 from agg.fabric.control import Control
 from agg.fabric.groups import group_gather, start_group
 from agg.fabric.probe import interpreter_device
+from agg.fabric.symmetric import Symmetric
 from agg.plan.job import Job
 
 
@@ -18,6 +19,7 @@ class CpuFabric(Fabric):
 
     def __init__(self, job: Job, control: Control) -> None:
         super().__init__(control, job.world, job.link, torch.device("cpu"), interpreter_device(job.world))
+        control.require_one_machine(self.placement)
         with self.blocking("starting gloo"):
             start_group(control, self.device)
 
@@ -31,7 +33,12 @@ class CpuFabric(Fabric):
             self.control.barrier("map a buffer")
         finally:
             os.close(descriptor)
-        return Symmetric(mapped[self.rank], torch.tensor([peer.data_ptr() for peer in mapped]), mapped)
+        return Symmetric(
+            mapped[self.rank], torch.tensor([mapped[peer].data_ptr() for peer in self.node_ranks]), mapped
+        )
+
+    def _put_address(self, buffer: Symmetric, rank: int) -> int:
+        return buffer.mapped[rank].data_ptr()
 
     def _map(self, peer: int, path: str, size_bytes: int) -> torch.Tensor:
         try:

@@ -3,11 +3,12 @@
 import torch
 import torch.distributed as dist
 
-from agg.fabric.base import Gather, Symmetric
+from agg.fabric.base import Gather
 from agg.fabric.control import Control, RefusedTogether
 from agg.fabric.cuda import take_gpu
 from agg.fabric.groups import group_gather, start_group
 from agg.fabric.nvshmem import NvshmemFabric
+from agg.fabric.symmetric import Symmetric
 from agg.plan.device import DeviceSpec
 from agg.plan.job import Job
 
@@ -26,7 +27,7 @@ class GpusFabric(NvshmemFabric):
 
     def _take_gpu(self, job: Job, control: Control) -> tuple[torch.device, DeviceSpec]:
         with control.together("take its GPU"):
-            device, spec = take_gpu(job, control.rank)
+            device, spec = take_gpu(job, control.rank % (job.world // job.link.nodes))
         check_distinct(control.exchange(str(torch.cuda.get_device_properties(device).uuid), "name its GPU"))
         return device, spec
 

@@ -13,12 +13,12 @@ from agg.fabric.control import START_GRACE_S, Control
 
 
 def start_group(control: Control, device: torch.device) -> None:
-    """NCCL for a GPU and gloo for a CPU. All ranks are on this node, so both stay on loopback."""
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    """NCCL for a GPU and gloo for a CPU. On one machine both stay on loopback."""
+    if control.on_one_machine:
+        os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     on_gpu = device.type == "cuda"
     # On a GPU the fabric's own deadline comes first: NCCL's ends the process with a stack dump.
-    timeout_s = control.timeout_s + (3 if on_gpu else 1) * START_GRACE_S
+    timeout_s = control.timeout_s + (3 if on_gpu else 0.3) * START_GRACE_S
     backend = "nccl" if on_gpu else "gloo"
     with _in_plain_words(f"Starting {backend}", control.rank):
         dist.init_process_group(

@@ -1,14 +1,18 @@
 """Symmetric memory from NVSHMEM, for ranks that each have a process on a GPU."""
 
 import os
+from collections.abc import Mapping
 from types import ModuleType
 
 import numpy as np
 import torch
 
 from agg.errors import AggError, BadInput
-from agg.fabric.base import Fabric, Symmetric
+from agg.fabric.base import Fabric
+from agg.fabric.bitcode import find_bitcode
 from agg.fabric.control import COMPILE_GRACE_S, Control
+from agg.fabric.symmetric import Symmetric
+from agg.kernels.launch import DeviceLibrary
 from agg.plan.device import DeviceSpec
 from agg.plan.job import Job
 
@@ -24,16 +28,22 @@ def import_nvshmem(placement: str) -> ModuleType:
     return nvshmem.core
 
 
+def nvshmem_variables(one_machine: bool, environ: Mapping[str, str]) -> dict[str, str]:
+    """Between machines, the transport and the interface are NVSHMEM's own choice or the user's."""
+    # agg calls none of NVSHMEM's collectives, which are all that these two serve.
+    variables = {name: environ.get(name, "1") for name in ("NVSHMEM_DISABLE_NCCL", "NVSHMEM_DISABLE_NVLS")}
+    if one_machine:
+        # A half-configured network would stop NVSHMEM from starting.
+        variables |= {"NVSHMEM_REMOTE_TRANSPORT": "none", "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME": "lo"}
+    return variables
+
+
 class NvshmemFabric(Fabric):
     def __init__(self, job: Job, control: Control, device: torch.device, spec: DeviceSpec) -> None:
         super().__init__(control, job.world, job.link, device, spec)
         self._held_bytes = 0
-        # One node needs no network, and a half-configured one would stop NVSHMEM from starting.
-        os.environ.setdefault("NVSHMEM_REMOTE_TRANSPORT", "none")
-        os.environ.setdefault("NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME", "lo")
-        # agg calls none of NVSHMEM's collectives, which are all that these two serve.
-        os.environ.setdefault("NVSHMEM_DISABLE_NCCL", "1")
-        os.environ.setdefault("NVSHMEM_DISABLE_NVLS", "1")
+        self._modules: set[int] = set()
+        os.environ.update(nvshmem_variables(control.on_one_machine, os.environ))
         with control.together("import NVSHMEM"):
             self._nvshmem = import_nvshmem(job.placement)
         try:
@@ -43,8 +53,26 @@ class NvshmemFabric(Fabric):
         except Exception as error:
             raise AggError(
                 f"NVSHMEM did not start on rank {self.rank}: {error}. Set NVSHMEM_DEBUG=INFO to see why, "
-                "or use --placement solo, which does without it."
+                "or use --placement solo, which does without it. Between machines, NVSHMEM_REMOTE_TRANSPORT must "
+                "suit the network."
             ) from None
+        if self.nodes > 1:
+            with control.together("find NVSHMEM's device library"):
+                self.library = DeviceLibrary(find_bitcode(spec.arch), self._register)
+
+    def _register(self, module: int) -> None:
+        """Gives a loaded kernel NVSHMEM's state."""
+        from nvshmem.bindings import cumodule_init
+
+        if module not in self._modules:
+            try:
+                cumodule_init(module)
+            except Exception as error:
+                raise AggError(
+                    f"NVSHMEM refused the kernel on rank {self.rank}: {error}. Its device library must be of "
+                    "the same version as libnvshmem_host."
+                ) from None
+            self._modules.add(module)
 
     def _start(self) -> None:
         from cuda.core import Device
@@ -65,7 +93,7 @@ class NvshmemFabric(Fabric):
         except self._nvshmem.NvshmemError:
             raise AggError(f"NVSHMEM found no room for {size_bytes:,} bytes. Use a smaller shape.") from None
         self._held_bytes += size_bytes
-        addresses = [self._address(local, peer) for peer in range(self.world)]
+        addresses = [self._address(local, peer) for peer in self.node_ranks]
         return Symmetric(local, torch.tensor(addresses, device=self.device))
 
     def _address(self, local: torch.Tensor, peer: int) -> int:
@@ -96,6 +124,10 @@ class NvshmemFabric(Fabric):
         return {"nvshmem": version.libnvshmem_version, "nvshmem4py": version.nvshmem4py_version}
 
     def close(self) -> None:
+        from nvshmem.bindings import cumodule_finalize
+
         self.settle("finish")
         with self.blocking("closing NVSHMEM"):
+            for module in self._modules:
+                cumodule_finalize(module)
             self._nvshmem.finalize()

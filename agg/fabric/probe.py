@@ -100,9 +100,9 @@ def check_gpu_count(job: Job, gpus: int) -> None:
             f"The {job.placement} placement needs an NVIDIA GPU, and none is visible. "
             "Use --placement cpu, or check nvidia-smi and CUDA_VISIBLE_DEVICES."
         )
-    if job.placement == "gpus" and job.world > gpus:
+    if job.placement == "gpus" and (ranks := job.world // job.link.nodes) > gpus:
         raise BadInput(
-            f"The gpus placement needs a GPU for each of {job.world} ranks, and finds {gpus}. "
+            f"The gpus placement needs a GPU for each of {ranks} ranks, and finds {gpus}. "
             f"Use a world size of at most {gpus}, or --placement shared or solo."
         )
 

@@ -33,6 +33,7 @@ class SharedFabric(NvshmemFabric):
 
 def take_share(job: Job, control: Control) -> tuple[torch.device, DeviceSpec]:
     """Join the run's MPS daemon, which rank 0 starts if agg's launcher has not, and take the GPU through it."""
+    control.require_one_machine("shared")
     folder = os.environ.get(mps.FOLDER_VARIABLE)
     with control.together("start MPS"):
         if control.rank == 0 and not folder:

@@ -4,9 +4,11 @@ from functools import partial
 
 import torch
 
-from agg.fabric.base import MAILBOX_BYTES, Fabric, Gather, Symmetric
+from agg.fabric.base import Fabric, Gather
 from agg.fabric.control import Control
 from agg.fabric.cuda import take_gpu
+from agg.fabric.network import Route
+from agg.fabric.symmetric import Symmetric
 from agg.kernels.launch import FP_FUSION, copy_constants, row_vectors, words
 from agg.kernels.paced_gather import paced_gather_kernel
 from agg.plan.chunks import STEP_ROWS, cut_chunks
@@ -33,27 +35,35 @@ class SoloFabric(Fabric):
             peers = torch.empty(size_bytes, dtype=torch.uint8, pin_memory=True)
         else:
             peers = torch.empty_like(local)
-        addresses = [local.data_ptr()] + [peers.data_ptr()] * (self.world - 1)
+        addresses = [local.data_ptr()] + [peers.data_ptr()] * (self.local_world - 1)
         return Symmetric(local, torch.tensor(addresses, device=self.device), (peers,))
 
-    def mailbox(self) -> Symmetric:
+    def _flags(self, size_bytes: int, stride_bytes: int) -> Symmetric:
         """A mirror: what this rank posts to a peer comes back as that peer's post.
 
         A peer's shard is thus ready when this rank's is, as it would be with ranks in step.
         """
-        local = torch.zeros(MAILBOX_BYTES, dtype=torch.uint8, device=self.device)
-        return Symmetric(local, local.data_ptr() + 4 * torch.arange(self.world, device=self.device))
+        local = torch.zeros(size_bytes, dtype=torch.uint8, device=self.device)
+        return Symmetric(
+            local, local.data_ptr() + stride_bytes * torch.arange(self.local_world, device=self.device)
+        )
+
+    def _route(self, buffer: Symmetric, signals: Symmetric, step: int) -> Route:
+        """A mirror too: each put lands here as the counterpart's, so it costs one read and one write as both do."""
+        sender = (self.rank + step * self.local_world) % self.world
+        source = buffer.mapped[0] if buffer.mapped else buffer.local
+        return Route(source.data_ptr(), buffer.local.data_ptr(), signals.local.data_ptr(), sender, self.rank)
 
     def play_peers(self, buffer: Symmetric, a: torch.Tensor) -> None:
         _like(a, buffer.mapped[0]).copy_(a, non_blocking=True)
 
     def own_gather(self, buffer: Symmetric) -> Gather:
-        return partial(self._paced_gather if self.link.paced_bytes_per_s else _direct_gather, buffer.mapped[0])
+        return partial(self._paced_gather if self.link.is_paced else _direct_gather, buffer.mapped[0])
 
     def _paced_gather(self, peers: torch.Tensor, shard: torch.Tensor, gathered: torch.Tensor) -> None:
         chunks = cut_chunks(STEP_ROWS, shard[0].nbytes, _PACED_CHUNK_BYTES)
         paced_gather_kernel[(self.spec.sm_count // 2 * 2,)](
-            *self.alarm.kernel_arguments, *self.pace_arguments,
+            *self.alarm.kernel_arguments, *self.whole_pace_arguments,
             words(shard), words(gathered), words(peers), len(gathered), len(shard),
             row_vectors(shard), chunks.segment_bytes // 16, chunks.rows, *copy_constants(self.spec),
             num_warps=8, **FP_FUSION,

@@ -18,12 +18,16 @@ from agg.kernels.protocol import (
     Call,
     begin_claim,
     claim,
+    first_chunk_mark,
+    local_index,
+    pulled_chunks,
     release_peers,
     release_rows,
     release_staged,
     wait_for_readers,
     wait_for_shard,
 )
+from agg.kernels.spanning import pulled_owner, wait_for_forward
 
 
 class Route(NamedTuple):
@@ -31,7 +35,7 @@ class Route(NamedTuple):
 
     shard: tl.tensor
     gathered: tl.tensor
-    sources: tl.tensor  # per rank, the address of its gathered buffer
+    sources: tl.tensor  # per rank of this node, the address of its gathered buffer
     row_vectors: tl.tensor
     piece_rows: tl.tensor  # staged at a time
     segment_vectors: tl.tensor
@@ -94,23 +98,36 @@ def pull_chunks(
 ) -> None:
     """Step s pulls from rank + s, so no peer serves two ranks at once. With a BLOCK_M of 0, no rows are counted."""
     source, source_rank, source_topic = tl.full((), 0, tl.int64), call.rank, tl.full((), 0, tl.int32)
+    present_rows = call.rows_per_rank
     chunk = claim(call, NEXT_CHUNK)
-    while healthy & (chunk < (call.world - 1) * call.chunks_per_shard):
-        owner = (call.rank + 1 + chunk // call.chunks_per_shard) % call.world
+    while healthy & (chunk < pulled_chunks(call)):
+        if call.network is None:
+            owner = (call.rank + 1 + chunk // call.chunks_per_shard) % call.world
+        else:
+            owner = pulled_owner(call, chunk // call.chunks_per_shard)
         down = call.chunks_per_shard // call.segments
         row_chunk, segment = locate(chunk % call.chunks_per_shard, down, call.segments, route.group_chunks)
         first_row = owner * call.rows_per_rank + row_chunk * route.chunk_rows
         rows = tl.minimum(route.chunk_rows, call.rows_per_rank - row_chunk * route.chunk_rows)
         vectors = tl.minimum(route.segment_vectors, route.row_vectors - segment * route.segment_vectors)
-        slot = tl.num_programs(0) * (1 + PER_PIECE) + chunk * PER_CHUNK
+        slot = first_chunk_mark(call) + chunk * PER_CHUNK
         in_first_head = (chunk < call.chunks_per_shard) & (
             (segment + 1) * route.segment_vectors <= _head_vectors(route)
         )
         topic = tl.where(in_first_head, HEAD_READY, SHARD_READY)
         if (owner != source_rank) | (topic > source_topic):
             mark(marks, slot, WAITING)
-            source, source_rank, source_topic = tl.load(route.sources + owner), owner, topic
+            source, source_rank, source_topic = tl.load(route.sources + local_index(call, owner)), owner, topic
             healthy = wait_for_shard(call, topic, owner, first_row)
+            present_rows = tl.where(
+                owner // call.mailbox.world == call.rank // call.mailbox.world, call.rows_per_rank, 0
+            )
+        if call.network is not None:
+            end_row = row_chunk * route.chunk_rows + rows
+            if healthy & (present_rows < end_row):
+                mark(marks, slot, WAITING)
+                present_rows = wait_for_forward(call, owner, end_row, route.row_vectors)
+                healthy = present_rows >= end_row
         if healthy:
             mark(marks, slot + 1, COPYING)
             size_bytes = rows.to(tl.int64) * vectors * 16

@@ -16,7 +16,7 @@ from agg.kernels.instructions import (
     sum_of,
 )
 
-# A mailbox has one row of flags per topic, and in each row one flag per rank.
+# A mailbox has one row of flags per topic, and in each row one flag per rank of the node.
 MAILBOX_ROW = tl.constexpr(64)
 MAILBOX_TOPICS = 4
 
@@ -29,6 +29,10 @@ FOR_START = tl.constexpr(5)
 FOR_HOST = tl.constexpr(6)
 FOR_BARRIER = tl.constexpr(7)
 FOR_TILES = tl.constexpr(8)
+FOR_LANDING = tl.constexpr(9)
+FOR_PUT = tl.constexpr(10)
+FOR_FORWARD = tl.constexpr(11)
+FOR_NODES = tl.constexpr(12)
 
 # A wait this short does not look at the alarm, which would double the time that each poll takes.
 _BRIEF_NS = tl.constexpr(50_000)
@@ -47,7 +51,7 @@ class Mailbox(NamedTuple):
 
     inbox: tl.tensor
     outbox: tl.tensor  # per peer, the address of this rank's first flag in that peer's inbox
-    world: tl.tensor
+    world: tl.tensor  # the ranks of this node, which here go by their local index
 
 
 @device_function
@@ -85,7 +89,7 @@ def keep_waiting(
     pause()
     healthy = tl.full((), True, tl.int1)
     if any_thread(now_ns() - since_ns > _BRIEF_NS):
-        if any_thread(now_ns() - since_ns > PATIENCE * alarm.timeout_ns):  # noqa: SIM102 (no short-circuit `and`)
+        if any_thread(now_ns() - since_ns > PATIENCE * alarm.timeout_ns):
             if tl.atomic_xchg(alarm.raised, 1, sem="relaxed") == 0:
                 report = (tl.cast(cause, tl.int64) << 48) | (tl.cast(peer, tl.int64) << 32) | block
                 tl.store(alarm.report, report)

@@ -4,18 +4,19 @@ import triton
 import triton.language as tl
 
 from agg.kernels.copy import Route, pull_chunks, stage_shard
-from agg.kernels.flags import Mailbox, make_alarm
+from agg.kernels.flags import make_alarm
 from agg.kernels.gemm import Product, compute_tiles
-from agg.kernels.instructions import cdiv
+from agg.kernels.instructions import cdiv, device_function
 from agg.kernels.marks import DONE, WAITING, mark
 from agg.kernels.pacing import Pace
 from agg.kernels.partials import Split
-from agg.kernels.protocol import COMM_ROLE, COMPUTE_ROLE, TICKETS, claim, count_role, enter, leave
+from agg.kernels.protocol import COMPUTE_ROLE, INTER_ROLE, INTRA_ROLE, TICKETS, Call, claim, count, enter, leave
+from agg.kernels.puts import exchange_shards
 
 # Never specialised on their value, so that one binary serves every shape, rank and split.
 GATHER_SIZES = [
     "timeout_ms", "rank", "world", "rows_per_rank",
-    "row_vectors", "piece_rows", "segment_vectors", "segments", "chunk_rows", "group_chunks",
+    "inter_ctas", "row_vectors", "piece_rows", "segment_vectors", "segments", "chunk_rows", "group_chunks",
 ]  # fmt: skip
 _GEMM_SIZES = [
     "n_vectors",
@@ -31,12 +32,24 @@ _GEMM_SIZES = [
 ]
 
 
+@device_function
+def _take_ticket(call: Call, inter_ctas: tl.tensor | None, comm_ctas: tl.tensor) -> tl.tensor:
+    """The first tickets copy, for other nodes before this one: producers run before anything waits for them."""
+    ticket = claim(call, TICKETS)
+    role = tl.where(ticket < comm_ctas, INTRA_ROLE, COMPUTE_ROLE)
+    if call.network is not None:
+        role = tl.where(ticket < inter_ctas, INTER_ROLE, role)
+    count(call, role, 1)
+    return ticket
+
+
 @triton.jit(do_not_specialize=GATHER_SIZES + _GEMM_SIZES)
 def all_gather_gemm_kernel(
     state: tl.tensor, inbox: tl.tensor, outbox: tl.tensor,
     raised: tl.tensor, report: tl.tensor, timeout_ms: tl.tensor,
     free_at_ns: tl.tensor, ns_per_byte: tl.tensor,
     rank: tl.tensor, world: tl.tensor, rows_per_rank: tl.tensor,
+    network: tl.tensor | None, inter_ctas: tl.tensor | None,
     shard: tl.tensor, gathered: tl.tensor, sources: tl.tensor, row_vectors: tl.tensor, piece_rows: tl.tensor,
     segment_vectors: tl.tensor, segments: tl.tensor, chunk_rows: tl.tensor, group_chunks: tl.tensor,
     shard_tiles: tl.tensor_descriptor, gathered_tiles: tl.tensor_descriptor,
@@ -46,18 +59,19 @@ def all_gather_gemm_kernel(
     comm_ctas: tl.tensor, stage_ctas: tl.tensor, rejoin: tl.tensor, lockstep: tl.tensor,
     marks: tl.tensor | None, end_slot: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, TMA: tl.constexpr,
-    COPY_STAGES: tl.constexpr,
+    COPY_STAGES: tl.constexpr, NVSHMEM: tl.constexpr,
 ) -> None:  # fmt: skip
     mark(marks, tl.program_id(0), WAITING)
     alarm = make_alarm(raised, report, timeout_ms)
-    call = enter(state, Mailbox(inbox, outbox, world), alarm, rank, rows_per_rank, chunk_rows, segments)
-    # The first tickets copy: the producers are running before anything waits for them.
-    ticket = claim(call, TICKETS)
-    count_role(call, tl.where(ticket < comm_ctas, COMM_ROLE, COMPUTE_ROLE))
+    call = enter(state, inbox, outbox, network, alarm, rank, world, rows_per_rank, chunk_rows, segments)
+    ticket = _take_ticket(call, inter_ctas, comm_ctas)
     if ticket < stage_ctas:
         route = Route(shard, gathered, sources, row_vectors, piece_rows, segment_vectors, chunk_rows, group_chunks)
         healthy = stage_shard(call, route, ticket < comm_ctas, marks, TMA, COPY_STAGES)
         if ticket < comm_ctas:
+            if network is not None:
+                if ticket < inter_ctas:
+                    healthy = exchange_shards(call, route, healthy, marks, BLOCK_M, NVSHMEM, TMA, COPY_STAGES)
             pace = Pace(free_at_ns, ns_per_byte)
             pull_chunks(call, route, pace, healthy, comm_ctas, marks, BLOCK_M, TMA, COPY_STAGES)
     if (ticket >= comm_ctas) | (rejoin != 0):
@@ -79,14 +93,18 @@ def all_gather_kernel(
     raised: tl.tensor, report: tl.tensor, timeout_ms: tl.tensor,
     free_at_ns: tl.tensor, ns_per_byte: tl.tensor,
     rank: tl.tensor, world: tl.tensor, rows_per_rank: tl.tensor,
+    network: tl.tensor | None, inter_ctas: tl.tensor | None,
     shard: tl.tensor, gathered: tl.tensor, sources: tl.tensor, row_vectors: tl.tensor, piece_rows: tl.tensor,
     segment_vectors: tl.tensor, segments: tl.tensor, chunk_rows: tl.tensor, group_chunks: tl.tensor,
-    TMA: tl.constexpr, COPY_STAGES: tl.constexpr,
+    TMA: tl.constexpr, COPY_STAGES: tl.constexpr, NVSHMEM: tl.constexpr,
 ) -> None:  # fmt: skip
     alarm = make_alarm(raised, report, timeout_ms)
-    call = enter(state, Mailbox(inbox, outbox, world), alarm, rank, rows_per_rank, chunk_rows, segments)
-    count_role(call, COMM_ROLE)
+    call = enter(state, inbox, outbox, network, alarm, rank, world, rows_per_rank, chunk_rows, segments)
+    ticket = _take_ticket(call, inter_ctas, tl.num_programs(0))
     route = Route(shard, gathered, sources, row_vectors, piece_rows, segment_vectors, chunk_rows, group_chunks)
     healthy = stage_shard(call, route, tl.full((), False, tl.int1), None, TMA, COPY_STAGES)
+    if network is not None:
+        if ticket < inter_ctas:
+            healthy = exchange_shards(call, route, healthy, None, 0, NVSHMEM, TMA, COPY_STAGES)
     pull_chunks(call, route, Pace(free_at_ns, ns_per_byte), healthy, tl.num_programs(0), None, 0, TMA, COPY_STAGES)
     leave(call, 0)

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from agg.kernels.flags import finish_add
 from agg.kernels.instructions import accumulate, cdiv, device_function, loop_bound, narrow
-from agg.kernels.marks import ALIGNING, COMPUTING, PER_CHUNK, PER_PIECE, PER_TILE, SUMMING, WAITING, mark
+from agg.kernels.marks import ALIGNING, COMPUTING, PER_CHUNK, PER_TILE, SUMMING, WAITING, mark
 from agg.kernels.order import locate
 from agg.kernels.partials import STRIPS, Split, add_parts, part_start, store_part
 from agg.kernels.protocol import (
@@ -16,9 +16,12 @@ from agg.kernels.protocol import (
     acquire_rows,
     begin_claim,
     claim,
+    first_chunk_mark,
+    pulled_chunks,
     release_part,
     wait_for_wave,
 )
+from agg.kernels.spanning import arriving_block
 
 # Triton 3.6 lets a TMA store drain in the background only inside a `for` loop, and waits for it at the end.
 _TILES_PER_DRAIN = tl.constexpr(16)
@@ -96,6 +99,8 @@ def _place_tile(
         tile, first_block, blocks = tile - blocks * column_blocks, first_block + blocks, row_blocks - blocks
     block, column_block = locate(tile, blocks, column_blocks, product.group_m)
     block += first_block
+    if call.network is not None:
+        block = arriving_block(call, block - cdiv(call.rank * call.rows_per_rank, BLOCK_M), BLOCK_M)
     return tl.where(block < row_blocks, block, block - row_blocks) * BLOCK_M, column_block * BLOCK_N
 
 
@@ -125,7 +130,7 @@ def compute_tiles(
     """Claims whole tiles; then the split tiles' parts, in the order that K arrives; then their strips to sum."""
     whole = cdiv(call.world * call.rows_per_rank, BLOCK_M) * cdiv(product.n, BLOCK_N) - split.tiles
     first_strip = whole + split.tiles * split.parts
-    first_slot = tl.num_programs(0) * (1 + PER_PIECE) + (call.world - 1) * call.chunks_per_shard * PER_CHUNK
+    first_slot = first_chunk_mark(call) + pulled_chunks(call) * PER_CHUNK
     all_arrived = tl.full((), False, tl.int1)
     if lockstep & rejoins:
         wait_for_wave(call, 0, whole)

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -40,8 +40,22 @@ def assembler(opt_level: int) -> dict[str, str]:
     return {"ptx_options": f"{triton.knobs.nvidia.ptxas_options or ''} --opt-level {opt_level}".strip()}
 
 
+class DeviceLibrary(NamedTuple):
+    """Bitcode that a kernel links to, and what must be done with the kernel's module before it runs."""
+
+    path: str
+    register: Callable[[int], None]
+
+
+def linked_to(library: DeviceLibrary | None) -> dict[str, Any]:
+    return {"extern_libs": {"libnvshmem_device": library.path}} if library else {}
+
+
 class KernelCall:
-    def __init__(self, kernel: Any, ctas: int, *arguments: object, **settings: object) -> None:
+    def __init__(
+        self, kernel: Any, ctas: int, *arguments: object, library: DeviceLibrary | None = None, **settings: object
+    ) -> None:
+        self._library, settings = library, settings | linked_to(library)
         self._kernel, self._ctas, self._arguments, self._settings = kernel, ctas, arguments, settings | FP_FUSION
 
     def compile(self) -> Any:
@@ -56,11 +70,13 @@ class KernelCall:
         compiled = self.compile()
         with _refusing():
             run = compiled[(self._ctas, 1, 1)]
+        if self._library:
+            self._library.register(compiled.module)
         addresses = [_address(argument) for argument in self._arguments]
         return lambda: run(*addresses)
 
 
-def bind(kernel: Any, ctas: int, *arguments: object, **settings: object) -> Launch:
+def bind(kernel: Any, ctas: int, *arguments: object, **settings: Any) -> Launch:
     return KernelCall(kernel, ctas, *arguments, **settings).bind()
 
 

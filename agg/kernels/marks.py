@@ -16,10 +16,12 @@ COMPUTING = tl.constexpr(5)
 SUMMING = tl.constexpr(6)  # a split tile, or waiting for its parts
 ALIGNING = tl.constexpr(7)  # waiting for the wave
 DONE = tl.constexpr(8)
+PUTTING = tl.constexpr(9)
 
-# The slots are: one per CTA for its start; these per staged piece (no more pieces than CTAs), per chunk
-# and per tile; and one per CTA for its end.
+# The slots are: one per CTA for its start; these per staged piece (no more pieces than CTAs), per put,
+# per chunk and per tile; and one per CTA for its end.
 PER_PIECE = tl.constexpr(2)
+PER_PUT = tl.constexpr(3)
 PER_CHUNK = tl.constexpr(3)
 PER_TILE = tl.constexpr(2 * MAX_SEGMENTS + 2)
 # A mark is: the time's low bits << TIME_SHIFT | CTA << CTA_SHIFT | activity.

@@ -29,6 +29,8 @@ from agg.kernels.instructions import (
     lowest,
     now_ns,
 )
+from agg.kernels.marks import PER_PIECE, PER_PUT
+from agg.kernels.network import MAX_PUTS, node_size
 from agg.plan.tiles import MAX_SPLIT_PARTS
 
 # Mailbox topics. Each flag holds the epoch of the latest call for which it is true.
@@ -40,11 +42,12 @@ AT_BARRIER = tl.constexpr(3)  # counts barriers instead
 # The int32 state of one rank. These outlive a call:
 EPOCH = tl.constexpr(0)
 BARRIERS = tl.constexpr(1)
-LAUNCHED = tl.constexpr(2)  # per role
+LAUNCHED = tl.constexpr(2)  # the latest call's COUNTS
 # From here on, the last CTA of a call clears it. Busy counters have a cache line each.
 TICKETS = tl.constexpr(32)
-ROLE_COUNTS = tl.constexpr(64)  # per role
+COUNTS = tl.constexpr(64)
 NEXT_PIECE = tl.constexpr(96)
+NEXT_PUT = tl.constexpr(97)
 NEXT_CHUNK = tl.constexpr(128)
 NEXT_TILE = tl.constexpr(160)
 PIECES_STAGED = tl.constexpr(192)  # for HEAD_READY and SHARD_READY
@@ -55,9 +58,12 @@ TILES_DONE = tl.constexpr(320)
 PARTS_STORED = tl.constexpr(352)  # per split tile
 ROWS_ARRIVED = tl.constexpr(352 + MAX_SPLIT_PARTS)  # per row block and segment
 
-COMM_ROLE = tl.constexpr(0)
+# What a call counts: CTAs by their first role, and the rows that it sent to other nodes.
+INTRA_ROLE = tl.constexpr(0)
 COMPUTE_ROLE = tl.constexpr(1)
-ROLES = tl.constexpr(2)
+INTER_ROLE = tl.constexpr(2)
+ROWS_PUT = tl.constexpr(3)
+COUNTED = tl.constexpr(4)
 
 # In timeouts. A wait outlasts those that it depends on, so the report names the rank that is really late.
 _LONGER_WAIT = tl.constexpr(4)
@@ -76,21 +82,44 @@ class Call(NamedTuple):
     rows_per_rank: tl.tensor
     segments: tl.tensor  # the pieces in which a row travels
     chunks_per_shard: tl.tensor
+    network: tl.tensor | None  # its table; None on one node, where all code for others compiles to nothing
 
 
 @device_function
 def enter(
-    state: tl.tensor,
-    mailbox: Mailbox,
-    alarm: Alarm,
-    rank: tl.tensor,
-    rows_per_rank: tl.tensor,
-    chunk_rows: tl.tensor,
-    segments: tl.tensor,
-) -> Call:
+    state: tl.tensor, inbox: tl.tensor, outbox: tl.tensor, network: tl.tensor | None, alarm: Alarm,
+    rank: tl.tensor, world: tl.tensor, rows_per_rank: tl.tensor, chunk_rows: tl.tensor, segments: tl.tensor,
+) -> Call:  # fmt: skip
     epoch = tl.load(state + EPOCH) + 1
+    mailbox = Mailbox(inbox, outbox, node_size(network, world))
     chunks_per_shard = cdiv(rows_per_rank, chunk_rows) * segments
-    return Call(state, mailbox, alarm, epoch, rank, mailbox.world, rows_per_rank, segments, chunks_per_shard)
+    return Call(state, mailbox, alarm, epoch, rank, world, rows_per_rank, segments, chunks_per_shard, network)
+
+
+@device_function
+def local_index(call: Call, rank: tl.tensor) -> tl.tensor:
+    if call.network is not None:
+        rank = rank % call.mailbox.world
+    return rank
+
+
+@device_function
+def other_nodes(call: Call) -> tl.tensor:
+    others = tl.full((), 0, tl.int32)
+    if call.network is not None:
+        others = call.world // call.mailbox.world - 1
+    return others
+
+
+@device_function
+def pulled_chunks(call: Call) -> tl.tensor:
+    """Of every shard but the own one and those that land here."""
+    return (call.world - 1 - other_nodes(call)) * call.chunks_per_shard
+
+
+@device_function
+def first_chunk_mark(call: Call) -> tl.tensor:
+    return tl.num_programs(0) * (1 + PER_PIECE) + other_nodes(call) * MAX_PUTS * PER_PUT
 
 
 @device_function
@@ -105,8 +134,8 @@ def claim(call: Call, counter: tl.constexpr) -> tl.tensor:
 
 
 @device_function
-def count_role(call: Call, role: tl.tensor) -> None:
-    tl.atomic_add(call.state + ROLE_COUNTS + role, 1, sem="relaxed")
+def count(call: Call, what: tl.tensor, amount: tl.tensor) -> None:
+    tl.atomic_add(call.state + COUNTS + what, amount, sem="relaxed")
 
 
 @device_function
@@ -127,7 +156,7 @@ def wait_for_shard(call: Call, topic: tl.tensor, peer: tl.tensor, row: tl.tensor
     Waits for this rank's own shard too, so that whoever acquires pulled rows may read the own rows beside them.
     """
     ranks = tl.arange(0, LANES)
-    wanted = (ranks == peer) | (ranks == call.rank)
+    wanted = (ranks == local_index(call, peer)) | (ranks == local_index(call, call.rank))
     return wait_for_ranks(call.mailbox, topic, call.epoch, wanted, call.alarm, FOR_SHARD, row)
 
 
@@ -138,10 +167,10 @@ def wait_for_shards(call: Call) -> tl.tensor:
 
 
 @device_function
-def _is_last(call: Call, counter: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """True in the last of `count` CTAs to come here, which has then acquired all that the others did before."""
+def _is_last(call: Call, counter: tl.tensor, ctas: tl.tensor) -> tl.tensor:
+    """True in the last of `ctas` to come here, which has then acquired all that the others did before."""
     tl.debug_barrier()
-    return tl.atomic_add(call.state + counter, 1, sem="acq_rel", scope="gpu") == count - 1
+    return tl.atomic_add(call.state + counter, 1, sem="acq_rel", scope="gpu") == ctas - 1
 
 
 @device_function
@@ -176,7 +205,8 @@ def release_rows(
 def _segments_arrived(call: Call, block: tl.tensor, rows: tl.tensor) -> tl.tensor:
     lanes = tl.arange(0, LANES)
     slots = tl.where(lanes < call.segments, block * call.segments + lanes + ROWS_ARRIVED, CHUNKS_ARRIVED)
-    targets = tl.where(lanes < call.segments, rows, (call.world - 1) * call.chunks_per_shard)
+    # A shard that lands here counts by its rows.
+    targets = tl.where(lanes < call.segments, rows, pulled_chunks(call) + other_nodes(call) * call.rows_per_rank)
     polled = lanes <= call.segments
     counts = load_acquire(call.state + slots, polled, "gpu")
     return lowest(tl.where(polled & (counts < targets), lanes, call.segments + 1))
@@ -231,8 +261,8 @@ def leave(call: Call, row_blocks: tl.tensor) -> None:
     """The last CTA out readies the state for the next call."""
     if _is_last(call, CTAS_LEFT, tl.num_programs(0)):
         tl.store(call.state + EPOCH, call.epoch)
-        roles = tl.arange(0, ROLES)
-        tl.store(call.state + LAUNCHED + roles, tl.load(call.state + ROLE_COUNTS + roles, volatile=True))
+        counted = tl.arange(0, COUNTED)
+        tl.store(call.state + LAUNCHED + counted, tl.load(call.state + COUNTS + counted, volatile=True))
         tl.debug_barrier()
         end = row_blocks * call.segments + ROWS_ARRIVED
         for start in range(TICKETS, loop_bound(end), 1024):

@@ -5,16 +5,16 @@ import triton.language as tl
 
 from agg.kernels.blocks import STEP_BYTES, STEP_ROWS, copy_elements
 from agg.kernels.copy import Route, stage_shard
-from agg.kernels.flags import Mailbox, make_alarm
+from agg.kernels.flags import make_alarm
 from agg.kernels.fused import GATHER_SIZES
 from agg.kernels.instructions import cdiv, device_function, sum_of
 from agg.kernels.pacing import Pace, book_link, wait_for_link
 from agg.kernels.protocol import (
-    COMM_ROLE,
+    INTRA_ROLE,
     NEXT_CHUNK,
     Call,
     claim,
-    count_role,
+    count,
     enter,
     leave,
     release_peers,
@@ -62,6 +62,7 @@ def gather_rows_kernel(
     raised: tl.tensor, report: tl.tensor, timeout_ms: tl.tensor,
     free_at_ns: tl.tensor, ns_per_byte: tl.tensor,
     rank: tl.tensor, world: tl.tensor, rows_per_rank: tl.tensor,
+    network: tl.tensor | None, inter_ctas: tl.tensor | None,
     shard: tl.tensor, gathered: tl.tensor, sources: tl.tensor, row_vectors: tl.tensor, piece_rows: tl.tensor,
     segment_vectors: tl.tensor, segments: tl.tensor, chunk_rows: tl.tensor, group_chunks: tl.tensor,
     index: tl.tensor, out: tl.tensor, out_rows: tl.tensor, first_grain: tl.tensor, grains: tl.tensor,
@@ -69,10 +70,10 @@ def gather_rows_kernel(
 ) -> None:  # fmt: skip
     """Columns are counted in grains of GRAIN elements, which tells the compiler their alignment."""
     alarm = make_alarm(raised, report, timeout_ms)
-    call = enter(state, Mailbox(inbox, outbox, world), alarm, rank, rows_per_rank, chunk_rows, segments)
-    count_role(call, COMM_ROLE)
+    call = enter(state, inbox, outbox, network, alarm, rank, world, rows_per_rank, chunk_rows, segments)
+    count(call, INTRA_ROLE, 1)
     route = Route(shard, gathered, sources, row_vectors, piece_rows, segment_vectors, chunk_rows, group_chunks)
-    if stage_shard(call, route, tl.full((), False, tl.int1), None, TMA, COPY_STAGES):  # noqa: SIM102 (no short-circuit `and`)
+    if stage_shard(call, route, tl.full((), False, tl.int1), None, TMA, COPY_STAGES):
         if _pull_rows(
             call,
             route,

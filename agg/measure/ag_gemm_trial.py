@@ -13,7 +13,7 @@ from agg.measure.stopwatch import Stopwatch
 from agg.measure.tracing import decode_marks, empty_marks
 from agg.measure.trial import Finding, Trial
 from agg.ops.all_gather_gemm import all_gather_gemm, all_gather_gemm_call
-from agg.ops.async_tp import Unavailable, prepare_async_tp
+from agg.ops.async_tp import prepare_async_tp
 from agg.ops.baselines import multiply, prepare_copy, prepare_fastest_gather
 from agg.ops.pipelined import prepare_pipelined
 from agg.ops.workspace import Workspace
@@ -51,13 +51,10 @@ class AgGemmTrial(Trial):
             "pipelined": lambda: prepare_pipelined(shard, weight, out, workspace),
             "copy": lambda: prepare_copy(shard, workspace),
         }
-        self.impls = {name: makers[name]() for name in names if name in makers}
+        self.make({name: makers[name] for name in names if name in makers})
         self.wait_for_compilers()
         if "async-tp" in names:
-            try:
-                self.impls["async-tp"] = prepare_async_tp(shard, weight, self.fabric)
-            except Unavailable as reason:
-                self.skipped["async-tp"] = str(reason)
+            self.make({"async-tp": lambda: prepare_async_tp(shard, weight, self.fabric)})
 
     def fused_call(self, options: LaunchOptions, marks: torch.Tensor | None = None) -> KernelCall:
         return all_gather_gemm_call(self.shard, self.weight, self.out, self.workspace, options, marks)

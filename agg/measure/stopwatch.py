@@ -8,7 +8,7 @@ import torch
 
 from agg.fabric.base import Fabric
 from agg.fabric.control import COMPILE_GRACE_S
-from agg.kernels.launch import FP_FUSION, words
+from agg.kernels.launch import FP_FUSION, bind, linked_to, words
 from agg.kernels.start_line import start_line_kernel
 
 # Waits for a timed call to end, and returns its milliseconds.
@@ -55,13 +55,14 @@ class DeviceStopwatch:
 
     def __init__(self, fabric: Fabric) -> None:
         self._fabric = fabric
-        self._mailbox = fabric.mailbox()
+        self._mailbox, self._network = fabric.mailbox(), fabric.network(None)
         self._queued = torch.zeros(1, dtype=torch.int32, pin_memory=True)
         self._queued_view = self._queued.numpy()
         self._samples = 0
         l2_bytes = torch.cuda.get_device_properties(fabric.device).L2_cache_size
         self._evictor = torch.ones(3 * l2_bytes // 4, dtype=torch.float32, device=fabric.device)
-        self._start_line(ctas=0)
+        bind(start_line_kernel, 1, *self._arguments(), library=fabric.library, num_warps=2)
+        self._settings = {"num_warps": 2, **FP_FUSION, **linked_to(fabric.library)}
         fabric.control.barrier("compile its kernels", COMPILE_GRACE_S)
 
     def time(self, call: Callable[[], object]) -> Reading:
@@ -69,7 +70,7 @@ class DeviceStopwatch:
         self._samples += 1
         # Reading leaves clean lines; after a fill, the timed call would pay to write them back.
         self._evictor.amax()
-        self._start_line(ctas=1)
+        start_line_kernel[(1,)](*self._arguments(), **self._settings)
         try:
             start.record()
             call()
@@ -83,12 +84,14 @@ class DeviceStopwatch:
 
         return read
 
-    def _start_line(self, ctas: int) -> None:
-        fabric = self._fabric
-        start_line_kernel[(ctas,)](
+    def _arguments(self) -> tuple[object, ...]:
+        fabric, table = self._fabric, self._network.table if self._network else None
+        return (
             words(self._mailbox.local), self._mailbox.addresses, *fabric.alarm.kernel_arguments,
-            fabric.world, self._queued, self._samples, num_warps=2, **FP_FUSION,
+            fabric.rank, fabric.world, table, self._queued, self._samples, bool(fabric.library),
         )  # fmt: skip
 
     def close(self) -> None:
+        if self._network:
+            self._fabric.free(self._network.signals)
         self._fabric.free(self._mailbox)

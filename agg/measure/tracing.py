@@ -9,7 +9,7 @@ from agg.fabric.base import Fabric
 from agg.kernels import marks as layout
 from agg.kernels.partials import STRIPS
 from agg.ops.all_gather_gemm import chunks_of
-from agg.plan.chunks import ceil_div
+from agg.plan.chunks import MAX_PUTS, ceil_div
 from agg.plan.options import LaunchOptions
 from agg.records.trace import Span
 
@@ -17,6 +17,7 @@ _ACTIVITIES = {
     layout.WAITING.value: "wait",
     layout.STAGING.value: "stage",
     layout.COPYING.value: "copy",
+    layout.PUTTING.value: "put",
     layout.PACED.value: "link",
     layout.COMPUTING.value: "compute",
     layout.SUMMING.value: "sum",
@@ -31,6 +32,7 @@ def empty_marks(shard: torch.Tensor, out: torch.Tensor, options: LaunchOptions, 
     items = tiles + options.split_tiles * (options.split_parts + STRIPS.value)
     per_cta = 2 + layout.PER_PIECE.value
     slots = fabric.spec.sm_count * per_cta + chunks * layout.PER_CHUNK.value + items * layout.PER_TILE.value
+    slots += (fabric.nodes - 1) * MAX_PUTS * layout.PER_PUT.value
     return torch.zeros(slots, dtype=torch.int64, device=fabric.device)
 
 

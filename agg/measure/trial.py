@@ -2,7 +2,7 @@
 
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from agg.fabric.control import COMPILE_GRACE_S
 from agg.kernels.instructions import INTERPRETED
 from agg.kernels.launch import KernelCall
 from agg.measure.stopwatch import Stopwatch
+from agg.ops.baselines import Unavailable
 from agg.ops.workspace import Workspace
 from agg.plan.options import LaunchOptions
 from agg.plan.resolve import PlannedRow
@@ -34,6 +35,13 @@ class Trial(ABC):
 
     def empty(self, rows: int, columns: int) -> torch.Tensor:
         return torch.empty(rows, columns, dtype=self.workspace.dtype, device=self.fabric.device)
+
+    def make(self, makers: Mapping[str, Callable[[], Callable[[], Any]]]) -> None:
+        for name, maker in makers.items():
+            try:
+                self.impls[name] = maker()
+            except Unavailable as reason:
+                self.skipped[name] = str(reason)
 
     def wait_for_compilers(self) -> None:
         """Call it before any new kernel runs, so that no rank spins while another compiles."""

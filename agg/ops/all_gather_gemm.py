@@ -45,32 +45,34 @@ def all_gather_gemm_call(
     marks: torch.Tensor | None = None,
 ) -> KernelCall:
     """Checks the operands. With `marks`, the launch traces itself into them."""
-    spec = workspace.fabric.spec
+    fabric = workspace.fabric
+    spec, roles = fabric.spec, options.roles(fabric.nodes)
     m = check_shard(shard, workspace)
     n, k = len(weight), workspace.k
     check_matrix("weight", weight, (n, k), workspace)
     check_matrix("out", out, (m, n), workspace)
-    options.check(spec, workspace.shard_bytes)
+    options.check(spec, workspace.shard_bytes, fabric.nodes)
     chunks = chunks_of(shard, options)
     group_chunks = max(1, options.group_m * options.block_m // chunks.rows)
-    stage_ctas = min(options.comm_ctas + options.stage_helpers, spec.sm_count)
+    stage_ctas = min(roles.comm_ctas + options.stage_helpers, spec.sm_count)
     # With helpers enough, the communication CTAs are left free to pull the head of the first shard.
-    pieces = stage_ctas - options.comm_ctas if 2 * stage_ctas >= 5 * options.comm_ctas else stage_ctas
+    pieces = stage_ctas - roles.comm_ctas if 2 * stage_ctas >= 5 * roles.comm_ctas else stage_ctas
     tiles = ceil_div(m, options.block_m) * ceil_div(n, options.block_n)
     a_tile = [options.block_m, options.block_k]
     return KernelCall(
         all_gather_gemm_kernel, spec.sm_count,
-        *copy_arguments(shard, workspace, pieces, chunks, group_chunks),
+        *copy_arguments(shard, workspace, roles, pieces, chunks, group_chunks),
         TensorDescriptor.from_tensor(shard, a_tile),
         TensorDescriptor.from_tensor(workspace.gathered(m), a_tile),
         TensorDescriptor.from_tensor(weight, [options.block_n, options.block_k]),
         TensorDescriptor.from_tensor(out, [options.block_m, options.block_n // 2]),
         out, row_vectors(out), options.group_m,
         min(options.split_tiles, tiles), options.split_parts, int(options.taper_parts), workspace.partial_sums,
-        options.comm_ctas, stage_ctas, int(options.rejoin), int(options.lockstep),
+        roles.comm_ctas, stage_ctas, int(options.rejoin), int(options.lockstep),
         marks, 0 if marks is None else len(marks) - spec.sm_count,
-        options.block_m, options.block_n, options.block_k, *copy_constants(spec),
-        num_warps=options.num_warps, num_stages=options.num_stages, **assembler(options.opt_level),
+        options.block_m, options.block_n, options.block_k, *copy_constants(spec), bool(fabric.library),
+        library=fabric.library, num_warps=options.num_warps, num_stages=options.num_stages,
+        **assembler(options.opt_level),
     )  # fmt: skip
 
 

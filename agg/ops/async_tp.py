@@ -7,10 +7,7 @@ import torch
 import torch.distributed as dist
 
 from agg.fabric.base import Fabric
-
-
-class Unavailable(Exception):
-    """An implementation cannot run here. The message says why, and is the same on every rank."""
+from agg.ops.baselines import Unavailable
 
 
 def prepare_async_tp(
@@ -19,6 +16,8 @@ def prepare_async_tp(
     """A call that returns the gathered A and the product, which it allocates. Collective, and runs it once."""
     if fabric.plays_peers or fabric.device.type != "cuda":
         raise Unavailable("it needs real ranks on a GPU: the gpus or shared placement")
+    if fabric.nodes > 1:
+        raise Unavailable("it works within one node")
     if fabric.shares_device:
         os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
     # Lets PyTorch choose its single-kernel path, at the sizes where it holds that one faster.

@@ -11,6 +11,10 @@ from agg.plan.defaults import gather_chunk_kib
 from agg.plan.options import GatherOptions
 
 
+class Unavailable(Exception):
+    """An implementation cannot run here. The message says why, and is the same on every rank."""
+
+
 def multiply(a: torch.Tensor, weight: torch.Tensor, out: torch.Tensor) -> None:
     """cuBLAS on a GPU, with torch's defaults."""
     torch.mm(a, weight.T, out=out)
@@ -34,7 +38,7 @@ def prepare_fastest_gather(shard: torch.Tensor, workspace: Workspace) -> Launch:
     """As `prepare_library_gather`; but on solo's real links, agg's copy where that beats the driver's."""
     fabric = workspace.fabric
     library = prepare_library_gather(shard, workspace)
-    if not fabric.plays_peers or fabric.link.paced_bytes_per_s or fabric.device.type != "cuda":
+    if not fabric.plays_peers or fabric.link.is_paced or fabric.device.type != "cuda":
         return library
     return min(library, prepare_copy(shard, workspace), key=lambda gather: _median_ms(gather, workspace))
 

@@ -15,8 +15,9 @@ from agg.plan.options import GatherOptions
 def prepare_all_gather(shard: torch.Tensor, workspace: Workspace, options: GatherOptions) -> Launch:
     """A launch that fills the workspace's gathered A. Collective."""
     check_shard(shard, workspace)
-    arguments = [*_copy_arguments(shard, workspace, options), *copy_constants(workspace.fabric.spec)]
-    return bind(all_gather_kernel, options.comm_ctas, *arguments, num_warps=8)
+    fabric = workspace.fabric
+    arguments = [*_copy_arguments(shard, workspace, options), *copy_constants(fabric.spec), bool(fabric.library)]
+    return bind(all_gather_kernel, options.num_comm_sms, *arguments, library=fabric.library, num_warps=8)
 
 
 def prepare_gather_rows(
@@ -32,6 +33,8 @@ def prepare_gather_rows(
     The index is copied now, and may hold duplicates.
     """
     m = check_shard(shard, workspace)
+    if workspace.network:
+        raise BadInput("Chosen rows and columns are gathered within one node only. Gather all of A.")
     rows = _checked_rows(torch.arange(m) if index is None else index, m).to(workspace.fabric.device, torch.int32)
     chosen = range(workspace.k)[columns or slice(None)]
     if chosen.step != 1 or not chosen:
@@ -43,7 +46,7 @@ def prepare_gather_rows(
         raise BadInput("out must be a contiguous tensor of shape {}, {} on {}.".format(*wanted))
     grain = 1 if chosen.start % 8 or len(chosen) % 8 or out.data_ptr() % 16 else 8
     launch = bind(
-        gather_rows_kernel, options.comm_ctas, *_copy_arguments(shard, workspace, options),
+        gather_rows_kernel, options.num_comm_sms, *_copy_arguments(shard, workspace, options),
         rows, out.view(torch.int16), len(rows), chosen.start // grain, len(chosen) // grain,
         grain, *copy_constants(workspace.fabric.spec), num_warps=8,
     )  # fmt: skip
@@ -62,4 +65,5 @@ def _checked_rows(index: torch.Tensor, m: int) -> torch.Tensor:
 def _copy_arguments(shard: torch.Tensor, workspace: Workspace, options: GatherOptions) -> list[object]:
     row_bytes, chunk_bytes = shard[0].nbytes, options.chunk_kib * 1024
     rows = min(len(shard), max(1, chunk_bytes // row_bytes // STEP_ROWS) * STEP_ROWS)
-    return copy_arguments(shard, workspace, options.comm_ctas, cut_chunks(rows, row_bytes, chunk_bytes), 1)
+    roles = options.roles(workspace.fabric.nodes)
+    return copy_arguments(shard, workspace, roles, roles.comm_ctas, cut_chunks(rows, row_bytes, chunk_bytes), 1)

@@ -6,10 +6,11 @@ from agg.errors import BadInput
 from agg.kernels.launch import row_vectors, words
 from agg.ops.workspace import Workspace
 from agg.plan.chunks import Chunks, ceil_div
+from agg.plan.roles import Roles
 
 
 def copy_arguments(
-    shard: torch.Tensor, workspace: Workspace, pieces: int, chunks: Chunks, group_chunks: int
+    shard: torch.Tensor, workspace: Workspace, roles: Roles, pieces: int, chunks: Chunks, group_chunks: int
 ) -> list[object]:
     """The first arguments of every kernel that follows the protocol."""
     fabric = workspace.fabric
@@ -17,6 +18,7 @@ def copy_arguments(
         workspace.state, words(workspace.mailbox.local), workspace.mailbox.addresses,
         *fabric.alarm.kernel_arguments, *fabric.pace_arguments,
         fabric.rank, fabric.world, len(shard),
+        *((workspace.network.table, roles.inter_ctas) if workspace.network else (None, None)),
         words(shard), words(workspace.buffer.local), workspace.buffer.addresses, row_vectors(shard),
         ceil_div(len(shard), pieces), chunks.segment_bytes // 16, chunks.segments, chunks.rows, group_chunks,
     ]  # fmt: skip

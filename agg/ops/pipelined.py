@@ -4,7 +4,7 @@ import torch
 
 from agg.kernels.launch import Launch, bind, words
 from agg.kernels.signals import barrier_kernel, shard_arrival_kernel
-from agg.ops.baselines import multiply
+from agg.ops.baselines import Unavailable, multiply
 from agg.ops.workspace import Workspace
 
 
@@ -18,7 +18,10 @@ def prepare_pipelined(shard: torch.Tensor, weight: torch.Tensor, out: torch.Tens
     fabric = workspace.fabric
     shards, outs = workspace.gathered(len(out)).chunk(fabric.world), out.chunk(fabric.world)
     peers = [(fabric.rank + step) % fabric.world for step in range(1, fabric.world)]
-    addresses = workspace.buffer.addresses.tolist()
+    if fabric.nodes > 1 and not fabric.plays_peers:
+        raise Unavailable("its copies need peer pointers, which stop at the node")
+    buffer = workspace.buffer
+    addresses = [buffer.mapped[0].data_ptr()] * fabric.world if fabric.plays_peers else buffer.addresses.tolist()
     arrivals = _prepare_arrivals(shard.nbytes, workspace)
     barrier = None if fabric.plays_peers else _prepare_barrier(workspace)
     streams = torch.get_device_module(fabric.device)
@@ -63,7 +66,7 @@ def _prepare_barrier(workspace: Workspace) -> Launch:
 
 def _prepare_arrivals(shard_bytes: int, workspace: Workspace) -> list[Launch]:
     fabric = workspace.fabric
-    free_at_ns, ns_per_byte = fabric.pace_arguments
+    free_at_ns, ns_per_byte = fabric.whole_pace_arguments
     arguments = (*fabric.alarm.kernel_arguments, free_at_ns, shard_bytes * ns_per_byte)
     steps = range(fabric.world if ns_per_byte else 0)
     return [bind(shard_arrival_kernel, 1, *arguments, step, fabric.world, num_warps=1) for step in steps]

@@ -49,6 +49,7 @@ class Workspace:
         )
         self.buffer = fabric.allocate(max_rows * k * dtype.itemsize)
         self.mailbox = fabric.mailbox()
+        self.network = fabric.network(self.buffer)
 
     @property
     def size_bytes(self) -> int:
@@ -59,6 +60,7 @@ class Workspace:
             self.buffer.addresses,
             self.mailbox.local,
             self.mailbox.addresses,
+            *((self.network.table, self.network.signals.local) if self.network else ()),
         )
         return sum(tensor.nbytes for tensor in held)
 
@@ -85,14 +87,23 @@ class Workspace:
 
     def launched(self) -> Launched:
         """Of the latest call, which this waits for."""
+        roles = (protocol.INTRA_ROLE, protocol.INTER_ROLE, protocol.COMPUTE_ROLE)
+        intra_ctas, inter_ctas, compute_ctas = (self._counted(role.value) for role in roles)
+        return Launched(intra_ctas + inter_ctas, intra_ctas, inter_ctas, compute_ctas)
+
+    def put_bytes(self) -> int:
+        """What the latest call sent to other nodes, as the kernel counted it."""
+        return self._counted(protocol.ROWS_PUT.value) * self.k * self.dtype.itemsize
+
+    def _counted(self, what: int) -> int:
         self.fabric.synchronize()
-        counts = self.state[protocol.LAUNCHED.value :][: protocol.ROLES.value].tolist()
-        comm_ctas = counts[protocol.COMM_ROLE.value]
-        return Launched(comm_ctas, comm_ctas, 0, counts[protocol.COMPUTE_ROLE.value])
+        return int(self.state[protocol.LAUNCHED.value + what])
 
     def close(self) -> None:
         if not self.closed:
             self.closed = True
+            if self.network:
+                self.fabric.free(self.network.signals)
             self.fabric.free(self.mailbox)
             self.fabric.free(self.buffer)
 

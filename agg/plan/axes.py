@@ -25,6 +25,8 @@ def _axes(operator: Operator) -> list[dict[str, Any]]:
         *cases,
         _choice("dtype", list(DTYPES)),
         _axis("world", f"a whole number from 1 to {MAX_WORLD}", min=1, max=MAX_WORLD),
+        _axis("nodes", "a divisor of world"),
+        _axis("inter_link", "on solo: a rate", "--inter-link"),
         _choice("placement", list(PLACEMENTS)),
         _axis("link", "on solo: nvlink4, hbm, host, a rate or a log"),
         *(_option(field.name) for field in fields(LaunchOptions if operator.fused else GatherOptions)),

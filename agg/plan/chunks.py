@@ -6,6 +6,9 @@ from typing import NamedTuple
 STEP_ROWS = 32
 STEP_BYTES = 1024
 MAX_SEGMENTS = 16
+# A shard goes to another node in puts of whole rows.
+MAX_PUTS = 64
+FEWEST_PUT_BYTES = 256 * 1024
 
 
 class Chunks(NamedTuple):

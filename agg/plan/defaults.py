@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from agg.plan.chunks import ceil_div
+from agg.plan.chunks import FEWEST_PUT_BYTES, MAX_PUTS, ceil_div
 from agg.plan.device import DeviceSpec
 from agg.plan.estimate import COPY_BYTES_PER_US, GROUP_M, Estimate, copy_bytes_per_us
 from agg.plan.links import Link
@@ -35,15 +35,14 @@ def default_options(
         for tile in _tiles(device, given)
     }
     tile, estimate = min(estimates.items(), key=lambda item: item[1].total_us)
-    intra = given.get("num_intra_comm_sms", 0)
     chunk_kib = given.get("chunk_kib", _chunk_kib(estimate, _comm_sms(estimate, COPY_BYTES_PER_US)))
-    budget = given.get("num_comm_sms", max(_comm_sms(estimate, copy_bytes_per_us(chunk_kib)), intra))
-    comm_ctas = min(max(1, intra or budget), device.sm_count - 1)
+    budget, intra = _budget(estimate, link, _comm_sms(estimate, copy_bytes_per_us(chunk_kib)), given)
+    comm_ctas = min(max(1, budget if link.nodes > 1 else intra or budget), device.sm_count - 1)
     helpers = given.get("stage_helpers", _stage_helpers(estimate, comm_ctas))
     split_tiles, split_parts = _split(estimate, comm_ctas, helpers, chunk_kib, given)
     return {
         "num_comm_sms": budget,
-        "num_intra_comm_sms": 0,
+        "num_intra_comm_sms": intra,
         "rejoin": True,
         "chunk_kib": chunk_kib,
         **tile._asdict(),
@@ -92,6 +91,21 @@ def _comm_sms(estimate: Estimate, bytes_per_us: float) -> int:
     count = max(1, math.ceil(min(ahead_of_gemm, filling_link, estimate.sm_count // 2)))
     # Among few SMs, the others' tiles then make whole columns of half a group.
     return count // 4 * 4 if count > 4 and few else count
+
+
+def _budget(estimate: Estimate, link: Link, pulling: int, given: dict[str, int]) -> tuple[int, int]:
+    """num_comm_sms and num_intra_comm_sms, where `pulling` SMs would suit the link inside a node."""
+    intra = given.get("num_intra_comm_sms", 0)
+    if link.nodes == 1:
+        return given.get("num_comm_sms", max(pulling, intra)), intra
+    putting = max(1, pulling // 2)
+    if math.isfinite(rate := link.expected_inter_bytes_per_s / 1e6):
+        put_kib = max(FEWEST_PUT_BYTES, estimate.shard_bytes // MAX_PUTS) // 1024
+        # Between two puts an SM also takes one in, which costs it about as much again as starting one.
+        putting = min(math.ceil(rate / copy_bytes_per_us(put_kib // 2)) + 1, max(2, pulling))
+    pulling = intra or (pulling if link.nodes < estimate.world else 0)
+    budget = given.get("num_comm_sms", min(pulling + putting, max(estimate.sm_count // 2, intra + 1)))
+    return budget, intra or max(0, min(budget - 1, round(budget * pulling / (pulling + putting))))
 
 
 def _in_lockstep(estimate: Estimate) -> bool:

@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from agg.errors import BadInput
@@ -12,6 +12,7 @@ from agg.plan.nccl_log import NcclLog, read_nccl_log
 # NVLink 4 offers 450 GB/s per direction, of which an all-gather achieves about this much.
 NVLINK4_BYTES_PER_S = 370e9
 _PCIE5_BYTES_PER_S = 55e9
+_NETWORK_BYTES_PER_S = 50e9
 _RATE = re.compile(r"([0-9]{1,9}(?:\.[0-9]{1,9})?)\s*([MmGgTt])([Bb])(?:/[sS]|ps)")
 _UNITS = {"M": 1e6, "G": 1e9, "T": 1e12}
 LOGGED_LINK = "nccl-tests"
@@ -22,10 +23,28 @@ class Link:
     name: str
     paced_bytes_per_s: float | None = None
     log: NcclLog | None = None
+    nodes: int = 1  # the rest is the link inside each
+    inter_bytes_per_s: float | None = None  # one GPU's, on a modelled network
 
     def at(self, gathered_bytes: int) -> "Link":
         """A link from a log has a rate of its own for each size."""
-        return Link(self.name, round(self.log.rate_at(gathered_bytes))) if self.log else self
+        return (
+            replace(self, paced_bytes_per_s=round(self.log.rate_at(gathered_bytes)), log=None) if self.log else self
+        )
+
+    @property
+    def is_paced(self) -> bool:
+        return bool(self.paced_bytes_per_s or self.inter_bytes_per_s)
+
+    def paced_s(self, shard_bytes: float, world: int) -> float:
+        """What the slower paced level takes for one rank's gather; 0 if none is paced."""
+        levels = ((world - self.nodes, self.paced_bytes_per_s), (self.nodes - 1, self.inter_bytes_per_s))
+        return max(shards * shard_bytes / rate if rate else 0.0 for shards, rate in levels)
+
+    @property
+    def expected_inter_bytes_per_s(self) -> float:
+        """Between real nodes, a 400 Gb/s adapter per GPU."""
+        return self.inter_bytes_per_s or (_NETWORK_BYTES_PER_S if self.name == "p2p" else math.inf)
 
     @property
     def expected_bytes_per_s(self) -> float:
@@ -65,7 +84,28 @@ def choose_link(placement: str, text: str | None) -> Link:
             f"Unknown link {text!r}. Use hbm, host, nvlink4, a positive rate such as 50GB/s, "
             "or the path of a log from nccl-tests' all_gather_perf."
         )
+    return _paced_at(rate)
+
+
+def across_nodes(link: Link, placement: str, nodes: int, inter_link: str | None) -> Link:
+    if inter_link is None:
+        return replace(
+            link, nodes=nodes, inter_bytes_per_s=_NETWORK_BYTES_PER_S if placement == "solo" and nodes > 1 else None
+        )
+    if placement != "solo" or nodes == 1:
+        raise BadInput(
+            f"--inter-link {inter_link} models the network between nodes. Add --placement solo and --nodes."
+        )
+    rate = _RATE.fullmatch(inter_link.strip())
+    if not rate or float(rate[1]) == 0:
+        raise BadInput(f"--inter-link cannot be {inter_link!r}. Use one GPU's rate to other nodes, as in 50GB/s.")
+    return replace(link, nodes=nodes, inter_bytes_per_s=_paced_at(rate).paced_bytes_per_s)
+
+
+def _paced_at(rate: re.Match[str]) -> Link:
     number, prefix = rate[1], rate[2].upper()
-    if rate[3] == "b" and (rate[2].isupper() or written.endswith("ps")):
-        raise BadInput(f"Link {text!r} may be in bits. If so write {float(number) / 8:g}{prefix}B/s; B is bytes.")
+    if rate[3] == "b" and (rate[2].isupper() or rate[0].endswith("ps")):
+        raise BadInput(
+            f"Link {rate[0]!r} may be in bits. If so write {float(number) / 8:g}{prefix}B/s; B is bytes."
+        )
     return Link(f"{number}{prefix}B/s", float(number) * _UNITS[prefix])

@@ -8,6 +8,7 @@ from agg.errors import BadInput
 from agg.plan import tiles
 from agg.plan.device import NOMINAL_DEVICES, DeviceSpec
 from agg.plan.option_values import AUTO, OptionValue, check_value
+from agg.plan.roles import Roles
 from agg.plan.targets import DEFAULT_BRANCH, ByTarget, arch_of
 
 TILE_OPTIONS = ("block_m", "block_n", "block_k")
@@ -107,10 +108,11 @@ class LaunchOptions:
     stage_helpers: int = 0
     lockstep: bool = False
 
-    @property
-    def comm_ctas(self) -> int:
+    def roles(self, nodes: int = 1) -> Roles:
         """On one node, the part of the budget that J leaves for other nodes computes."""
-        return self.num_intra_comm_sms or self.num_comm_sms
+        if nodes == 1:
+            return Roles(self.num_intra_comm_sms or self.num_comm_sms, 0)
+        return Roles(self.num_intra_comm_sms, self.num_comm_sms - self.num_intra_comm_sms)
 
     @property
     def tile(self) -> tuple[int, int, int]:
@@ -121,13 +123,18 @@ class LaunchOptions:
         """Options that agree in this share one compiled kernel."""
         return *self.tile, self.num_stages, self.num_warps, self.opt_level
 
-    def check(self, device: DeviceSpec, shard_bytes: int) -> None:
+    def check(self, device: DeviceSpec, shard_bytes: int, nodes: int) -> None:
         if not 0 < self.num_comm_sms < device.sm_count:
             raise BadInput(
                 f"num_comm_sms = {self.num_comm_sms} is out of range: a rank has {device.sm_count} SMs. "
                 f"Use 1 to {device.sm_count - 1}."
             )
         _check_together(vars(self), device)
+        if nodes > 1 and not self.roles(nodes).inter_ctas:
+            raise BadInput(
+                f"num_intra_comm_sms = {self.num_intra_comm_sms} is the whole budget, and leaves no SM for the "
+                f"other nodes. Use 0 to {self.num_comm_sms - 1}, or raise num_comm_sms."
+            )
         most = tiles.most_split_parts(self.block_m, self.block_n, shard_bytes)
         tiles.check_split_tiles(self.split_tiles, self.split_parts, most)
 
@@ -139,6 +146,7 @@ class GatherOptions:
     num_comm_sms: int
     chunk_kib: int
 
-    @property
-    def comm_ctas(self) -> int:
-        return self.num_comm_sms
+    def roles(self, nodes: int = 1) -> Roles:
+        """Those that serve other nodes pull afterwards."""
+        inter_ctas = 0 if nodes == 1 else max(1, self.num_comm_sms // 2)
+        return Roles(self.num_comm_sms - inter_ctas, inter_ctas)

@@ -8,6 +8,10 @@ from agg.plan.names import MAX_WORLD, PLACEMENTS, choose
 
 # An MPS server takes at most this many clients.
 MAX_SHARED_WORLD = 48
+_RECIPE = (
+    "srun --ntasks-per-node 1 torchrun --nnodes NODES --nproc-per-node GPUS --rdzv-backend c10d "
+    "--rdzv-endpoint FIRST_NODE:29500 -m agg sweep ..."
+)
 
 
 @dataclass(frozen=True)
@@ -18,13 +22,31 @@ class Torchrun:
     size: int
     local_size: int
     node: int = 0
+    nodes: int = 1
 
     @classmethod
     def detect(cls, environ: Mapping[str, str]) -> "Torchrun | None":
         if "TORCHELASTIC_RUN_ID" not in environ:
             return None
         rank, size, local_size = (int(environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"))
-        return cls(rank, size, local_size, int(environ.get("GROUP_RANK", 0)))
+        nodes = int(environ.get("GROUP_WORLD_SIZE", size // local_size))
+        return cls(rank, size, local_size, int(environ.get("GROUP_RANK", rank // local_size)), nodes)
+
+
+def refuse_other_launchers(environ: Mapping[str, str]) -> None:
+    """Without torchrun, each of their tasks would take itself for rank 0 of a run of its own."""
+    # A batch script has the job's task count too, but is no step and its only task is 0.
+    in_step = "SLURM_STEP_ID" in environ or environ.get("SLURM_PROCID", "0") != "0"
+    counts = {
+        "srun": environ.get("SLURM_STEP_NUM_TASKS", environ.get("SLURM_NTASKS", "") if in_step else ""),
+        "mpirun": environ.get("OMPI_COMM_WORLD_SIZE", environ.get("PMI_SIZE", "")),
+    }
+    for launcher, tasks in counts.items():
+        if tasks.isdecimal() and int(tasks) > 1:
+            raise BadInput(
+                f"{launcher} started {tasks} tasks without torchrun, and each would run a sweep of its own. "
+                f"Start one torchrun per node, as scripts/slurm.sh does: {_RECIPE}"
+            )
 
 
 def choose_placement(text: str | None, count_gpus: Callable[[], int], torchrun: Torchrun | None) -> str:
@@ -56,10 +78,29 @@ def choose_world(
     return world
 
 
-def _check_torchrun(world: int | None, placement: str, torchrun: Torchrun) -> None:
-    if torchrun.local_size != torchrun.size:
+def choose_nodes(nodes: int | None, world: int, placement: str, torchrun: Torchrun | None) -> int:
+    """torchrun's, unless the ranks are on one machine and only play at being apart."""
+    real = torchrun.nodes if torchrun else 1
+    if nodes is None:
+        return real
+    if nodes != real and (placement == "gpus" or real > 1):
         raise BadInput(
-            f"torchrun spread {torchrun.size} ranks over several nodes, and agg runs on one. Use --nnodes 1."
+            f"--nodes {nodes} differs from the {real} that this run is on. Leave it out: nodes come from "
+            "torchrun's --nnodes. On one machine, solo, shared and cpu take it."
+        )
+    if nodes < 1 or world % nodes:
+        divisors = ", ".join(str(count) for count in range(1, world + 1) if world % count == 0)
+        raise BadInput(
+            f"--nodes {nodes} does not divide the {world} ranks. Use one of {divisors}, or another --world."
+        )
+    return nodes
+
+
+def _check_torchrun(world: int | None, placement: str, torchrun: Torchrun) -> None:
+    if torchrun.size != torchrun.local_size * torchrun.nodes:
+        raise BadInput(
+            f"torchrun has {torchrun.size} ranks on {torchrun.nodes} nodes, {torchrun.local_size} of them on this "
+            "one. Give every node the same --nproc-per-node."
         )
     if placement == "solo" and torchrun.size > 1:
         raise BadInput(

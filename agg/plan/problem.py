@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from agg.plan.device import DeviceSpec
 from agg.plan.links import Link
+from agg.plan.options import LaunchOptions
 from agg.plan.shapes import Shape
 
 
@@ -15,6 +16,9 @@ class Problem(NamedTuple):
     placement: str
     link: Link
     device: DeviceSpec  # one rank's part
+
+    def check(self, options: LaunchOptions) -> None:
+        options.check(self.device, self.shard_bytes, self.link.nodes)
 
     @property
     def shard_bytes(self) -> int:

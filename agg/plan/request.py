@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 
 from agg.errors import BadInput
 from agg.plan.job import Job, Method
-from agg.plan.links import Link, choose_link
+from agg.plan.links import Link, across_nodes, choose_link
 from agg.plan.names import DTYPES, choose
 from agg.plan.operators import OPERATORS
 from agg.plan.overrides import unused_overrides
-from agg.plan.placement import Torchrun, choose_placement, choose_world
+from agg.plan.placement import Torchrun, choose_nodes, choose_placement, choose_world, refuse_other_launchers
 from agg.plan.rows import request_rows
 from agg.plan.settings import Settings
 
@@ -23,6 +23,8 @@ def make_job(
 ) -> tuple[Job, list[str]]:
     """The job, and warnings for its user."""
     torchrun = Torchrun.detect(environ)
+    if not torchrun:
+        refuse_other_launchers(environ)
     placement = choose_placement(settings.placement, count_gpus, torchrun)
     world = choose_world(settings.world, placement, count_gpus, torchrun)
     op = choose("op", "ag-gemm" if settings.op is None else settings.op, OPERATORS)
@@ -31,7 +33,8 @@ def make_job(
         raise BadInput(f"--op {op} has no trace. Leave --trace out, or use --op ag-gemm.")
     dtype = choose("dtype", DTYPES[0] if settings.dtype is None else settings.dtype, DTYPES)
     cases = operator.cases(settings, placement, world)
-    link = choose_link(placement, settings.link)
+    nodes = choose_nodes(settings.nodes, world, placement, torchrun)
+    link = across_nodes(choose_link(placement, settings.link), placement, nodes, settings.inter_link)
     job = Job(
         op=op,
         dtype=dtype,

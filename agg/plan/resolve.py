@@ -49,12 +49,12 @@ def _plan_row(job: Job, row: RowRequest, device: DeviceSpec, tuned: Mapping[str,
 
 
 def _check_link_time(job: Job, shape: Shape) -> None:
-    if bytes_per_s := job.link_for(shape).paced_bytes_per_s:
-        link_s = shape.received_bytes(job.world) / bytes_per_s
+    if link_s := job.link_for(shape).paced_s(shape.shard_bytes(job.world), job.world):
         # One round crosses the link once per implementation, and the host waits for whole rounds.
         round_s = link_s * len(job.impls)
+        way = f"a {job.link.name} link" + (" and the network" if job.link.nodes > 1 else "")
         if round_s > job.method.timeout_s:
             raise BadInput(
-                f"Shape {shape} takes {link_s:,.1f} s to cross a {job.link.name} link, too long for a timeout of "
+                f"Shape {shape} takes {link_s:,.1f} s to cross {way}, too long for a timeout of "
                 f"{job.method.timeout_s:g} s. Use a faster link, or a --timeout above {round_s + 1:.0f}."
             )

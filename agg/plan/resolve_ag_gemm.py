@@ -15,6 +15,8 @@ from agg.plan.problem import Problem
 
 def fill_options(problem: Problem, given: Mapping[str, Any]) -> LaunchOptions:
     """`given`, and defaults that suit it. Not yet checked."""
+    # A J of 0 asks for the budget to be divided.
+    given = {name: value for name, value in given.items() if value or name != "num_intra_comm_sms"}
     values: dict[str, Any] = default_options(problem.shape, problem.world, problem.link, problem.device, {**given})
     return LaunchOptions(**values | {**given})
 
@@ -26,10 +28,10 @@ def choose_options(
     if taken := [name for name in tuned if name not in given]:
         with suppress(BadInput):
             options = fill_options(problem, {**tuned, **given})
-            options.check(problem.device, problem.shard_bytes)
+            problem.check(options)
             return options, taken
     options = fill_options(problem, given)
-    options.check(problem.device, problem.shard_bytes)
+    problem.check(options)
     return options, []
 
 
@@ -44,6 +46,8 @@ def resolve_ag_gemm(
         raise BadInput(f"Shape {request.shape}: {error}") from None
     sources = dict.fromkeys(vars(options), "default") | {"num_comm_sms": AUTO}
     sources |= {name: given.source if name in fixed else AUTO for name, given in request.given.items()}
+    if job.link.nodes > 1 and not fixed.get("num_intra_comm_sms"):
+        sources["num_intra_comm_sms"] = AUTO
     return options, sources | dict.fromkeys(taken, "tuned")
 
 
@@ -55,6 +59,7 @@ def _check_split(job: Job, request: RowRequest, fixed: Mapping[str, Any], device
         has = f"each of {job.world} ranks has {device.sm_count} on this GPU"
     budget, intra, given = fixed.get("num_comm_sms"), fixed.get("num_intra_comm_sms", 0), request.given
     if budget is None:
+        most -= job.link.nodes > 1
         if intra > most:
             raise BadInput(f"{given['num_intra_comm_sms'].origin} leaves no SM to compute: {has}. Use 0 to {most}.")
     elif not 1 <= budget <= most:

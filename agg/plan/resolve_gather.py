@@ -22,6 +22,8 @@ def resolve_gather(
     for name, given in request.given.items():
         if name not in _NAMES:
             raise BadInput(f"{given.origin} does not apply to the gather alone. Use only {' and '.join(_NAMES)}.")
+    if variant.selects and job.link.nodes > 1:
+        raise BadInput(f"Variant {request.variant} gathers within one node only. Use --variant default.")
     stated = {name: value for name in _NAMES if (value := getattr(variant, name))}
     fixed: dict[str, Any] = {name: given.value for name, given in request.given.items() if given.value != "auto"}
     ctas = (stated | fixed).get("num_comm_sms", device.sm_count)

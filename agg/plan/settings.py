@@ -26,6 +26,8 @@ class Settings:
     placement: str | None = None
     link: str | None = None
     world: int | None = None
+    nodes: int | None = None
+    inter_link: str | None = None
     shapes: list[str] | None = None
     model: str | None = None
     tokens: list[str] | None = None

@@ -70,8 +70,9 @@ def _order(problem: Problem, best: LaunchOptions) -> list[Change]:
 
 
 def _start(problem: Problem, best: LaunchOptions) -> list[Change]:
-    others = problem.device.sm_count - best.comm_ctas
-    helpers = [min(others, count) for count in (0, best.comm_ctas, 4 * best.comm_ctas, others)]
+    comm_ctas = best.roles(problem.link.nodes).comm_ctas
+    others = problem.device.sm_count - comm_ctas
+    helpers = [min(others, count) for count in (0, comm_ctas, 4 * comm_ctas, others)]
     return _cross(rejoin=(True, False), stage_helpers=helpers)
 
 

@@ -17,8 +17,8 @@ from agg.plan.option_values import OPTION_NAMES
 from agg.plan.settings import Override, Settings, give
 
 _KINDS: dict[str, tuple[tuple[type, ...], str]] = {
-    **dict.fromkeys(("op", "dtype", "placement", "link", "model"), ((str,), "a name in quotes")),
-    **dict.fromkeys(("world", "warmup", "iters", "check_calls"), ((int,), "a whole number")),
+    **dict.fromkeys(("op", "dtype", "placement", "link", "inter_link", "model"), ((str,), "a name in quotes")),
+    **dict.fromkeys(("world", "nodes", "warmup", "iters", "check_calls"), ((int,), "a whole number")),
     **dict.fromkeys(("shapes", "tokens", "sizes", "variant", "impls"), ((list, str, int), "a list in brackets")),
     **dict.fromkeys(("options", "per_shape"), ((dict,), "a table")),
     "timeout": ((int, float), "a number of seconds"),

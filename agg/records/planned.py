@@ -16,6 +16,8 @@ def planned_record(job: Job, row: PlannedRow) -> Row:
         **row.shape._asdict(),
         dtype=job.dtype,
         world=job.world,
+        nodes=row.link.nodes,
+        inter_bytes_per_s=row.link.inter_bytes_per_s,
         placement=job.placement,
         link=row.link.name,
         link_bytes_per_s=row.link.paced_bytes_per_s,

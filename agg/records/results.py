@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, computed_field
 
+from agg.plan.links import Link
 from agg.plan.shapes import Shape
 from agg.records.intervals import relative_error
 
@@ -105,9 +106,11 @@ class Row(Record):
     k: Extent = Field(description="Columns of A.")
     dtype: str = Field(description="`bf16` or `fp16`.")
     world: Extent = Field(description="The number of ranks.")
+    nodes: Extent = Field(default=1, description="The nodes that they are on, real or declared.")
     placement: str = Field(description="`gpus`, `shared`, `solo` or `cpu`.")
     link: str = Field(description="As `--link` names it; `nccl-tests` for a log, `p2p` on `gpus`, else `none`.")
     link_bytes_per_s: Annotated[float, Field(ge=1e-3, le=1e21)] | None = _optional("A paced link's rate.")
+    inter_bytes_per_s: Positive | None = _optional("One GPU's rate on a modelled network between nodes.")
     options: dict[str, Any] = Field(description="Every option's value, with `auto` resolved.")
     option_sources: dict[str, str] = Field(description="Where each came from.")
     method: RowMethod = Field(default=RowMethod(), description="A RowMethod.")
@@ -115,6 +118,7 @@ class Row(Record):
     error: str | None = _optional("Why the row failed.")
     flags: list[str] | None = _optional("Cautions: `noisy`, `unsteady`, `clocks differ`, `throttled`.")
     launched: dict[str, int] | None = _optional("CTAs by their first role, as rank 0's kernel counted them.")
+    crossed_bytes: int | None = _optional("What one call sent between nodes, as all ranks' kernels counted it.")
     rel_error: float | None = _optional("The worst error of agg's kernel, on any rank and in any check.")
     memory: Memory | None = _optional("A Memory.")
     skipped: dict[str, str] | None = _optional("Why each implementation that could not run did not.")
@@ -130,6 +134,9 @@ class Row(Record):
     @property
     def gathered_bytes(self) -> int:
         return self.shape.gathered_bytes(self.op)
+
+    def as_link(self) -> Link:
+        return Link(self.link, self.link_bytes_per_s, None, self.nodes, self.inter_bytes_per_s)
 
     def timing(self, impl: str) -> Timing | None:
         """None for an implementation that was not timed, and for every one of a failed row."""
@@ -153,11 +160,11 @@ class Row(Record):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def link_ms(self) -> float | None:
-        """Bytes received over the rate on a paced link, else the fastest gather measured."""
+        """Bytes received over the rate on a paced link, at its slower level; else the fastest gather measured."""
         if self.link == "none" or self.status != "ok":
             return None
         if self.link_bytes_per_s:
-            return self.gathered_bytes * (self.world - 1) // self.world / self.link_bytes_per_s * 1000
+            return self.as_link().paced_s(self.gathered_bytes / self.world, self.world) * 1000
         return min(self._medians_ms(gathers=True).values(), default=None)
 
     @property

@@ -9,7 +9,7 @@ from agg.errors import BadInput
 from agg.files import read_text
 
 # Only a communication CTA does these.
-PULLING = ("copy", "link")
+PULLING = ("copy", "link", "put")
 
 
 class Span(NamedTuple):
@@ -20,7 +20,7 @@ class Span(NamedTuple):
 
 
 def comm_ctas(spans: Sequence[Span]) -> set[int]:
-    """Those that pulled a chunk."""
+    """Those that pulled or put anything."""
     return {span.cta for span in spans if span.activity in PULLING}
 
 

@@ -51,6 +51,8 @@ class Search(Record):
     placement: str = Field(description="The placement.")
     link: str = Field(description="The link.")
     link_bytes_per_s: Positive | None = Field(default=None, description="A paced link's rate.")
+    nodes: Extent = Field(default=1, description="The number of nodes.")
+    inter_bytes_per_s: Positive | None = Field(default=None, description="A modelled network's rate.")
     device: str = Field(description="The GPU's name.")
     sm_count: Extent = Field(description="One rank's SMs.")
     kernel_version: str = Field(description="Follows the kernel's source and Triton's version.")

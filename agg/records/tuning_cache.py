@@ -48,6 +48,8 @@ def key_of(problem: Problem) -> dict[str, Any]:
         "placement": problem.placement,
         "link": problem.link.name,
         "link_bytes_per_s": problem.link.paced_bytes_per_s and float(problem.link.paced_bytes_per_s),
+        "nodes": problem.link.nodes,
+        "inter_bytes_per_s": problem.link.inter_bytes_per_s,
         "device": problem.device.name,
         "sm_count": problem.device.sm_count,
         "kernel_version": kernel_version(),

@@ -21,6 +21,8 @@ class Setup(NamedTuple):
     placement: str
     link: str
     link_bytes_per_s: float | None
+    nodes: int = 1
+    inter_bytes_per_s: float | None = None
 
     @property
     def title(self) -> str:
@@ -29,7 +31,10 @@ class Setup(NamedTuple):
             link += f" (modelled, {self.link_bytes_per_s / 1e9:g} GB/s)"
         elif self.link == LOGGED_LINK:
             link += " (modelled, at a log's rates)"
-        return printable(f"{self.op}, {self.dtype}, world {self.world}, placement {self.placement}, {link}")
+        if self.inter_bytes_per_s:
+            link += f", network modelled at {self.inter_bytes_per_s / 1e9:g} GB/s per GPU"
+        world = f"{self.world} as {self.nodes} nodes" if self.nodes > 1 else self.world
+        return printable(f"{self.op}, {self.dtype}, world {world}, placement {self.placement}, {link}")
 
     @property
     def subtitle(self) -> str:
@@ -52,7 +57,9 @@ class Setup(NamedTuple):
 def setup_of(row: Row | Search, device: str) -> Setup:
     # A log gives each row a rate of its own.
     rate = None if row.link == LOGGED_LINK else row.link_bytes_per_s
-    return Setup(device, row.op, row.dtype, row.world, row.placement, row.link, rate)
+    return Setup(
+        device, row.op, row.dtype, row.world, row.placement, row.link, rate, row.nodes, row.inter_bytes_per_s
+    )
 
 
 def by_setup(results: Results) -> dict[Setup, list[Row]]:

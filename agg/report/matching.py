@@ -14,7 +14,7 @@ class Matching(NamedTuple):
 
 
 def by_setup_and_shape(row: Row) -> Hashable:
-    return row.op, row.variant, row.shape, row.dtype, row.world, row.placement, row.link, row.link_bytes_per_s
+    return row.op, row.variant, row.shape, row.dtype, row.world, row.placement, row.as_link()
 
 
 def by_size(row: Row) -> Hashable:

@@ -12,7 +12,7 @@ from agg.report.labels import timed_impls
 _FIRST = (
     "id", "label", "op", "variant", "m", "n", "k", "dtype", "world", "placement", "link", "link_bytes_per_s",
     "status", "error", "rel_error", "link_ms", "limit_ratio", "speedup", "exposed_comm_ms", "overlap_efficiency",
-    "share_of_peak",
+    "share_of_peak", "nodes", "inter_bytes_per_s", "crossed_bytes",
 )  # fmt: skip
 _RATES = ("tflops", "algbw_gb_per_s", "busbw_gb_per_s")
 _OF_TIMING = ("slowest_rank", "sm_clock_mhz", "energy_mj")

@@ -41,6 +41,8 @@ def _naming_columns(op: str, rows: Sequence[Row]) -> Columns:
     if any(row.label for row in rows):
         columns["layer",] = lambda row: row.label or ABSENT
     columns["comm", "SMs"] = _comm_sms
+    if rows[0].nodes > 1:
+        columns["of them", "inter"] = lambda row: str((row.launched or {}).get("inter_ctas", ABSENT))
     for name in _swept_options(rows):
         columns[name,] = lambda row, name=name: str(row.options.get(name, ABSENT)).lower()  # type: ignore[misc]
     return columns
@@ -97,6 +99,6 @@ def _swept_options(rows: Sequence[Row]) -> list[str]:
     values: dict[tuple[str, object], set[str]] = {}
     for row in rows:
         for name, source in row.option_sources.items():
-            if name != "num_comm_sms" and source not in ("default", "variant", "tuned"):
+            if name != "num_comm_sms" and source not in ("default", "auto", "variant", "tuned"):
                 values.setdefault((name, row.shape), set()).add(str(row.options.get(name)))
     return list(dict.fromkeys(name for (name, _), seen in values.items() if len(seen) > 1))

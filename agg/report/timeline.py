@@ -15,6 +15,7 @@ from agg.report.labels import Setup
 _STYLES = {
     "stage": ("#CC79A7", "stage the own shard"),
     "copy": ("#009E73", "copy"),
+    "put": ("#D55E00", "put to another node"),
     "link": ("#A6DDC9", "wait for the paced link"),
     "compute": ("#0072B2", "compute"),
     "sum": ("#56B4E9", "sum split tiles"),

@@ -1,11 +1,13 @@
 """From a stored row back to a job that runs it alone."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from agg.errors import BadInput
 from agg.plan.job import Job, RowRequest
-from agg.plan.links import LOGGED_LINK, Link
+from agg.plan.links import LOGGED_LINK
+from agg.plan.overrides import ENVIRONMENT_PREFIX
 from agg.plan.request import make_job
 from agg.plan.settings import Settings, give
 from agg.plan.shapes import parse_shape
@@ -29,14 +31,15 @@ def select_row(results: Results, path: Path, shape: str | None, row_id: str | No
     raise BadInput(f"{path} {problem}. Choose one with --row: {ids}.")
 
 
-def stored_job(row: Row, timeout_s: float | None) -> Job:
-    """Built from the row alone: neither the environment nor today's defaults have a say."""
+def stored_job(row: Row, timeout_s: float | None, environ: Mapping[str, str]) -> Job:
+    """Built from the row alone: neither overrides nor today's defaults have a say."""
     settings = Settings(
         op=row.op,
         dtype=row.dtype,
         placement=row.placement,
         link=None if row.link == LOGGED_LINK else row.link,
         world=row.world,
+        nodes=row.nodes,
         shapes=None if row.variant else [str(row.shape)],
         variant=[row.variant] if row.variant else None,
         impls=list(row.timings) if row.timings else None,
@@ -46,7 +49,8 @@ def stored_job(row: Row, timeout_s: float | None) -> Job:
         tuned=False,
         timeout=row.method.timeout_s if timeout_s is None else timeout_s,
     )
-    job, _ = make_job(settings, environ={}, count_gpus=lambda: row.world)
+    launch = {name: value for name, value in environ.items() if not name.startswith(ENVIRONMENT_PREFIX)}
+    job, _ = make_job(settings, environ=launch, count_gpus=lambda: row.world)
     given = dict(give(name, value, "stored", f"The stored {name} = {value}") for name, value in row.options.items())
-    link = Link(row.link, row.link_bytes_per_s) if row.link_bytes_per_s else job.link
+    link = row.as_link() if row.placement == "solo" else job.link
     return replace(job, link=link, rows=(RowRequest(row.id, row.shape, given, row.variant, row.label),))

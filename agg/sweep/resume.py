@@ -13,7 +13,7 @@ from agg.report.console import print_warning
 from agg.report.differences import differences
 
 _REMEDY = "Resume it with the command that made it, or choose another --out."
-_SETUP = ("op", "dtype", "world", "placement", "link")
+_SETUP = ("op", "dtype", "world", "nodes", "placement", "link", "inter_bytes_per_s")
 # A job that is started again may land on another node, but not on another kind of GPU or other software.
 _MACHINE = ("device", "sms_per_rank", "agg", "torch", "triton", "cuda", "nccl", "nvshmem")
 

@@ -93,17 +93,26 @@ def _time(job: Job, trial: Trial, stopwatch: Stopwatch) -> dict[str, Any]:
 
 
 def _outcome(row: PlannedRow, verdicts: dict[str, Verdict], workspace: Workspace) -> dict[str, Any]:
-    launched = workspace.fabric.control.exchange(asdict(workspace.launched()), "count its CTAs")
+    fabric, counted = workspace.fabric, (asdict(workspace.launched()), workspace.put_bytes())
+    launched, put_bytes = zip(*fabric.control.exchange(counted, "count its CTAs"), strict=True)
+    roles, least_bytes = row.options.roles(fabric.nodes), (fabric.nodes - 1) * row.shape.shard_bytes(fabric.world)
     faults = [f"{verdict.fault} {when}." for when, verdict in verdicts.items() if verdict.fault]
     faults += [
-        f"rank {rank} launched {counts['comm_ctas']} communication CTAs instead of {row.options.comm_ctas}."
+        f"rank {rank} launched {counts[name]} {what} instead of {getattr(roles, name)}."
         for rank, counts in enumerate(launched)
-        if counts["comm_ctas"] != row.options.comm_ctas
+        for name, what in (("comm_ctas", "communication CTAs"), ("inter_ctas", "CTAs for other nodes"))
+        if counts[name] != getattr(roles, name)
+    ]
+    faults += [
+        f"rank {rank} sent {sent:,} bytes to other nodes instead of {least_bytes:,}."
+        for rank, sent in enumerate(put_bytes)
+        if sent != least_bytes
     ]
     worst = max(verdict.rel_error for verdict in verdicts.values())
     return {
         "status": "failed" if faults else "ok",
         "error": faults[0] if faults else None,
         "launched": launched[0],
+        "crossed_bytes": sum(put_bytes) if fabric.nodes > 1 else None,
         "rel_error": worst if math.isfinite(worst) else None,
     }

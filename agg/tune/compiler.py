@@ -23,10 +23,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia.compiler import get_ptxas
 
+from agg.errors import BadInput
+from agg.fabric.bitcode import find_bitcode
 from agg.fabric.control import Control
 from agg.fabric.launch import end_with_parent
 from agg.fabric.probe import free_host_bytes
 from agg.fabric.solo import SoloFabric
+from agg.kernels.launch import DeviceLibrary
 from agg.measure.trial import Trial
 from agg.ops.workspace import TORCH_DTYPES, Workspace
 from agg.plan.links import Link
@@ -52,8 +55,10 @@ def aim_at(arch: int) -> None:
 
 def small_trial(problem: Problem, options: LaunchOptions) -> Trial:
     """On the host. Sizes are never specialised, so its kernels are those of the real shape."""
-    shape, link = Shape(64, 64, 64), Link("hbm")
+    shape, link = Shape(64, 64, 64), Link("hbm", nodes=min(2, problem.link.nodes))
     fabric = SoloFabric(Control.alone(1), 2, link, torch.device("cpu"), problem.device)
+    if link.nodes > 1 and problem.placement in ("gpus", "shared"):
+        fabric.library = DeviceLibrary(find_bitcode(problem.device.arch), lambda module: None)
     workspace = Workspace(fabric, shape.m, shape.k, TORCH_DTYPES[problem.dtype])
     row = PlannedRow("", shape, None, None, link, options, {})
     return pkgutil.resolve_name(OPERATORS[problem.op].trial)(row, workspace)
@@ -123,8 +128,10 @@ def main() -> None:
     os.dup2(2, 1)  # the compiler prints too
     _check_assembler(request.problem.device.arch)
     aim_at(request.problem.device.arch)
-    # Imports the kernels once for all the children.
-    small_trial(request.problem, request.variants[0])
+    try:
+        small_trial(request.problem, request.variants[0])  # imports the kernels once for all the children
+    except BadInput as error:
+        sys.exit(str(error))
     for index, built in _compile_all(request, last_start_s):
         print(json.dumps([index, *built]), file=answers, flush=True)
 

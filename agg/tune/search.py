@@ -92,7 +92,7 @@ class Searcher:
 
     def _fits(self, candidate: Candidate) -> bool:
         try:
-            candidate.options.check(self._problem.device, self._problem.shard_bytes)
+            self._problem.check(candidate.options)
         except BadInput as error:
             self._add(candidate, status="rejected", reason=str(error))
             return False

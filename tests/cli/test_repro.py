@@ -88,7 +88,7 @@ def test_the_stored_row_wins_over_the_environment_and_the_defaults(workers):
 
 def test_a_real_row_of_format_1_can_still_be_planned(workers):
     assert invoke("repro", FORMAT_1, "--shape", "64").status == 0
-    assert plan_rows(workers.job, NOMINAL_H100, None)[0].options.comm_ctas == 2
+    assert plan_rows(workers.job, NOMINAL_H100, None)[0].options.roles().comm_ctas == 2
 
 
 def test_a_row_that_fails_now_is_still_compared(workers):

@@ -36,7 +36,7 @@ def test_whatever_is_left_open_gets_a_value_that_the_device_accepts(rows, n, k, 
     arch, sm_count, shared_bytes = device
     spec = replace(NOMINAL_H100, arch=arch, sm_count=sm_count, shared_bytes=shared_bytes)
     result = chosen(f"{rows * world}x{8 * n}x{8 * k}", link, world=world, device=spec, options=options)
-    assert 1 <= result.comm_ctas < sm_count
+    assert 1 <= result.roles().comm_ctas < sm_count
     assert result.split_tiles * result.split_parts <= 240
     assert all(getattr(result, name) == value for name, value in options.items())
 
@@ -44,7 +44,7 @@ def test_whatever_is_left_open_gets_a_value_that_the_device_accepts(rows, n, k, 
 @pytest.mark.parametrize("gb_per_s", [25, 100, 370, 700])
 def test_enough_sms_copy_to_fill_the_link_and_a_few_more(gb_per_s):
     """An SM copies 21 to 37 GB/s, with chunks of 256 KiB and up."""
-    count = chosen("32768x512x16384", f"{gb_per_s}GB/s").comm_ctas
+    count = chosen("32768x512x16384", f"{gb_per_s}GB/s").roles().comm_ctas
     assert gb_per_s / 37 <= count <= gb_per_s / 21 + 5
 
 

@@ -20,7 +20,7 @@ each_device = pytest.mark.parametrize("device", DEVICES, ids=lambda device: devi
 @each_device
 def test_the_defaults_leave_an_sm_to_copy_and_one_to_compute(device):
     for row in plan(device, shapes=["64", "4096", "8192x7168x8192"]):
-        assert 1 <= row.options.comm_ctas < device.sm_count
+        assert 1 <= row.options.roles().comm_ctas < device.sm_count
 
 
 @each_device
@@ -28,7 +28,7 @@ def test_the_defaults_leave_an_sm_to_copy_and_one_to_compute(device):
 def test_the_range_of_sm_counts_comes_from_the_device(device, name):
     most = device.sm_count - 1
     [row] = plan(device, shapes=["4096"], options={name: most})
-    assert row.options.comm_ctas == most
+    assert row.options.roles().comm_ctas == most
     with pytest.raises(BadInput, match=f"{device.name} has {device.sm_count}. Use [01] to {most}"):
         plan(device, shapes=["4096"], options={name: most + 1})
 

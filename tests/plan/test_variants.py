@@ -27,7 +27,7 @@ def test_the_size_is_that_of_the_whole_gathered_a():
 def test_every_sm_copies_unless_the_user_or_the_variant_says_otherwise():
     def ctas(variant, **options):
         [row] = plan(op="gather", sizes=["1MiB"], variant=[variant], options=options)
-        return row.options.comm_ctas, row.option_sources["num_comm_sms"]
+        return row.options.roles().comm_ctas, row.option_sources["num_comm_sms"]
 
     assert ctas("default") == (132, "auto")
     assert ctas("default", num_comm_sms=132) == (132, "command-line")
