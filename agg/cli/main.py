@@ -9,6 +9,7 @@ import typer
 
 import agg
 from agg.cli.compare import compare
+from agg.cli.doctor import doctor
 from agg.cli.export import export
 from agg.cli.listing import list_things
 from agg.cli.plot import plot
@@ -25,7 +26,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (sweep, repro, plot, compare, export, tune):
+for command in (sweep, repro, plot, compare, export, tune, doctor):
     app.command()(command)
 app.command("list")(list_things)
 

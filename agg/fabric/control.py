@@ -13,16 +13,23 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from agg.errors import AggError, BadInput, PeerTimeout
+from agg.fabric.heartbeat import Heartbeat
 
 T = TypeVar("T")
 
 # Ranks import torch at different speeds, and a cold compilation can take minutes on a busy node.
-START_GRACE_S = 10.0
+START_GRACE_S = 8.0
 COMPILE_GRACE_S = 600.0
+# How often a waiting rank looks for who is late.
+_LOOK_S = 0.2
 
 
 class RefusedTogether(BadInput):
     """Every rank raises this at the same point, so the ranks can still part in good order."""
+
+
+class GivenUp(Exception):
+    """A rank could not do its part and said so. Every rank raises this at the same point."""
 
 
 class Control:
@@ -31,6 +38,7 @@ class Control:
     def __init__(self, rank: int, size: int, timeout_s: float, store: dist.Store | None) -> None:
         self.rank, self.size, self.timeout_s, self.store = rank, size, timeout_s, store
         self._exchanges = 0
+        self.heartbeat: Heartbeat | None = None
 
     @classmethod
     def alone(cls, timeout_s: float) -> "Control":
@@ -44,32 +52,59 @@ class Control:
         except dist.DistError as error:
             reason = str(error).partition("\n")[0]
             raise PeerTimeout(f"This rank could not reach torchrun: {reason}") from None
-        return cls(rank, size, timeout_s, dist.PrefixStore(f"agg/{attempt}", store))
+        store = dist.PrefixStore(f"agg/{attempt}", store)
+        control = cls(rank, size, timeout_s, store)
+        control.heartbeat = Heartbeat(store, rank) if size > 1 else None
+        return control
 
     def exchange(self, value: Any, what: str, grace_s: float = 0.0) -> list[Any]:
         """Every rank's `value`, as JSON, in rank order. `what` completes "waited for rank 1 to"."""
-        if self.store is None:
-            return [json.loads(json.dumps(value))]
+        return self._values([value, None], what, grace_s)
+
+    def give_up(self, reason: str) -> None:
+        """In place of this rank's next exchange, whichever that is. No kernel may be waiting for this rank."""
+        self._values([None, reason], "give up", COMPILE_GRACE_S)
+
+    def _values(self, message: list[Any], what: str, grace_s: float) -> list[Any]:
         try:
-            return self._exchange(self.store, value, what, grace_s)
+            messages = (
+                self._exchange(self.store, message, what, grace_s)
+                if self.store is not None
+                else [json.loads(json.dumps(message))]
+            )
         except dist.DistError:
             raise PeerTimeout(f"Rank {self.rank} lost torchrun while it waited for the others to {what}.") from None
+        if reasons := [reason for _, reason in messages if reason]:
+            raise GivenUp(reasons[0])
+        return [value for value, _ in messages]
 
     def _exchange(self, store: dist.Store, value: Any, what: str, grace_s: float) -> list[Any]:
         self._exchanges += 1
         keys = [f"{self._exchanges}/{rank}" for rank in range(self.size)]
         store.set(keys[self.rank], json.dumps(value))
-        started = time.monotonic()
+        started, looked_s = time.monotonic(), 0.0
         while not store.check(keys):
             waited_s = time.monotonic() - started
-            if waited_s > self.timeout_s + grace_s:
-                late = [str(rank) for rank, key in enumerate(keys) if not store.check([key])]
-                if late:
+            if waited_s > looked_s + _LOOK_S:
+                looked_s = waited_s
+                absent = [rank for rank, key in enumerate(keys) if not store.check([key])]
+                if late := [str(rank) for rank in absent if self._is_late(rank, waited_s, grace_s)]:
                     raise PeerTimeout(
                         f"Rank {self.rank} waited {waited_s:.3g} s for rank {', '.join(late)} to {what}."
                     )
             time.sleep(min(0.01, 0.0001 + waited_s / 10))
         return [json.loads(text) for text in store.multi_get(keys)]
+
+    def _is_late(self, rank: int, waited_s: float, grace_s: float) -> bool:
+        """A long grace is for a rank that is busy, and not for one whose process has stopped."""
+        if self.heartbeat and self.heartbeat.silent_s(rank) > self.timeout_s + START_GRACE_S:
+            return True
+        return waited_s > self.timeout_s + grace_s
+
+    def blame(self) -> str:
+        """More to say after a timeout, which may have named only a rank that was waiting itself, or none."""
+        stopped = self.heartbeat.stopped(range(self.size)) if self.heartbeat else []
+        return f" No sign of life comes from rank {', '.join(map(str, stopped))}." if stopped else ""
 
     def barrier(self, what: str, grace_s: float = 0.0) -> None:
         self.exchange(None, what, grace_s)

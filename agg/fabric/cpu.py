@@ -9,6 +9,7 @@ from agg.errors import AggError
 from agg.fabric.base import Fabric, Gather
 from agg.fabric.control import Control
 from agg.fabric.groups import group_gather, start_group
+from agg.fabric.memory import is_out_of_memory
 from agg.fabric.probe import interpreter_device
 from agg.fabric.symmetric import Symmetric
 from agg.plan.job import Job
@@ -44,6 +45,8 @@ class CpuFabric(Fabric):
         try:
             return torch.from_file(path, shared=True, size=size_bytes, dtype=torch.uint8)
         except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
             reason = str(error).partition("\n")[0] if os.path.exists(path) else "that rank has stopped"
             raise AggError(f"Rank {self.rank} cannot map rank {peer}'s buffer: {reason}.") from None
 

@@ -18,7 +18,7 @@ def start_group(control: Control, device: torch.device) -> None:
         os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     on_gpu = device.type == "cuda"
     # On a GPU the fabric's own deadline comes first: NCCL's ends the process with a stack dump.
-    timeout_s = control.timeout_s + (3 if on_gpu else 0.3) * START_GRACE_S
+    timeout_s = control.timeout_s + (3 if on_gpu else 0.5) * START_GRACE_S
     backend = "nccl" if on_gpu else "gloo"
     with _in_plain_words(f"Starting {backend}", control.rank):
         dist.init_process_group(

@@ -4,19 +4,24 @@ import ctypes
 import logging
 import os
 import signal
+import socket
 import sys
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from types import FrameType
 
 from agg.errors import AggError, BadInput
 from agg.fabric import mps
+from agg.fabric.children import waking_stopped_children
 from agg.plan.job import Job
+from agg.plan.shapes import Shape
 
 STOP_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 _PR_SET_PDEATHSIG = 1
+_LOOPBACK = "127.0.0.1"
+_SHAPE_FILE_VARIABLE = "AGG_SHAPE_FILE"
 
 
 def same_imports() -> dict[str, str]:
@@ -41,6 +46,9 @@ def run_workers(job: Job, module: str, arguments: Sequence[str], scratch: Path) 
         **same_imports(),
         # The other signals keep the handlers that `_torchrun` gives them.
         "PET_SIGNALS_TO_HANDLE": "SIGTERM",
+        # The compiler's files are then private too, and go with the run.
+        "TMPDIR": str(scratch),
+        _SHAPE_FILE_VARIABLE: str(scratch / "shape"),
     }
     with ExitStack() as stack:
         if job.placement == "shared":
@@ -48,19 +56,31 @@ def run_workers(job: Job, module: str, arguments: Sequence[str], scratch: Path) 
             stack.callback(daemon.quit)
             variables[mps.FOLDER_VARIABLE] = str(daemon.folder)
         stack.enter_context(_environment(variables))
-        return _torchrun(
-            [
-                f"--nproc-per-node={job.processes}",
-                "--rdzv-backend=c10d",
-                "--rdzv-endpoint=127.0.0.1:0",
-                f"--rdzv-id={uuid.uuid4()}",
-                "--local-addr=127.0.0.1",
-                f"--log-dir={scratch}",
-                "--module",
-                module,
-                *arguments,
-            ]
-        )
+        flags = [f"--nproc-per-node={job.processes}", f"--rdzv-id={uuid.uuid4()}", f"--log-dir={scratch}"]
+        try:
+            return _torchrun([*flags, "--module", module, *arguments])
+        except AggError as error:
+            shape = (scratch / "shape").read_text() if (scratch / "shape").exists() else ""
+            raise AggError(f"Shape {shape}: {error}" if shape else str(error)) from None
+
+
+def note_shape(shape: Shape | None) -> None:
+    """Tell the launcher, which alone can speak for a worker that is killed."""
+    if os.environ.get("LOCAL_RANK") == "0" and (path := os.environ.get(_SHAPE_FILE_VARIABLE)):
+        with suppress(OSError):
+            Path(path).write_text(str(shape or ""))
+
+
+@contextmanager
+def _store_on_loopback() -> Iterator[list[str]]:
+    """torchrun's flags for it. Its own store would listen on every interface; it shares one that has its port."""
+    from torch.distributed import TCPStore
+
+    listener = socket.create_server((_LOOPBACK, 0))
+    port = listener.getsockname()[1]
+    store = TCPStore(_LOOPBACK, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach())
+    yield [f"--master-addr={_LOOPBACK}", f"--master-port={port}"]
+    del store
 
 
 def _torchrun(arguments: list[str]) -> int:
@@ -80,9 +100,9 @@ def _torchrun(arguments: list[str]) -> int:
     # torchrun would log a page for each worker that exits with a status; the worker has said why.
     logging.disable(logging.ERROR)
     try:
-        with _on_stop_signals(stop):
+        with _on_stop_signals(stop), _store_on_loopback() as rendezvous, waking_stopped_children():
             if not received:
-                run(parse_args(arguments))
+                run(parse_args([*rendezvous, *arguments]))
     except SignalException as interrupt:
         received.append(interrupt.sigval)
     except ChildFailedError as error:

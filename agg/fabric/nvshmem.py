@@ -41,7 +41,7 @@ def nvshmem_variables(one_machine: bool, environ: Mapping[str, str]) -> dict[str
 class NvshmemFabric(Fabric):
     def __init__(self, job: Job, control: Control, device: torch.device, spec: DeviceSpec) -> None:
         super().__init__(control, job.world, job.link, device, spec)
-        self._held_bytes = 0
+        self._held_bytes = self._most_held_bytes = 0
         self._modules: set[int] = set()
         os.environ.update(nvshmem_variables(control.on_one_machine, os.environ))
         with control.together("import NVSHMEM"):
@@ -86,13 +86,22 @@ class NvshmemFabric(Fabric):
             self._nvshmem.init(device=device, uid=uid, rank=self.rank, nranks=self.world, initializer_method="uid")
 
     def allocate(self, size_bytes: int) -> Symmetric:
-        self.settle("allocate a buffer")
+        self.synchronize()
+        # NVSHMEM's heap keeps what was freed, and ends the process if it cannot grow on one rank.
+        growth_bytes = self._held_bytes + size_bytes - self._most_held_bytes
+        if (
+            growth_bytes > 0
+            and growth_bytes * (self.world if self.shares_device else 1) > torch.cuda.mem_get_info()[0]
+        ):
+            raise MemoryError
+        self.control.barrier("allocate a buffer")
         try:
             with self.blocking("NVSHMEM's allocation"):
                 local = self._nvshmem.tensor((size_bytes,), dtype=torch.uint8)
         except self._nvshmem.NvshmemError:
-            raise AggError(f"NVSHMEM found no room for {size_bytes:,} bytes. Use a smaller shape.") from None
+            raise MemoryError from None
         self._held_bytes += size_bytes
+        self._most_held_bytes = max(self._most_held_bytes, self._held_bytes)
         addresses = [self._address(local, peer) for peer in self.node_ranks]
         return Symmetric(local, torch.tensor(addresses, device=self.device))
 

@@ -63,6 +63,13 @@ def describe_gpu(index: int) -> DeviceSpec | None:
     )
 
 
+def can_access_peer(index: int, peer: int) -> bool:
+    found, other, can = _device(index), _device(peer), ctypes.c_int()
+    if found and other:
+        found[0].cuDeviceCanAccessPeer(ctypes.byref(can), found[1], other[1])
+    return bool(can.value)
+
+
 def clock_mhz(index: int) -> float | None:
     """The SMs' maximum."""
     found = _device(index)

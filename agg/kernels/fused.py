@@ -63,7 +63,9 @@ def all_gather_gemm_kernel(
 ) -> None:  # fmt: skip
     mark(marks, tl.program_id(0), WAITING)
     alarm = make_alarm(raised, report, timeout_ms)
-    call = enter(state, inbox, outbox, network, alarm, rank, world, rows_per_rank, chunk_rows, segments)
+    call = Call(
+        network, *enter(state, inbox, outbox, network, alarm, rank, world, rows_per_rank, chunk_rows, segments)
+    )
     ticket = _take_ticket(call, inter_ctas, comm_ctas)
     if ticket < stage_ctas:
         route = Route(shard, gathered, sources, row_vectors, piece_rows, segment_vectors, chunk_rows, group_chunks)
@@ -99,7 +101,9 @@ def all_gather_kernel(
     TMA: tl.constexpr, COPY_STAGES: tl.constexpr, NVSHMEM: tl.constexpr,
 ) -> None:  # fmt: skip
     alarm = make_alarm(raised, report, timeout_ms)
-    call = enter(state, inbox, outbox, network, alarm, rank, world, rows_per_rank, chunk_rows, segments)
+    call = Call(
+        network, *enter(state, inbox, outbox, network, alarm, rank, world, rows_per_rank, chunk_rows, segments)
+    )
     ticket = _take_ticket(call, inter_ctas, tl.num_programs(0))
     route = Route(shard, gathered, sources, row_vectors, piece_rows, segment_vectors, chunk_rows, group_chunks)
     healthy = stage_shard(call, route, tl.full((), False, tl.int1), None, TMA, COPY_STAGES)

@@ -87,7 +87,10 @@ def _refusing() -> Iterator[None]:
         with redirect_stdout(io.StringIO()) if not triton.knobs.nvidia.dump_ptxas_log else nullcontext():
             yield
     except Exception as error:
-        lines = [line.strip() for line in str(error).partition("Repro command")[0].splitlines() if line.strip()]
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        lines = [line.strip() for line in str(cause).partition("Repro command")[0].splitlines() if line.strip()]
         reason = (lines[-1] if lines else type(error).__name__).rstrip(".")
         raise BadKernel(
             f"Triton {triton.__version__} could not build the kernel: {reason}. Try other options."

@@ -73,6 +73,7 @@ _LONGEST_WAIT = tl.constexpr(8)
 class Call(NamedTuple):
     """What every role knows about the call that it serves."""
 
+    network: tl.tensor | None  # its table; None on one node, where all code for others compiles to nothing
     state: tl.tensor
     mailbox: Mailbox
     alarm: Alarm
@@ -82,18 +83,18 @@ class Call(NamedTuple):
     rows_per_rank: tl.tensor
     segments: tl.tensor  # the pieces in which a row travels
     chunks_per_shard: tl.tensor
-    network: tl.tensor | None  # its table; None on one node, where all code for others compiles to nothing
 
 
 @device_function
 def enter(
     state: tl.tensor, inbox: tl.tensor, outbox: tl.tensor, network: tl.tensor | None, alarm: Alarm,
     rank: tl.tensor, world: tl.tensor, rows_per_rank: tl.tensor, chunk_rows: tl.tensor, segments: tl.tensor,
-) -> Call:  # fmt: skip
+) -> tl.tuple:  # fmt: skip
+    """A `Call`'s fields but the first, since Triton 3.6 cannot return a None."""
     epoch = tl.load(state + EPOCH) + 1
     mailbox = Mailbox(inbox, outbox, node_size(network, world))
     chunks_per_shard = cdiv(rows_per_rank, chunk_rows) * segments
-    return Call(state, mailbox, alarm, epoch, rank, world, rows_per_rank, segments, chunks_per_shard, network)
+    return state, mailbox, alarm, epoch, rank, world, rows_per_rank, segments, chunks_per_shard
 
 
 @device_function

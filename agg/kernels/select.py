@@ -70,7 +70,9 @@ def gather_rows_kernel(
 ) -> None:  # fmt: skip
     """Columns are counted in grains of GRAIN elements, which tells the compiler their alignment."""
     alarm = make_alarm(raised, report, timeout_ms)
-    call = enter(state, inbox, outbox, network, alarm, rank, world, rows_per_rank, chunk_rows, segments)
+    call = Call(
+        network, *enter(state, inbox, outbox, network, alarm, rank, world, rows_per_rank, chunk_rows, segments)
+    )
     count(call, INTRA_ROLE, 1)
     route = Route(shard, gathered, sources, row_vectors, piece_rows, segment_vectors, chunk_rows, group_chunks)
     if stage_shard(call, route, tl.full((), False, tl.int1), None, TMA, COPY_STAGES):

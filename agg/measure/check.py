@@ -36,7 +36,7 @@ def check_impls(trial: Trial, own: str) -> Verdict:
 
 
 def check_back_to_back(trial: Trial, calls: int) -> Verdict:
-    """Run agg's own kernel `calls` times, on other data each time and with no barrier between.
+    """Run agg's own kernel `calls` times, on other data each time and in bursts with no barrier inside.
 
     Each call's A is the first with its rows rotated and its sign flipped, so one right result checks all.
     """
@@ -49,6 +49,8 @@ def check_back_to_back(trial: Trial, calls: int) -> Verdict:
         shards = [_vary(call, 1, trial.shard) for call in burst]
         for out in outs:
             out.fill_(torch.nan)
+        # So that no kernel waits for a rank that has run out of memory.
+        fabric.control.barrier("get ready for its calls")
         for call, shard, out in zip(burst, shards, outs, strict=False):
             if fabric.plays_peers:
                 fabric.play_peers(trial.workspace.buffer, _vary(call, fabric.world, trial.a))

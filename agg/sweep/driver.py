@@ -3,10 +3,9 @@
 from dataclasses import replace
 from datetime import UTC, datetime
 
-import torch
-
-from agg.errors import AggError
+from agg.errors import AggError, PeerTimeout
 from agg.fabric.base import Fabric
+from agg.fabric.launch import note_shape
 from agg.fabric.max_clock import find_max_clock
 from agg.fabric.probe import free_host_bytes
 from agg.files import check_output
@@ -50,15 +49,17 @@ def run_sweep(order: Order, fabric: Fabric) -> Results:
 
     with SweepProgress(len(rows) - len(passed), shown=leads) as progress:
         for row in (row for row in rows if row.id not in passed):
+            note_shape(row.shape)
             try:
                 finished, spans = run_row(job, row, fabric, stopwatch, progress.announcer(row.shape))
-            except (AggError, torch.OutOfMemoryError) as error:
-                reason = str(error) if isinstance(error, AggError) else f"Rank {control.rank} ran out of memory."
+            except AggError as error:
+                reason = str(error) + (control.blame() if isinstance(error, PeerTimeout) else "")
                 record(planned_record(job, row).model_copy(update={"status": "failed", "error": reason}))
                 raise AggError(f"Shape {row.shape}: {reason}") from None
             if spans and leads and output.path:
                 finished = save_trace(finished, spans, fabric.spec.name, output.path)
             record(finished.model_copy(update={"peak_tflops": peak}))
+    note_shape(None)
     stopwatch.close()
     return results
 

@@ -3,13 +3,16 @@
 import gc
 import math
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
 import torch
 
 from agg.fabric.base import Fabric
+from agg.fabric.control import GivenUp
+from agg.fabric.memory import is_out_of_memory
 from agg.fabric.nvml import NvmlGpu
 from agg.measure.check import Verdict, check_back_to_back, check_impls
 from agg.measure.energy import measure_energy_mj
@@ -33,12 +36,19 @@ def run_row(
 ) -> tuple[Row, list[Span] | None]:
     """The row, and its trace if the job asks for one. Collective.
 
-    A wrong result gives a failed row; anything that puts the ranks out of step raises.
+    A wrong result or a lack of memory gives a failed row; anything that puts the ranks out of step raises.
     """
     held_before = fabric.held_bytes()
-    with Workspace(fabric.with_link(row.link), row.shape.m, row.shape.k, TORCH_DTYPES[job.dtype]) as workspace:
-        workspace_bytes = workspace.size_bytes
-        measured, spans = _check_and_time(job, row, workspace, stopwatch, announce)
+    workspace, spans, workspace_bytes = None, None, 0
+    try:
+        with _sharing_lack_of_memory(fabric):
+            workspace = Workspace(fabric.with_link(row.link), row.shape.m, row.shape.k, TORCH_DTYPES[job.dtype])
+            workspace_bytes = workspace.size_bytes
+            measured, spans = _check_and_time(job, row, workspace, stopwatch, announce)
+    except GivenUp as reason:
+        measured = {"status": "failed", "error": str(reason)}
+    if workspace:
+        workspace.close()
     del workspace
     gc.collect()
     carried_over = None
@@ -48,6 +58,16 @@ def run_row(
     memory = Memory(workspace_bytes=workspace_bytes, carried_over_bytes=carried_over)
     record = planned_record(job, row).model_copy(update=measured | {"memory": memory})
     return record.model_copy(update={"flags": find_flags(record) or None}), spans
+
+
+@contextmanager
+def _sharing_lack_of_memory(fabric: Fabric) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        fabric.control.give_up(f"Rank {fabric.rank} ran out of memory.")
 
 
 def _check_and_time(

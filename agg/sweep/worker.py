@@ -45,6 +45,8 @@ def work(order: Work) -> int:
         finally:
             # Inside the outer try, so that a signal either is caught there or comes too late.
             _ignore_signals()
+            if control and control.heartbeat:
+                control.heartbeat.end()
     except RefusedTogether as refusal:
         status = refusal.status
         if control:

@@ -9,6 +9,7 @@ import torch
 from agg.errors import AggError
 from agg.fabric.base import Fabric
 from agg.fabric.control import Control, RefusedTogether
+from agg.fabric.launch import note_shape
 from agg.measure.environment import describe
 from agg.measure.stopwatch import make_stopwatch
 from agg.plan.resolve import PlannedRow
@@ -43,6 +44,7 @@ def run_tuning(order: TuneOrder, fabric: Fabric) -> Tuning:
             order.space, journal, progress, partial(_agree, fabric.control), fabric.device.type == "cuda"
         )
         for search in shares.open:
+            note_shape(search.shape)
             problem = job.problem(search.shape, fabric.spec)
             searcher = Searcher(search, problem, setting, shares.of(search))
             try:
@@ -50,7 +52,7 @@ def run_tuning(order: TuneOrder, fabric: Fabric) -> Tuning:
                 winner = searcher.run(track).winner
             except Fault as fault:
                 raise _ask_for_restart(order, leads, fault) from None
-            except (AggError, torch.OutOfMemoryError) as error:
+            except (AggError, torch.OutOfMemoryError, MemoryError) as error:
                 reason = str(error) if isinstance(error, AggError) else f"Rank {fabric.rank} ran out of memory."
                 kind = type(error) if isinstance(error, RefusedTogether) else AggError
                 raise kind(f"Shape {search.shape}: {reason}") from None

@@ -1,4 +1,4 @@
-"""`python -m tests.kernels.compile_for ARCH SHARED_BYTES` prints the compiled kernels, with no GPU."""
+"""`python -m tests.kernels.compile_for ARCH SHARED_BYTES [NVSHMEM_BITCODE]` prints the compiled kernels."""
 
 import json
 import re
@@ -12,7 +12,7 @@ import triton
 
 from agg.fabric.control import Control
 from agg.fabric.solo import SoloFabric
-from agg.kernels.launch import KernelCall
+from agg.kernels.launch import DeviceLibrary, KernelCall
 from agg.ops import all_gather_gemm, gather
 from agg.ops.workspace import Workspace
 from agg.plan.defaults import default_options
@@ -35,7 +35,7 @@ def describe(call):
     return lambda: facts
 
 
-def main(arch, shared_bytes):
+def main(arch, shared_bytes, bitcode=None):
     aim_at(arch)
     KernelCall.bind = describe
     spec = replace(NOMINAL_H100, arch=arch, shared_bytes=shared_bytes)
@@ -50,8 +50,13 @@ def main(arch, shared_bytes):
     if arch == 90:
         kernels["gather"] = gather.prepare_all_gather(shard, workspace, GatherOptions(8, 64))()
         kernels["rows"] = gather.prepare_gather_rows(shard, out, workspace, GatherOptions(8, 64))()
+        fabric = SoloFabric(Control.alone(1), 2, Link("hbm", nodes=2), torch.device("cpu"), spec)
+        if bitcode:
+            fabric.library = DeviceLibrary(bitcode, None)
+        spanning = Workspace(fabric, 64, 64, torch.bfloat16)
+        kernels["nodes"] = all_gather_gemm.all_gather_gemm_call(shard, weight, out, spanning, options).bind()()
     print(json.dumps(kernels))
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    main(*map(int, sys.argv[1:3]), *sys.argv[3:])

@@ -1,0 +1,51 @@
+"""A small sweep that shows whether a placement really works."""
+
+import os
+from collections.abc import Sequence
+
+from agg.errors import AggError
+from agg.fabric.probe import count_gpus
+from agg.plan.job import Job
+from agg.plan.request import make_job
+from agg.plan.resolve import PlannedRow
+from agg.plan.settings import Settings
+from agg.records.results import Results
+from agg.report.console import print_error, print_report, printable
+from agg.report.labels import setup_of
+from agg.sweep.order import Order
+from agg.sweep.output import Output
+from agg.sweep.start import start
+
+
+class _Verdict(Output):
+    path = None
+
+    def check(self, job: Job, rows: Sequence[PlannedRow], device: str) -> None:
+        pass
+
+    def save(self, results: Results, first: bool) -> None:
+        pass
+
+    def report(self, results: Results) -> bool:
+        for row in results.rows:
+            outcome = (
+                f"failed: {row.error}" if row.error else f"is right on every rank (rel_error {row.rel_error:.1e})."
+            )
+            print_report(printable(f"{setup_of(row, '').title}: {row.shape} {outcome}") + "\n")
+        return True
+
+
+def run_case(placement: str) -> int:
+    """Ragged, and with calls back to back. Returns the exit status."""
+    world = count_gpus() if placement == "gpus" else 2
+    shape, calls = (f"{9 * world}x24x72", 2) if placement == "cpu" else (f"{387 * world}x1000x4104", 16)
+    settings = Settings(
+        placement=placement, world=world, shapes=[shape], impls=["fused", "serial"],
+        warmup=0, iters=1, check_calls=calls, tuned=False,
+    )  # fmt: skip
+    environ = {name: value for name, value in os.environ.items() if not name.startswith("AG_GEMM_")}
+    try:
+        return start(Order(make_job(settings, environ, count_gpus)[0], _Verdict()))
+    except AggError as error:
+        print_error(error)
+        return AggError.status
