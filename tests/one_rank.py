@@ -25,15 +25,16 @@ OPTIONS = LaunchOptions(
 
 
 class AnyRank(SoloFabric):
-    """Solo, but as any rank. A `silent` peer never posts."""
+    """Solo, but as any rank. The peer with the local index `silent` never posts."""
 
-    def __init__(self, world, rank=0, link="hbm", timeout_s=20.0, silent=None):
-        super().__init__(Control(rank, 1, timeout_s, None), world, choose_link("solo", link), DEVICE, SPEC)
+    def __init__(self, world, rank=0, link="hbm", timeout_s=20.0, silent=None, nodes=1):
+        link = replace(choose_link("solo", link), nodes=nodes)
+        super().__init__(Control(rank, 1, timeout_s, None), world, link, DEVICE, SPEC)
         self._silent, self._nowhere = silent, torch.zeros(1024, dtype=torch.int32, device=DEVICE)
 
     def allocate(self, size_bytes):
         buffer = super().allocate(size_bytes)
-        return Symmetric(buffer.local, buffer.addresses.roll(self.rank), buffer.mapped)
+        return Symmetric(buffer.local, buffer.addresses.roll(self.local_rank), buffer.mapped)
 
     def mailbox(self):
         mailbox = super().mailbox()

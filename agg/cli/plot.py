@@ -39,8 +39,10 @@ def plot(
     ]
     tunings = [(file, store.as_tuning(document, file)) for file, document in documents if store.is_tuning(document)]
     for file, tuning in tunings:
-        if not any(variant.ratio for variant in tuning.variants):
-            raise BadInput(f"{file} has no variant that was timed. Name a search that ran, without --compile-only.")
+        if not any(variant.ratio and variant.given for variant in tuning.variants):
+            raise BadInput(
+                f"{file} timed no variant beside the default. Tune with a larger --budget, and no --compile-only."
+            )
     for file, results in runs:
         if not any(row.status == "ok" and row.timings for row in results.rows):
             raise BadInput(f"{file} has no row that was timed and passed its checks. Name a finished sweep's file.")

@@ -65,13 +65,11 @@ class NvshmemFabric(Fabric):
         from nvshmem.bindings import cumodule_init
 
         if module not in self._modules:
-            try:
-                cumodule_init(module)
-            except Exception as error:
+            if status := cumodule_init(module):
                 raise AggError(
-                    f"NVSHMEM refused the kernel on rank {self.rank}: {error}. Its device library must be of "
-                    "the same version as libnvshmem_host."
-                ) from None
+                    f"NVSHMEM refused the kernel on rank {self.rank}, with status {status}. Its device library "
+                    "must be of the same version as libnvshmem_host."
+                )
             self._modules.add(module)
 
     def _start(self) -> None:

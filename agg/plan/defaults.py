@@ -79,7 +79,10 @@ def _tiles(device: DeviceSpec, given: dict[str, int]) -> list[_Tile]:
 def _comm_sms(estimate: Estimate, bytes_per_us: float) -> int:
     """Too few is a cliff. Too many costs little, since they rejoin, until they queue for the link."""
     few, in_step = estimate.sm_count <= 40, estimate.copy_share * estimate.sm_count
-    ahead_of_gemm = 2 * math.ceil(0.75 * in_step) if few else max(2.5 * in_step, estimate.sm_count / 8)
+    ahead_of_gemm = max(2.5 * in_step, estimate.sm_count / 8)
+    if few and not _in_lockstep(estimate):
+        # Here spare ones were measured to cost more than they gain.
+        ahead_of_gemm = 2 * math.ceil(0.75 * in_step)
     # SMs that get no tile of the own shard would only wait for the copy.
     ahead_of_gemm = max(ahead_of_gemm, estimate.sm_count - estimate.own_tiles)
     needed = estimate.link_bytes_per_us / bytes_per_us

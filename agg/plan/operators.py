@@ -1,20 +1,20 @@
 """The registry of operators."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from agg.plan.device import DeviceSpec
 from agg.plan.job import Job, RowRequest
 from agg.plan.options import GatherOptions, LaunchOptions
+from agg.plan.problem import Winner
 from agg.plan.resolve_ag_gemm import resolve_ag_gemm
 from agg.plan.resolve_gather import resolve_gather
 from agg.plan.rows import Case, ag_gemm_cases, gather_cases
 from agg.plan.settings import Settings
 
-# From a row, its device and its tuned values to its options and their sources.
+# From a row, its device and its tuned winner to its options and their sources.
 Resolve = Callable[
-    [Job, RowRequest, DeviceSpec, Mapping[str, Any]], tuple[LaunchOptions | GatherOptions, dict[str, str]]
+    [Job, RowRequest, DeviceSpec, Winner | None], tuple[LaunchOptions | GatherOptions, dict[str, str]]
 ]
 
 

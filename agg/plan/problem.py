@@ -1,6 +1,6 @@
 """All that the best options depend on."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from agg.plan.device import DeviceSpec
 from agg.plan.links import Link
@@ -23,3 +23,10 @@ class Problem(NamedTuple):
     @property
     def shard_bytes(self) -> int:
         return self.shape.shard_bytes(self.world)
+
+
+class Winner(NamedTuple):
+    """What a search found for a problem."""
+
+    options: dict[str, Any]
+    searched: list[str]  # those of them that it set; the others followed as defaults

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 from agg.errors import BadInput
 from agg.plan.device import DeviceSpec
@@ -11,10 +10,11 @@ from agg.plan.links import Link
 from agg.plan.memory import check_memory
 from agg.plan.operators import OPERATORS
 from agg.plan.options import GatherOptions, LaunchOptions
+from agg.plan.problem import Winner
 from agg.plan.shapes import Shape
 
-# The tuning cache's options, by the text of their shape.
-Tuned = Mapping[str, Mapping[str, Any]]
+# The tuning cache's winners, by the text of their shape.
+Tuned = Mapping[str, Winner]
 
 
 @dataclass(frozen=True)
@@ -39,12 +39,12 @@ def plan_rows(
         if host_bytes is not None:
             check_memory(job, request.shape, device.memory_bytes, host_bytes)
         _check_link_time(job, request.shape)
-    return tuple(_plan_row(job, row, device, (tuned or {}).get(str(row.shape), {})) for row in job.rows)
+    return tuple(_plan_row(job, row, device, (tuned or {}).get(str(row.shape))) for row in job.rows)
 
 
-def _plan_row(job: Job, row: RowRequest, device: DeviceSpec, tuned: Mapping[str, Any]) -> PlannedRow:
+def _plan_row(job: Job, row: RowRequest, device: DeviceSpec, winner: Winner | None) -> PlannedRow:
     row = replace(row, given={name: given.on(device.arch) for name, given in row.given.items()})
-    resolved = OPERATORS[job.op].resolve(job, row, device, tuned)
+    resolved = OPERATORS[job.op].resolve(job, row, device, winner)
     return PlannedRow(row.id, row.shape, row.variant, row.label, job.link_for(row.shape), *resolved)
 
 

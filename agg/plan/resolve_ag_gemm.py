@@ -10,7 +10,7 @@ from agg.plan.device import DeviceSpec
 from agg.plan.job import Job, RowRequest
 from agg.plan.option_values import AUTO
 from agg.plan.options import LaunchOptions
-from agg.plan.problem import Problem
+from agg.plan.problem import Problem, Winner
 
 
 def fill_options(problem: Problem, given: Mapping[str, Any]) -> LaunchOptions:
@@ -22,26 +22,33 @@ def fill_options(problem: Problem, given: Mapping[str, Any]) -> LaunchOptions:
 
 
 def choose_options(
-    problem: Problem, given: Mapping[str, Any], tuned: Mapping[str, Any]
+    problem: Problem, given: Mapping[str, Any], winner: Winner | None
 ) -> tuple[LaunchOptions, list[str]]:
-    """Checked options, and which of them are tuned. Tuned values that do not go with `given` are all left out."""
-    if taken := [name for name in tuned if name not in given]:
+    """Checked options, and which of them are the winner's.
+
+    Beside other values than its own, a winner gives only what its search set, and the rest follows as defaults.
+    """
+    if winner:
+        whole = given.items() <= winner.options.items()
+        tuned = {name: value for name, value in winner.options.items() if whole or name in winner.searched}
         with suppress(BadInput):
             options = fill_options(problem, {**tuned, **given})
             problem.check(options)
-            return options, taken
+            return options, [
+                name for name, _ in vars(options).items() & winner.options.items() if name not in given
+            ]
     options = fill_options(problem, given)
     problem.check(options)
     return options, []
 
 
 def resolve_ag_gemm(
-    job: Job, request: RowRequest, device: DeviceSpec, tuned: Mapping[str, Any]
+    job: Job, request: RowRequest, device: DeviceSpec, winner: Winner | None
 ) -> tuple[LaunchOptions, dict[str, str]]:
     fixed = {name: given.value for name, given in request.given.items() if given.value != AUTO}
     _check_split(job, request, fixed, device)
     try:
-        options, taken = choose_options(job.problem(request.shape, device), fixed, tuned)
+        options, taken = choose_options(job.problem(request.shape, device), fixed, winner)
     except BadInput as error:
         raise BadInput(f"Shape {request.shape}: {error}") from None
     sources = dict.fromkeys(vars(options), "default") | {"num_comm_sms": AUTO}

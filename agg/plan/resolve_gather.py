@@ -1,6 +1,5 @@
 """Frozen options for a row of the gather alone."""
 
-from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
@@ -10,13 +9,14 @@ from agg.plan.device import DeviceSpec
 from agg.plan.job import Job, RowRequest
 from agg.plan.names import ELEMENT_BYTES
 from agg.plan.options import GatherOptions
+from agg.plan.problem import Winner
 from agg.plan.variants import VARIANTS
 
 _NAMES = [field.name for field in fields(GatherOptions)]
 
 
 def resolve_gather(
-    job: Job, request: RowRequest, device: DeviceSpec, tuned: Mapping[str, Any]
+    job: Job, request: RowRequest, device: DeviceSpec, winner: Winner | None
 ) -> tuple[GatherOptions, dict[str, str]]:
     variant = VARIANTS[str(request.variant)]
     for name, given in request.given.items():

@@ -24,7 +24,7 @@ class Variant(Record):
     """One set of options. A search's first is its base, the default."""
 
     search: str = Field(description="The `id` of its search.")
-    step: int = Field(description="The step of the search that made it; 0 for the base.")
+    step: int = Field(description="The step of the search that made it; 0 for the base and an earlier winner.")
     given: dict[str, Any] = Field(description="The options that the search set.")
     options: dict[str, Any] = Field(description="Those, and the defaults that suit them.")
     status: Literal["ok", "rejected", "failed"] = Field(
@@ -62,6 +62,7 @@ class Search(Record):
     )
     seconds: float = Field(default=0.0, description="The time that it took, compiling included.")
     untried: int = Field(default=0, description="Variants that the budget left out.")
+    lone_finals: bool = Field(default=False, description="Whether finalists run one by one, after a crash.")
     winner: dict[str, Any] | None = Field(default=None, description="The options that went to the cache.")
 
     @property

@@ -16,7 +16,8 @@ from typing import Any
 from agg.errors import AggError, BadInput
 from agg.files import read_text, write_atomically
 from agg.plan.options import KernelOptions, given_for
-from agg.plan.problem import Problem
+from agg.plan.problem import Problem, Winner
+from agg.plan.resolve_ag_gemm import fill_options
 
 CACHE_FORMAT = 1
 Warn = Callable[[str], None]
@@ -61,9 +62,9 @@ def _path_of(problem: Problem) -> Path:
     return cache_folder() / f"{problem.op}-{problem.shape}-{digest[:16]}.json"
 
 
-def store_winner(problem: Problem, options: dict[str, Any], warn: Warn) -> bool:
+def store_winner(problem: Problem, winner: Winner, warn: Warn) -> bool:
     """False if the cache cannot be written."""
-    path, entry = _path_of(problem), {"format": CACHE_FORMAT, "key": key_of(problem), "options": options}
+    path, entry = _path_of(problem), {"format": CACHE_FORMAT, "key": key_of(problem), **winner._asdict()}
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         write_atomically(path, json.dumps(entry, indent=2).encode() + b"\n", overwrite=True)
@@ -74,26 +75,27 @@ def store_winner(problem: Problem, options: dict[str, Any], warn: Warn) -> bool:
     return True
 
 
-def look_up(problem: Problem, warn: Warn) -> dict[str, Any]:
-    """The tuned options, or none."""
+def look_up(problem: Problem, warn: Warn) -> Winner | None:
     path = _path_of(problem)
     if not os.path.exists(path):
-        return {}
+        return None
     if not os.access(path, os.R_OK):
         warn(f"The tuning cache's {path} is not readable, and is ignored.")
-        return {}
+        return None
     try:
         entry = json.loads(read_text(path, "cache entry"))
         if entry["format"] > CACHE_FORMAT:
             warn(f"The tuning cache's {path} is from a newer agg, and is ignored.")
-            return {}
+            return None
         if entry["key"] != key_of(problem):
             raise BadInput("it is for another GPU, shape or kernel")
-        return given_for(KernelOptions(**entry["options"]), problem.device.arch)
+        options = given_for(KernelOptions(**entry["options"]), problem.device.arch)
+        problem.check(fill_options(problem, options))
+        return Winner(options, [name for name in options if name in entry["searched"]])
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         reason = str(error).partition(". ")[0] if isinstance(error, BadInput) else "it is not a whole entry"
         warn(f"The tuning cache's {path} is damaged ({reason}), and {_set_aside(path)}. agg tune makes a new one.")
-        return {}
+        return None
 
 
 def _set_aside(path: Path) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 from agg.records.tuning import Variant
 from agg.report.console import printable
@@ -16,7 +17,7 @@ _COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#
 
 
 def timed_variants(outcome: Outcome) -> list[Variant]:
-    return [variant for variant in outcome.variants if variant.status == "ok" and variant.ratio]
+    return [variant for variant in outcome.variants if variant.status == "ok" and variant.ratio and variant.given]
 
 
 def draw_field(setup: Setup, outcome: Outcome) -> Figure:
@@ -24,6 +25,7 @@ def draw_field(setup: Setup, outcome: Outcome) -> Figure:
     field, final = figure.subplots(1, 2, width_ratios=(3, 1))
     entries = _draw_short_runs(field, timed_variants(outcome))
     entries |= _draw_final(final, outcome)
+    final.set_visible("finalist" in entries or "winner" in entries)
     for axes in (field, final):
         entries["the default"] = axes.axhline(1, color="black", linestyle="dashed", linewidth=1)
         tidy(axes)
@@ -45,6 +47,7 @@ def _draw_short_runs(axes: Axes, variants: Sequence[Variant]) -> dict[str, Artis
         tile: axes.plot(*zip(*points, strict=True), "o", markersize=4, color=_COLOURS[index % len(_COLOURS)])[0]
         for index, (tile, points) in enumerate(by_tile.items())
     }
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     low, high = axes.get_ylim()
     if high > 3 * low:
         use_log_scale(axes)
@@ -55,7 +58,7 @@ def _draw_short_runs(axes: Axes, variants: Sequence[Variant]) -> dict[str, Artis
 
 
 def _draw_final(axes: Axes, outcome: Outcome) -> dict[str, Artist]:
-    rivals = [(variant.final, variant) for variant in timed_variants(outcome) if variant.final and variant.step]
+    rivals = [(variant.final, variant) for variant in timed_variants(outcome) if variant.final]
     entries: dict[str, Artist] = {}
     for place, (final, variant) in enumerate(sorted(rivals, key=lambda rival: rival[0].ratio), start=1):
         label, marker, size = ("winner", "*", 14) if variant is outcome.winner else ("finalist", "o", 5)

@@ -28,7 +28,7 @@ class Outcome(NamedTuple):
 
     @property
     def base(self) -> Variant | None:
-        return next((variant for variant in self.variants if variant.step == 0), None)
+        return next((variant for variant in self.variants if not variant.given), None)
 
     @property
     def winner(self) -> Variant | None:
@@ -89,4 +89,5 @@ def _verdict(outcome: Outcome) -> str | None:
         return None
     if outcome.changes:
         return f"{search.shape}: the winner has {as_assignments(outcome.changes)}."
-    return f"{search.shape}: the default stays, since no variant beat it by more than the noise."
+    why = "no variant beat it by more than the noise" if outcome.counts["ok"] > 1 else "no other variant ran"
+    return f"{search.shape}: the default stays, since {why}."

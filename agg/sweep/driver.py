@@ -13,6 +13,7 @@ from agg.measure.environment import describe
 from agg.measure.stopwatch import make_stopwatch
 from agg.plan.job import Job
 from agg.plan.peak import MaxClock, peak_tflops
+from agg.plan.problem import Winner
 from agg.plan.resolve import PlannedRow, plan_rows
 from agg.records.planned import planned_record
 from agg.records.results import Results, Row
@@ -79,7 +80,8 @@ def plan_together(job: Job, fabric: Fabric) -> tuple[PlannedRow, ...]:
     control, spec = fabric.control, fabric.spec
     control.require_same({"the model": spec.name, "the SM count": spec.sm_count}, "devices")
     memory_bytes = min(control.exchange(spec.memory_bytes, "measure its memory"))
-    tuned = control.from_rank_zero(lambda: tuned_for(job, spec), "read the tuning cache")
+    found = control.from_rank_zero(lambda: tuned_for(job, spec), "read the tuning cache")
+    tuned = {shape: Winner(*winner) for shape, winner in found.items()}
     with control.together("plan the sweep"):
         return plan_rows(job, replace(spec, memory_bytes=memory_bytes), free_host_bytes(), tuned)
 

@@ -28,7 +28,10 @@ def check_resumable(earlier: Results, path: Path, job: Job, rows: Sequence[Plann
         # A row that failed runs again, so its options may be what mends it.
         if row.status == "ok":
             wanted = planned_record(job, planned[row.id])
-            _require_same(path, _as_run(row), _as_asked(wanted, job), f" in row {row.id}")
+            run, asked = _as_run(row), _as_asked(wanted, job)
+            for name in _left_to_tuning(row, wanted):
+                run[name] = asked[name] = None
+            _require_same(path, run, asked, f" in row {row.id}")
 
 
 def continued(earlier: Results, path: Path | None, fresh: Results) -> Results:
@@ -41,6 +44,14 @@ def continued(earlier: Results, path: Path | None, fresh: Results) -> Results:
     start = {"created": fresh.created} | {key: value for key, value in now.items() if first.get(key) != value}
     starts = first["resumed"] if isinstance(first.get("resumed"), list) else []
     return earlier.model_copy(update={"environment": first | {"resumed": [*starts, start]}})
+
+
+def _left_to_tuning(*rows: Row) -> list[str]:
+    """The cache may have changed since, which is no change to the command. A row records what it ran with."""
+    if not any("tuned" in row.option_sources.values() for row in rows):
+        return []
+    is_open = ("tuned", "auto", "default")
+    return [name for name in rows[0].options if all(row.option_sources.get(name) in is_open for row in rows)]
 
 
 def _fields(row: Row, names: Sequence[str]) -> dict[str, Any]:

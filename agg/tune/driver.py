@@ -12,11 +12,13 @@ from agg.fabric.control import Control, RefusedTogether
 from agg.fabric.launch import note_shape
 from agg.measure.environment import describe
 from agg.measure.stopwatch import make_stopwatch
+from agg.plan.problem import Winner
 from agg.plan.resolve import PlannedRow
-from agg.records.tuning import Tuning
-from agg.records.tuning_cache import store_winner
+from agg.records.tuning import Search, Tuning
+from agg.records.tuning_cache import look_up, store_winner
 from agg.report.console import print_note, print_warning
 from agg.report.progress import SearchProgress
+from agg.report.searches import Outcome
 from agg.sweep.driver import plan_together
 from agg.tune.faults import Fault
 from agg.tune.journal import Journal, new_search, new_tuning
@@ -39,6 +41,17 @@ def run_tuning(order: TuneOrder, fabric: Fabric) -> Tuning:
     journal = Journal(_begin(order, fabric, list(rows.values())), order.output.path if leads else None)
     stopwatch = make_stopwatch(fabric)
     shares = Shares(order.budget_s, journal.tuning.searches)
+
+    def cache(search: Search) -> None:
+        if leads and (won := Outcome(search, journal.tuning.variants_of(search)).winner):
+            store_winner(
+                job.problem(search.shape, fabric.spec), Winner(won.options, list(won.given)), print_warning
+            )
+
+    # A resumed file's finished searches may not have reached this cache.
+    for search in journal.tuning.searches:
+        if search.status == "finished":
+            cache(search)
     with SearchProgress(shown=leads) as progress:
         setting = Setting(
             order.space, journal, progress, partial(_agree, fabric.control), fabric.device.type == "cuda"
@@ -46,18 +59,18 @@ def run_tuning(order: TuneOrder, fabric: Fabric) -> Tuning:
         for search in shares.open:
             note_shape(search.shape)
             problem = job.problem(search.shape, fabric.spec)
-            searcher = Searcher(search, problem, setting, shares.of(search))
+            holder = _agree(fabric.control, partial(look_up, problem, print_warning), "read the tuning cache")
+            searcher = Searcher(search, problem, setting, shares.of(search), holder and Winner(*holder))
             try:
                 track = Track(job, rows[search.id], fabric, stopwatch)
-                winner = searcher.run(track).winner
+                search = searcher.run(track)
             except Fault as fault:
                 raise _ask_for_restart(order, leads, fault) from None
             except (AggError, torch.OutOfMemoryError, MemoryError) as error:
                 reason = str(error) if isinstance(error, AggError) else f"Rank {fabric.rank} ran out of memory."
                 kind = type(error) if isinstance(error, RefusedTogether) else AggError
                 raise kind(f"Shape {search.shape}: {reason}") from None
-            if leads and winner:
-                store_winner(problem, winner, print_warning)
+            cache(search)
             track.close()
     stopwatch.close()
     return journal.tuning

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from agg.plan.option_values import AUTO
 from agg.plan.options import LaunchOptions
-from agg.plan.problem import Problem
+from agg.plan.problem import Problem, Winner
 from agg.plan.resolve_ag_gemm import fill_options
 from agg.plan.space import Space
 from agg.records.tuning import Variant
@@ -29,8 +29,16 @@ def options_of(variant: Variant) -> LaunchOptions:
 
 
 class Field:
-    def __init__(self, search_id: str, problem: Problem, space: Space, variants: Iterable[Variant]) -> None:
-        self._search_id, self._problem, self._space = search_id, problem, space
+    def __init__(
+        self,
+        search_id: str,
+        problem: Problem,
+        space: Space,
+        variants: Iterable[Variant],
+        holder: Winner | None = None,
+    ) -> None:
+        """The `holder` of the cache's entry runs beside the base, so that only a better variant displaces it."""
+        self._search_id, self._problem, self._space, self._holder = search_id, problem, space, holder
         self.base = fill_options(problem, {})
         self.variants = {options_of(variant): variant for variant in variants}
         self.steps = 1 + len(space.steps)
@@ -42,8 +50,11 @@ class Field:
     def candidates(self, step: int) -> list[Candidate]:
         """Those not yet tried. They follow from earlier steps alone, so a resumed search goes the same way."""
         givens: list[dict[str, Any]] = [{}]
+        if self._holder:
+            givens.append({name: self._holder.options[name] for name in self._holder.searched})
         if step:
-            best = min(self._timed(before=step), key=_short_ratio, default=None)
+            earlier = [variant for variant in self._timed() if 0 < variant.step < step or not variant.given]
+            best = min(earlier, key=_short_ratio, default=None)
             given, options = (best.given, options_of(best)) if best else ({}, self.base)
             changes = self._space.steps[step - 1](self._problem, options)
             givens = [{name: its for name, its in (given | change).items() if its != AUTO} for change in changes]
@@ -65,9 +76,9 @@ class Field:
 
     def finalists(self) -> list[LaunchOptions]:
         """Besides the base."""
-        rivals = [variant for variant in self._timed(self.steps) if variant.step]
-        best = sorted(rivals, key=_short_ratio)[:_FINALISTS]
-        return [options_of(variant) for variant in best if _short_ratio(variant) < _HOPELESS_RATIO]
+        holder = [variant for variant in self._timed() if variant.given and not variant.step]
+        rivals = [variant for variant in self._timed() if variant.step and _short_ratio(variant) < _HOPELESS_RATIO]
+        return list(map(options_of, [*holder, *sorted(rivals, key=_short_ratio)][:_FINALISTS]))
 
     def winner(self) -> LaunchOptions:
         """The base, unless a finalist beat it by more than the noise."""
@@ -79,10 +90,10 @@ class Field:
         }
         return min(ratios, key=ratios.__getitem__, default=self.base)
 
-    def _timed(self, before: int) -> list[Variant]:
-        return [variant for variant in self.variants.values() if variant.status == "ok" and variant.step < before]
+    def _timed(self) -> list[Variant]:
+        return [variant for variant in self.variants.values() if variant.status == "ok"]
 
 
 def _short_ratio(variant: Variant) -> float:
     """The base's is 1, like any that was only compiled."""
-    return variant.ratio if variant.step and variant.ratio else 1.0
+    return variant.ratio if variant.given and variant.ratio else 1.0

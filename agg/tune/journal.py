@@ -20,7 +20,7 @@ from agg.report.grid import as_text
 from agg.report.searches import summarise_tuning
 
 _SAVE_EVERY_S = 1.0
-_OUTCOME = {"status", "seconds", "untried", "winner", "label"}
+_OUTCOME = {"status", "seconds", "untried", "winner", "label", "lone_finals"}
 
 
 def new_search(search_id: str, label: str | None, problem: Problem) -> Search:

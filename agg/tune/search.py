@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from agg.errors import BadInput
 from agg.plan.job import Method
 from agg.plan.options import LaunchOptions
-from agg.plan.problem import Problem
+from agg.plan.problem import Problem, Winner
 from agg.plan.space import Space
 from agg.plan.tiles import check_shared_memory
 from agg.records.tuning import Search, Variant
@@ -50,9 +50,11 @@ class Setting:
 class Searcher:
     """Collective. Without a track it only compiles."""
 
-    def __init__(self, search: Search, problem: Problem, setting: Setting, budget_s: float) -> None:
+    def __init__(
+        self, search: Search, problem: Problem, setting: Setting, budget_s: float, holder: Winner | None = None
+    ) -> None:
         self._search, self._problem, self._setting, self._budget_s = search, problem, setting, budget_s
-        self._field = Field(search.id, problem, setting.space, setting.journal.tuning.variants_of(search))
+        self._field = Field(search.id, problem, setting.space, setting.journal.tuning.variants_of(search), holder)
         self._started_s, self._steps_done, self._untried = time.monotonic(), 0.0, 0
         self._steps_s = budget_s
 
@@ -143,14 +145,22 @@ class Searcher:
             if fault.fatal:
                 raise
         else:
-            self._add(candidate, status="ok", shared_bytes=built.shared_bytes, median_ms=median_ms, ratio=ratio)
+            self._add(
+                candidate,
+                status="ok",
+                shared_bytes=built.shared_bytes,
+                median_ms=median_ms,
+                ratio=ratio if candidate.given else 1.0,
+            )
 
     def _hold_final(self, track: "Track") -> None:
         self._steps_done = self._field.steps
         self._show("timing the finalists")
         for options in self._field.variants:
             self._field.update(options, final=None)
-        self._race(track, self._field.finalists())
+        finalists = self._field.finalists()
+        for rivals in [[rival] for rival in finalists] if self._search.lone_finals and finalists else [finalists]:
+            self._race(track, rivals)
 
     def _race(self, track: "Track", rivals: Sequence[LaunchOptions]) -> None:
         """If the race goes wrong, each runs again alone beside the base, to find which was at fault."""
@@ -163,6 +173,7 @@ class Searcher:
             if len(rivals) <= 1:
                 self._report(self._field.update(entrants[-1], **fault.outcome))
             if fault.fatal:
+                self._search = self._search.model_copy(update={"lone_finals": True})
                 raise
             for rival in rivals if len(rivals) > 1 else ():
                 self._race(track, [rival])

@@ -49,6 +49,7 @@ def _launch_until_done(order: TuneOrder) -> int:
         order.restart_flag.unlink()
         tuning = store.as_tuning(store.read_document(order.output.path), order.output.path)
         before, failed = failed, sum(variant.status == "failed" for variant in tuning.variants)
+        failed += sum(search.lone_finals for search in tuning.searches)
         if failed == before:
             break
         print_note("Starting new workers.")

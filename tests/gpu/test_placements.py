@@ -35,6 +35,29 @@ def test_shared_ranks_stay_right_over_back_to_back_calls_on_ragged_shapes(tmp_pa
     assert set(rows[-1]["timings"]) == {"fused", "gemm", "gather", "serial", "pipelined", "async-tp"}
 
 
+@pytest.mark.parametrize("world", [4, 8])
+def test_shared_ranks_as_two_nodes_put_each_byte_across_once(tmp_path, world):
+    flags = (
+        "--world",
+        world,
+        "--nodes",
+        "2",
+        "--shapes",
+        f"{387 * world}x3696x4104,{world}x8x8",
+        "--check-calls",
+        "64",
+    )
+    for row in passed(agg("sweep", "--placement", "shared", *flags, *BRIEF, cwd=tmp_path), tmp_path):
+        assert row["crossed_bytes"] == row["m"] * row["k"] * 2
+        assert row["launched"]["inter_ctas"] > 0
+
+
+def test_the_doctor_runs_its_case(tmp_path):
+    done = agg("doctor", cwd=tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "shared  works" in done.stdout and "is right on every rank" in done.stdout
+
+
 def test_gpus_runs_on_every_gpu_there_is(tmp_path):
     shape = f"{1024 * count_gpus()}x1024x8192"
     [row] = passed(agg("sweep", "--placement", "gpus", "--shapes", shape, *BRIEF, cwd=tmp_path), tmp_path)

@@ -125,7 +125,7 @@ def test_what_is_accepted_resolves_exactly_on_any_gpu_or_is_refused_in_words(val
     device = replace(NOMINAL_DEVICES[arch], sm_count=sm_count)
     with suppress(BadInput):
         chosen = given_for(KernelOptions(**values), arch)
-        options, _ = choose_options(job_for().problem(Shape(8 * rows, 3696, 4096), device), chosen, {})
+        options, _ = choose_options(job_for().problem(Shape(8 * rows, 3696, 4096), device), chosen, None)
         assert chosen.items() <= vars(options).items()
 
 

@@ -39,7 +39,6 @@ def test_placement_and_world_follow_the_machine(asked, placement, world, process
         ({"world": 49, "placement": "shared"}, "Use 1 to 48"),
         ({"world": 8, "environ": torchrun(2)}, "--world 2, or --nproc-per-node 8"),
         ({"placement": "solo", "environ": torchrun(2)}, "--nproc-per-node 1"),
-        ({"environ": torchrun(4, local_size=2)}, "--nnodes 1"),
     ],
 )
 def test_a_world_that_does_not_fit_the_launch_is_refused(asked, message):

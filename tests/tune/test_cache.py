@@ -8,20 +8,38 @@ import pytest
 import torch
 
 import agg
+from agg.errors import BadInput
 from agg.ops.all_gather_gemm import all_gather_gemm
 from agg.plan.device import NOMINAL_H100
 from agg.plan.links import Link
+from agg.plan.problem import Winner
+from agg.plan.resolve import plan_rows
 from agg.plan.resolve_ag_gemm import fill_options
 from agg.plan.shapes import Shape
 from agg.records import tuning_cache
-from agg.records.tuning_cache import cache_folder, look_up, store_winner
+from agg.records.planned import planned_record
+from agg.records.results import RowMethod
+from agg.records.tuning_cache import cache_folder
+from agg.sweep.resume import check_resumable
+from agg.sweep.tuned import tuned_for
 from tests.cli.invoke import invoke, planned_rows
 from tests.one_rank import integers, make_workspace, offer
 from tests.plan.planning import job_for
+from tests.records.samples import make_results
 
 PROBLEM = job_for(shapes=["8192"]).problem(Shape(8192, 1024, 8192), NOMINAL_H100)
-WINNER = asdict(fill_options(PROBLEM, {"num_comm_sms": 23, "group_m": 3, "num_stages": 6}))
+SEARCHED = {"num_comm_sms": 23, "group_m": 3, "num_stages": 6, "block_m": 128}
+WINNER = asdict(fill_options(PROBLEM, SEARCHED))
 SOLO = ("--placement", "solo", "--shapes")
+
+
+def store_winner(problem, options, warn):
+    return tuning_cache.store_winner(problem, Winner(options, list(SEARCHED)), warn)
+
+
+def look_up(problem, warn):
+    winner = tuning_cache.look_up(problem, warn)
+    return winner.options if winner else {}
 
 
 @pytest.fixture(autouse=True)
@@ -62,6 +80,23 @@ def test_it_fills_only_what_was_left_open_and_only_for_its_shape():
     assert "tuned" not in other["option_sources"].values()
 
 
+def test_what_only_followed_from_the_winners_values_follows_the_users_instead():
+    [row] = planned_rows(*SOLO, "8192", "--num-comm-sms", "64")
+    assert row["options"] == asdict(fill_options(PROBLEM, SEARCHED | {"num_comm_sms": 64}))
+    assert [row["option_sources"][name] for name in ("group_m", "stage_helpers")] == ["tuned", "default"]
+
+
+def test_a_sweep_from_before_the_tuning_still_resumes(tmp_path):
+    job = job_for(shapes=["8192"], warmup=1, iters=1)
+    method = RowMethod(warmup=1, warmup_end="fixed", iters=1, iters_end="fixed")
+    done = {"status": "ok", "skipped": dict.fromkeys(job.impls, ""), "method": method}
+    earlier = make_results(planned_record(job, plan_rows(job, NOMINAL_H100, None)[0]).model_copy(update=done))
+    check_resumable(earlier, tmp_path, job, plan_rows(job, NOMINAL_H100, None, tuned_for(job, NOMINAL_H100)))
+    job = job_for(shapes=["8192"], warmup=1, iters=1, options={"group_m": 5})
+    with pytest.raises(BadInput, match="group_m 8"):
+        check_resumable(earlier, tmp_path, job, plan_rows(job, NOMINAL_H100, None, tuned_for(job, NOMINAL_H100)))
+
+
 @pytest.mark.parametrize("flags", [("--option", "block_n=256"), ("--num-intra-comm-sms", "40")])
 def test_a_winner_that_does_not_go_with_the_users_options_gives_way(flags):
     assert planned_rows(*SOLO, "8192", *flags) == planned_rows(*SOLO, "8192", *flags, "--no-tuned")
@@ -86,6 +121,7 @@ def test_the_operator_takes_open_options_from_it():
         lambda text: "\udcff",
         lambda text: text.replace('"group_m": 3', '"group_m": 0'),
         lambda text: text.replace('"group_m"', '"no_such_option"'),
+        lambda text: text.replace('"num_comm_sms": 23', '"num_comm_sms": 500'),
         lambda text: text.replace("nominal H100", "another GPU"),
     ],
 )

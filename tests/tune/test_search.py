@@ -8,6 +8,7 @@ from dataclasses import asdict
 import pytest
 
 from agg.plan.device import NOMINAL_H100
+from agg.plan.problem import Winner
 from agg.plan.settings import give
 from agg.plan.space import Space
 from agg.records import store
@@ -47,12 +48,14 @@ class Model:
         return [paired_with_base(own, samples[0]) for own in samples]
 
 
-def search(track, space=None, path=None, budget_s=math.inf):
+def search(track, space=None, path=None, budget_s=math.inf, holder=None):
     space = Space(space and dict(give(name, values, "space", "", True) for name, values in space.items()))
     tuning = new_tuning([new_search("one", None, PROBLEM)], space, {})
     journal = Journal(TuningFile(path).begin(tuning) if path else tuning, path)
     setting = Setting(space, journal, SearchProgress(shown=False), compiles=False)
-    return Searcher(journal.tuning.searches[0], PROBLEM, setting, budget_s).run(track), journal.tuning.variants
+    return Searcher(journal.tuning.searches[0], PROBLEM, setting, budget_s, holder).run(
+        track
+    ), journal.tuning.variants
 
 
 def bowl(options):
@@ -103,6 +106,27 @@ def test_a_finalist_that_fails_in_the_final_is_found_and_another_wins():
     found, variants = search(Flaky(lambda options: 0.5 + options.group_m / 16), {"group_m": [1, 2, 3]})
     assert found.winner["group_m"] == 2
     assert [variant.options["group_m"] for variant in variants if variant.status == "failed"] == [1]
+
+
+def test_after_a_crash_in_the_final_new_workers_find_the_finalist_that_caused_it(tmp_path):
+    class Crashing(Model):
+        def final(self, field, method):
+            if any(options.group_m == 2 for options in field):
+                raise Fault("Rank 0 crashed.", fatal=True)
+            return super().final(field, method)
+
+    arguments = Crashing(lambda options: 0.5 + options.group_m / 16), {"group_m": [2, 3, 4]}, tmp_path / "t.json"
+    for _ in range(2):
+        with pytest.raises(Fault):
+            search(*arguments)
+    assert search(*arguments)[0].winner["group_m"] == 3
+
+
+@pytest.mark.parametrize("budget_s", [1e-3, math.inf])
+def test_an_earlier_winner_keeps_its_place_against_a_narrow_or_short_search(budget_s):
+    holder = Winner({"num_comm_sms": 20}, ["num_comm_sms"])
+    found, _ = search(Model(bowl), {"group_m": [2]}, budget_s=budget_s, holder=holder)
+    assert found.winner["num_comm_sms"] == 20
 
 
 def test_a_search_whose_base_fails_has_no_winner():

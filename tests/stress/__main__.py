@@ -1,0 +1,31 @@
+"""`python -m tests.stress` runs the protocol under random delays, and exits with 1 if any element was wrong."""
+
+import argparse
+import sys
+
+from agg.cli.main import run_command
+from agg.fabric.probe import count_gpus
+from agg.plan.request import make_job
+from agg.plan.settings import Settings
+from agg.sweep.start import launch
+from tests.stress.order import GUARDS, Stress
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--placement", default="cpu", choices=["cpu", "shared", "gpus"])
+parser.add_argument("--world", type=int, default=4)
+parser.add_argument("--nodes", type=int, default=1)
+parser.add_argument("--calls", type=int, default=16)
+parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--timeout", type=float, default=60)
+parser.add_argument("--without", choices=list(GUARDS), help="remove a wait, which must then give wrong results")
+parser.add_argument("--absent", type=int, metavar="RANK", help="this rank never launches")
+flags = parser.parse_args()
+
+
+def main():
+    settings = Settings(placement=flags.placement, world=flags.world, nodes=flags.nodes, timeout=flags.timeout)
+    job, _ = make_job(settings, {}, count_gpus)
+    sys.exit(launch(Stress(job, flags.calls, flags.seed, flags.without, flags.absent)))
+
+
+run_command(main)

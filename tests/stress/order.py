@@ -1,0 +1,36 @@
+import json
+from dataclasses import dataclass
+from typing import ClassVar
+
+from agg.plan.job import Job
+
+# Each guard's module in agg.kernels, and its function there.
+GUARDS = {
+    "shard": ("copy", "wait_for_shard"),
+    "readers": ("copy", "wait_for_readers"),
+    "landing": ("puts", "wait_for_landing"),
+    "forward": ("copy", "wait_for_forward"),
+}
+
+
+class Tally:
+    path = None
+
+    def conclude(self, tally):
+        print(json.dumps(tally))
+        return not tally["wrong_elements"]
+
+
+@dataclass(frozen=True)
+class Stress:
+    driver: ClassVar[str] = "tests.stress.calls:run"
+    output: ClassVar[Tally] = Tally()
+
+    job: Job
+    calls: int
+    seed: int
+    without: str | None
+    absent: int | None
+
+    def collective_part(self):
+        return {}

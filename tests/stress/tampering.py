@@ -1,0 +1,52 @@
+"""Changes to the kernel for a stress run: a random delay wherever a trace would take a mark, and guards removed."""
+
+import importlib
+import random
+import time
+
+import triton
+import triton.language as tl
+
+from agg.kernels import copy, fused, gemm, puts, spanning
+from agg.kernels.instructions import INTERPRETED, device_function
+from tests.stress.order import GUARDS
+
+
+@triton.jit
+def _dawdle_on_gpu(seed, slot, activity):
+    """One step in 8 sleeps for up to 16 us, and one in 128 for up to a quarter of a millisecond."""
+    bits = (tl.load(seed) + tl.program_id(0) * 7919 + slot * 104729 + activity) * 0x2545F4914F6CDD1D
+    bits = (bits >> 32).to(tl.int32) & 0x7FFFFFFF
+    if bits % 8 == 0:
+        ns = (bits >> 8) % tl.where(bits % 128 == 0, 262144, 16384)
+        tl.inline_asm_elementwise("nanosleep.u32 $1; mov.b32 $0, 0;", "=r,r", [ns], tl.int32, False, 1)
+
+
+@device_function
+def _no_wait(call, first=0, second=0, third=0):
+    return tl.full((), True, tl.int1)
+
+
+@device_function
+def _all_forwarded(call, owner, end_row, row_vectors):
+    return call.rows_per_rank
+
+
+def tamper(without, seed):
+    chance = random.Random(seed)
+
+    def dawdle_in_interpreter(seed, slot, activity):
+        if chance.random() < 0.02:
+            time.sleep(chance.uniform(0, 0.6))
+
+    for module in (copy, fused, gemm, puts):
+        module.mark = dawdle_in_interpreter if INTERPRETED else _dawdle_on_gpu
+    # So that small shards travel in several puts.
+    spanning._FEWEST_PUT_VECTORS = tl.constexpr(256 if INTERPRETED else 1024)
+    if without:
+        module, name = GUARDS[without]
+        setattr(
+            importlib.import_module(f"agg.kernels.{module}"),
+            name,
+            _all_forwarded if without == "forward" else _no_wait,
+        )

@@ -1,0 +1,44 @@
+"""The protocol under random delays: on `cpu`, or at length on `shared` under scripts/gpu_check.sh."""
+
+import json
+import os
+import sys
+
+import pytest
+
+from tests.commands import ROOT, run
+
+ON_GPU = os.environ["TRITON_INTERPRET"] == "0"
+
+
+def stress(world, nodes, calls, *flags):
+    setup = ("--placement", "shared" if ON_GPU else "cpu", "--world", world, "--nodes", nodes, "--calls", calls)
+    return run([sys.executable, "-m", "tests.stress", *setup, *flags], ROOT)
+
+
+@pytest.mark.parametrize(("world", "nodes"), [(4, 1), (4, 2), (6, 3)] if ON_GPU else [(3, 1), (4, 2)])
+def test_no_element_is_wrong(world, nodes):
+    calls = 10_000 if ON_GPU else 8
+    done = stress(world, nodes, calls)
+    assert done.returncode == 0, done.stderr
+    print(done.stdout)
+    assert json.loads(done.stdout).items() >= {"calls": calls, "wrong_elements": 0}.items()
+
+
+@pytest.mark.parametrize(
+    ("guard", "world", "nodes"), [("shard", 2, 1), ("readers", 2, 1), ("landing", 2, 2), ("forward", 4, 2)]
+)
+def test_without_a_guard_some_are(guard, world, nodes):
+    done = stress(world, nodes, 10_000 if ON_GPU else 400, "--without", guard)
+    assert done.returncode == 1, done.stderr
+    print(done.stdout)
+    assert json.loads(done.stdout)["wrong_elements"] > 0, done.stderr
+
+
+@pytest.mark.parametrize(("world", "nodes"), [(4, 2) if ON_GPU else (2, 2)])
+def test_a_rank_that_never_launches_is_named(world, nodes):
+    done = stress(world, nodes, 8, "--absent", world - 1, "--timeout", 3)
+    assert done.returncode == 1
+    print(done.stderr)
+    assert f"timed out (limit 3 s) waiting for rank {world - 1}" in done.stderr
+    assert "Traceback" not in done.stderr
