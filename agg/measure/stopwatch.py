@@ -8,7 +8,7 @@ import torch
 
 from agg.fabric.base import Fabric
 from agg.fabric.control import COMPILE_GRACE_S
-from agg.kernels.launch import FP_FUSION, bind, linked_to, words
+from agg.kernels.launch import Launch, bind, words
 from agg.kernels.start_line import start_line_kernel
 
 # Waits for a timed call to end, and returns its milliseconds.
@@ -61,8 +61,7 @@ class DeviceStopwatch:
         self._samples = 0
         l2_bytes = torch.cuda.get_device_properties(fabric.device).L2_cache_size
         self._evictor = torch.ones(3 * l2_bytes // 4, dtype=torch.float32, device=fabric.device)
-        bind(start_line_kernel, 1, *self._arguments(), library=fabric.library, num_warps=2)
-        self._settings = {"num_warps": 2, **FP_FUSION, **linked_to(fabric.library)}
+        self._start_line()
         fabric.control.barrier("compile its kernels", COMPILE_GRACE_S)
 
     def time(self, call: Callable[[], object]) -> Reading:
@@ -70,7 +69,7 @@ class DeviceStopwatch:
         self._samples += 1
         # Reading leaves clean lines; after a fill, the timed call would pay to write them back.
         self._evictor.amax()
-        start_line_kernel[(1,)](*self._arguments(), **self._settings)
+        self._start_line()()
         try:
             start.record()
             call()
@@ -84,11 +83,12 @@ class DeviceStopwatch:
 
         return read
 
-    def _arguments(self) -> tuple[object, ...]:
+    def _start_line(self) -> Launch:
         fabric, table = self._fabric, self._network.table if self._network else None
-        return (
-            words(self._mailbox.local), self._mailbox.addresses, *fabric.alarm.kernel_arguments,
+        return bind(
+            start_line_kernel, 1, words(self._mailbox.local), self._mailbox.addresses, *fabric.alarm.kernel_arguments,
             fabric.rank, fabric.world, table, self._queued, self._samples, bool(fabric.library),
+            library=fabric.library, num_warps=2,
         )  # fmt: skip
 
     def close(self) -> None:

@@ -8,6 +8,7 @@ for nodes in (1, 2):
         workspace = make_workspace(4, rows_per_rank, k, rank=rank, nodes=nodes, timeout_s=120)
         assert_exact(workspace, rows_per_rank, n)
         assert_exact(workspace, rows_per_rank, n, num_comm_sms=5, chunk_kib=4, split_tiles=3, split_parts=3)
-        prepare_copy(offer(workspace, integers(4 * rows_per_rank, k)), workspace)()
+        shard = offer(workspace, integers(4 * rows_per_rank, k))
+        prepare_copy(shard, workspace)()
         workspace.fabric.synchronize()
 print("all calls were right")
