@@ -50,6 +50,10 @@ def _variants() -> str:
 
 _CELLS: dict[str, Callable[[Row], str]] = {
     "M x N x K": lambda row: str(row.shape),
+    "nodes": lambda row: str(row.nodes),
+    "inter SMs": lambda row: str((row.launched or {})["inter_ctas"]),
+    "crossed bytes": lambda row: f"{row.crossed_bytes:,}",
+    "least bytes": lambda row: f"{(row.nodes - 1) * row.gathered_bytes:,}",
     "layer": lambda row: str(row.label).split()[-1],
     "world": lambda row: str(row.world),
     "comm SMs": lambda row: f"{'auto ' if chose_its_split(row) else ''}{comm_sms(row)}",
@@ -132,6 +136,13 @@ def _tuning() -> str:
     return Grid.of(COLUMNS, outcomes).without_empty_columns().markdown()
 
 
+def _stress() -> str:
+    runs = map(json.loads, (ROOT / "results" / "stress.jsonl").read_text().splitlines())
+    counts = ("world", "nodes", "calls", "wrong_elements")
+    cells = [[run["without"] or "none", *(f"{run[count]:,}" for count in counts)] for run in runs]
+    return _markdown(["wait removed", "world", "nodes", "calls", "wrong elements"], cells)
+
+
 def _fields(schema: dict[str, Any], first: str) -> str:
     pages = []
     for name, record in {
@@ -160,6 +171,14 @@ _BLOCKS: dict[str, Callable[[], str]] = {
     "fields": lambda: _fields(results_schema(), "Row"),
     "tuning-fields": lambda: _fields(Tuning.model_json_schema(), "Search"),
     "tuning": _tuning,
+    "stress": _stress,
+    "solo-nodes": lambda: _table(
+        _rows("solo-nodes-2", "solo-nodes-4", "solo-nodes-8"),
+        "M x N x K,world,nodes,comm SMs,inter SMs,fused ms,gemm ms,serial ms,limit ratio",
+    ),
+    "shared-nodes": lambda: _table(
+        _rows("shared-nodes-4", "shared-nodes-8"), "M x N x K,world,fused ms,serial ms,crossed bytes,least bytes"
+    ),
     "repeated": _repeated,
     "shared-split": _shared_split,
     "llama": lambda: _table(

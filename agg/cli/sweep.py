@@ -47,7 +47,7 @@ def sweep(
     nodes: flags.Nodes = None,
     inter_link: flags.InterLink = None,
     num_comm_sms: Annotated[str | None, Option(metavar="N", help="SMs that copy, or auto (default). A list such as 4,8,16,auto gives a row for each.")] = None,
-    num_intra_comm_sms: Annotated[str | None, Option(metavar="J", help="Of those, the SMs for peers in this node. 0 (default) means all.")] = None,
+    num_intra_comm_sms: Annotated[str | None, Option(metavar="J", help="Of those, the SMs for peers in this node; the rest serve other nodes. Default: 0, which leaves it to agg.")] = None,
     rejoin: Annotated[bool | None, Option("--rejoin/--no-rejoin", help="Whether copying SMs compute once the copy is done. Default: they do.")] = None,
     sms_per_shape: Annotated[list[str] | None, Option(metavar="LIST", help="--num-comm-sms for single shapes, as in 4096=8,16384=8.")] = None,
     intra_per_shape: Annotated[list[str] | None, Option(metavar="LIST", help="--num-intra-comm-sms for single shapes. AG_GEMM_INTRA_OVERRIDE_<M> wins over it.")] = None,

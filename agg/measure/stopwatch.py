@@ -84,9 +84,11 @@ class DeviceStopwatch:
         return read
 
     def _start_line(self) -> Launch:
+        """Bound anew for each sample, whose number is an argument."""
         fabric, table = self._fabric, self._network.table if self._network else None
         return bind(
-            start_line_kernel, 1, words(self._mailbox.local), self._mailbox.addresses, *fabric.alarm.kernel_arguments,
+            start_line_kernel, 1,
+            words(self._mailbox.local), self._mailbox.addresses, *fabric.alarm.kernel_arguments,
             fabric.rank, fabric.world, table, self._queued, self._samples, bool(fabric.library),
             library=fabric.library, num_warps=2,
         )  # fmt: skip

@@ -32,7 +32,7 @@ class Setup(NamedTuple):
         elif self.link == LOGGED_LINK:
             link += " (modelled, at a log's rates)"
         if self.inter_bytes_per_s:
-            link += f", network modelled at {self.inter_bytes_per_s / 1e9:g} GB/s per GPU"
+            link += f", modelled {self.inter_bytes_per_s / 1e9:g} GB/s network"
         world = f"{self.world} as {self.nodes} nodes" if self.nodes > 1 else self.world
         return printable(f"{self.op}, {self.dtype}, world {world}, placement {self.placement}, {link}")
 

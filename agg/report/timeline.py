@@ -56,7 +56,13 @@ def draw_timeline(setup: Setup, row: Row, spans: Sequence[Span]) -> Figure:
     axes.set(xlim=(0, end_us), ylim=(len(lines), 0), xlabel="µs from the first CTA's start")
     bound = f"; bound: {printable(row.trace.bound)}" if row.trace else ""
     write_title(figure, [*setup.lines, f"{row.shape}, one traced call{bound}"])
-    figure.legend(loc="outside lower center", ncols=7, frameon=False, fontsize=9, title="share of the SMs' time")
+    figure.legend(
+        loc="outside lower center",
+        ncols=6 if len(axes.collections) < 7 else 4,
+        frameon=False,
+        fontsize=9,
+        title="share of the SMs' time",
+    )
     return figure
 
 

@@ -3,10 +3,14 @@
 from dataclasses import replace
 from datetime import UTC, datetime
 
+import torch
+
 from agg.errors import AggError, PeerTimeout
 from agg.fabric.base import Fabric
+from agg.fabric.control import Control
 from agg.fabric.launch import note_shape
 from agg.fabric.max_clock import find_max_clock
+from agg.fabric.memory import is_out_of_memory
 from agg.fabric.probe import free_host_bytes
 from agg.files import check_output
 from agg.measure.environment import describe
@@ -53,8 +57,8 @@ def run_sweep(order: Order, fabric: Fabric) -> Results:
             note_shape(row.shape)
             try:
                 finished, spans = run_row(job, row, fabric, stopwatch, progress.announcer(row.shape))
-            except AggError as error:
-                reason = str(error) + (control.blame() if isinstance(error, PeerTimeout) else "")
+            except (AggError, torch.AcceleratorError) as error:
+                reason = explain(error, control)
                 record(planned_record(job, row).model_copy(update={"status": "failed", "error": reason}))
                 raise AggError(f"Shape {row.shape}: {reason}") from None
             if spans and leads and output.path:
@@ -63,6 +67,14 @@ def run_sweep(order: Order, fabric: Fabric) -> Results:
     note_shape(None)
     stopwatch.close()
     return results
+
+
+def explain(error: Exception, control: Control) -> str:
+    """Why the ranks cannot go on."""
+    if isinstance(error, AggError):
+        return str(error) + (control.blame() if isinstance(error, PeerTimeout) else "")
+    what = "ran out of memory" if is_out_of_memory(error) else f"failed with {str(error).splitlines()[0]}"
+    return f"Rank {control.rank} {what}."
 
 
 def _max_clock(order: Order, fabric: Fabric) -> MaxClock | None:

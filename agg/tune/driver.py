@@ -19,7 +19,7 @@ from agg.records.tuning_cache import look_up, store_winner
 from agg.report.console import print_note, print_warning
 from agg.report.progress import SearchProgress
 from agg.report.searches import Outcome
-from agg.sweep.driver import plan_together
+from agg.sweep.driver import explain, plan_together
 from agg.tune.faults import Fault
 from agg.tune.journal import Journal, new_search, new_tuning
 from agg.tune.order import TuneOrder
@@ -66,10 +66,9 @@ def run_tuning(order: TuneOrder, fabric: Fabric) -> Tuning:
                 search = searcher.run(track)
             except Fault as fault:
                 raise _ask_for_restart(order, leads, fault) from None
-            except (AggError, torch.OutOfMemoryError, MemoryError) as error:
-                reason = str(error) if isinstance(error, AggError) else f"Rank {fabric.rank} ran out of memory."
+            except (AggError, torch.AcceleratorError, torch.OutOfMemoryError, MemoryError) as error:
                 kind = type(error) if isinstance(error, RefusedTogether) else AggError
-                raise kind(f"Shape {search.shape}: {reason}") from None
+                raise kind(f"Shape {search.shape}: {explain(error, fabric.control)}") from None
             cache(search)
             track.close()
     stopwatch.close()

@@ -1,12 +1,15 @@
 """What the GPU placements refuse, as far as that shows without a GPU."""
 
 import sys
+import threading
 
 import pytest
 
 from agg.errors import BadInput
+from agg.fabric.bitcode import find_bitcode
 from agg.fabric.gpus import check_distinct
-from agg.fabric.nvshmem import import_nvshmem
+from agg.fabric.nvshmem import import_nvshmem, nvshmem_variables
+from tests.fabric.ranks import on_ranks
 
 
 def test_ranks_on_one_gpu_are_named_and_ranks_on_their_own_pass():
@@ -20,3 +23,21 @@ def test_missing_nvshmem_names_the_remedy(monkeypatch):
         monkeypatch.setitem(sys.modules, name, None)
     with pytest.raises(BadInput, match=r"shared placement needs nvshmem4py.*\[gpu\].*--placement solo"):
         import_nvshmem("shared")
+
+
+def test_one_machine_needs_no_network_and_several_keep_nvshmems_transport():
+    users = {"NVSHMEM_REMOTE_TRANSPORT": "ibrc"}
+    assert nvshmem_variables(True, users)["NVSHMEM_REMOTE_TRANSPORT"] == "none"
+    assert not [name for name in nvshmem_variables(False, {}) if "TRANSPORT" in name or "IFNAME" in name]
+
+
+def test_ranks_on_several_machines_are_refused_a_placement_that_shares_memory(monkeypatch):
+    monkeypatch.setattr("os.readlink", lambda path: f"net:[{threading.get_ident()}]")
+    for refusal in on_ranks(2, lambda control: control.require_one_machine("cpu")):
+        assert "The cpu placement needs all its ranks on one machine" in str(refusal)
+
+
+def test_missing_bitcode_names_the_remedy(monkeypatch):
+    monkeypatch.setattr(sys, "path", [])
+    with pytest.raises(BadInput, match=r"libnvshmem_device.bc.*\[gpu\]"):
+        find_bitcode(90)

@@ -4,9 +4,12 @@ import json
 import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 
+from agg.errors import BadInput
+from agg.fabric.bitcode import find_bitcode
 from tests.commands import ROOT, run
 
 SHARED_BYTES = {80: 166_912, 90: 232_448, 100: 232_448}
@@ -18,6 +21,9 @@ BULK_COPY_BYTES = 6 * 32 * 1024
 def compiled():
     def compile_for(arch):
         command = [sys.executable, "-m", "tests.kernels.compile_for", arch, SHARED_BYTES[arch]]
+        # Where NVSHMEM is installed, the kernel for several nodes is linked with it.
+        with suppress(BadInput):
+            command.append(find_bitcode(arch))
         done = run(command, ROOT, TRITON_INTERPRET="0")
         assert done.returncode == 0, done.stderr
         return json.loads(done.stdout)
@@ -32,13 +38,11 @@ def test_the_default_tile_fits_each_architecture_and_uses_its_tensor_cores(compi
     assert instruction in compiled[arch]["fused"]["ptx"]
 
 
-def test_wgmma_is_not_serialised(compiled):
-    assert "WARPGROUP.DEPBAR.LE gsb0, 0x1" in compiled[90]["fused"]["sass"]
-
-
-def test_nothing_spills_on_hopper(compiled):
-    assert "HGMMA" in compiled[90]["fused"]["sass"]
-    assert not re.search(r"\b(STL|LDL)\b", compiled[90]["fused"]["sass"])
+@pytest.mark.parametrize("kernel", ["fused", "nodes"])
+def test_wgmma_is_not_serialised_and_nothing_spills(compiled, kernel):
+    sass = compiled[90][kernel]["sass"]
+    assert "HGMMA" in sass and "WARPGROUP.DEPBAR.LE gsb0, 0x1" in sass
+    assert not re.search(r"\b(STL|LDL)\b", sass)
 
 
 @pytest.mark.parametrize("arch", [90, 100])

@@ -1,5 +1,7 @@
 """What the operator refuses, and what its workspace holds."""
 
+import gc
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -57,3 +59,14 @@ def test_a_remembered_launch_reads_new_data_and_does_not_serve_another_view():
 def test_the_workspace_is_within_the_gathered_a_two_shards_and_16_mib(rows_per_rank, k):
     shard_bytes = rows_per_rank * k * 2
     assert make_workspace(8, rows_per_rank, k).size_bytes <= 8 * shard_bytes + 2 * shard_bytes + 16 * 2**20
+
+
+def test_a_workspace_that_is_dropped_or_left_by_an_error_makes_no_collective_call(monkeypatch):
+    workspace = make_workspace(2, 8, 16)
+    monkeypatch.setattr(type(workspace.fabric), "free", lambda fabric, buffer: freed.append(buffer))
+    freed, alive = [], weakref.ref(workspace)
+    with pytest.raises(KeyError), workspace:
+        raise KeyError
+    del workspace
+    gc.collect()
+    assert (alive(), freed) == (None, [])

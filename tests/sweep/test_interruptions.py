@@ -2,10 +2,14 @@
 
 import os
 import signal
+import time
 from pathlib import Path
 
+import pytest
+
+from tests.commands import agg
 from tests.sweep.faults import WITH_FAULTS
-from tests.sweep.faults.sitecustomize import FROZEN
+from tests.sweep.faults.sitecustomize import ASLEEP, FROZEN
 from tests.sweep.outcome import rows_in
 from tests.sweep.running import RunningSweep, is_running
 
@@ -59,22 +63,26 @@ def test_a_killed_rank_is_named_long_before_the_timeout(tmp_path):
         os.kill(sweep.workers[1], signal.SIGKILL)
         assert sweep.finish() == 1
     assert "Traceback" not in sweep.said()
-    assert "Rank 1 was ended by SIGKILL" in sweep.said()
+    assert "Shape 16x8x16: Rank 1 was ended by SIGKILL" in sweep.said()
     assert sweep.saved_statuses() == {"ok"}
 
 
-def test_a_rank_that_freezes_in_a_call_is_named_after_the_timeout(tmp_path):
-    with RunningSweep(tmp_path, "--timeout", "8", shapes=["16", f"16x{FROZEN}x16"], **WITH_FAULTS) as sweep:
-        sweep.wait_for_workers()
-        sweep.wait_until(lambda: not is_running(sweep.workers[0]), "rank 0 to give up")
-        assert is_running(sweep.workers[1]), sweep.said()
-        # torchrun would wait half a minute more before it killed the frozen rank.
-        os.kill(sweep.workers[1], signal.SIGCONT)
+@pytest.mark.parametrize("n", [FROZEN, ASLEEP], ids=["stopped", "late"])
+def test_a_rank_that_stays_away_ends_the_run_after_the_timeout_and_resuming_completes_it(tmp_path, n):
+    shapes = ["16", f"16x{n}x16"]
+    with RunningSweep(tmp_path, "--timeout", "8", shapes=shapes, **WITH_FAULTS) as sweep:
+        sweep.wait_for_rows(1)
+        since_s = time.monotonic()
         assert sweep.finish() == 1
+        assert time.monotonic() - since_s < 8 + 15
     assert "Traceback" not in sweep.said()
     finished, failed = rows_in(sweep.out)
     assert (finished["status"], failed["status"]) == ("ok", "failed")
-    assert "rank 1" in failed["error"] and failed["error"] in sweep.said()
+    assert "waiting for rank 1" in failed["error"] and f"Shape 16x{n}x16: {failed['error']}" in sweep.said()
+    assert ("No sign of life comes from rank 1" in failed["error"]) == (n == FROZEN)
+    flags = ("--placement", "cpu", "--impls", "fused", "--iters", "1", "--shapes", ",".join(shapes))
+    assert agg("sweep", *flags, "--out", sweep.out, "--resume", cwd=tmp_path).returncode == 0
+    assert (rows_in(sweep.out)[0], sweep.saved_statuses()) == (finished, {"ok"})
 
 
 def test_the_workers_end_with_a_killed_launcher(tmp_path):

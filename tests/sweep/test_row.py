@@ -1,5 +1,7 @@
 """Rows in this process, as one rank of two."""
 
+from itertools import groupby
+
 from agg.fabric.probe import gpu_identity
 from agg.kernels.launch import KernelCall
 from agg.measure.stopwatch import make_stopwatch
@@ -44,6 +46,23 @@ def test_a_row_on_a_throttling_gpu_passes_with_its_state_and_a_flag_and_can_be_r
     [state] = row.gpu_states
     assert (row.status, "throttled" in row.flags, row.timings["fused"].energy_mj) == ("ok", True, None)
     assert (state.sm_clock_mhz, state.throttle_reasons, state.power_w) == (1350, ["hardware thermal"], None)
+
+
+def test_every_kernel_of_a_row_is_loaded_before_the_ranks_agree_to_run_any(monkeypatch):
+    """Loading waits for the device, on which a kernel may be waiting for this rank."""
+    events, bind = [], KernelCall.bind
+
+    def noting_bind(call):
+        events.append("load")
+        launch = bind(call)
+        return lambda: (events.append("run"), launch())
+
+    monkeypatch.setattr(KernelCall, "bind", noting_bind)
+    monkeypatch.setattr("agg.measure.trial.Trial.wait_for_compilers", lambda trial: events.append("agree"))
+    job = job_for(world=2, shapes=["16x8x32"], impls=["fused", "copy", "pipelined"], iters=1, trace=True)
+    fabric = AnyRank(2, link="nvlink4")
+    run_row(job, plan_rows(job, SPEC, None)[0], fabric, make_stopwatch(fabric), print)
+    assert [event for event, _ in groupby(events)] == ["load", "agree", "run"] * 2
 
 
 def spy_on(paces):

@@ -5,7 +5,7 @@ import signal
 import time
 
 STALE_BLOCK, NOT_A_NUMBER, WRONG_GATHER, LATE, BACK_TO_BACK, WRONG_BASELINE, SLOW = 256, 16, 24, 32, 40, 48, 56
-FROZEN = 64
+FROZEN, NO_MEMORY, NO_MEMORY_LATER, ASLEEP = 64, 72, 80, 88
 SLOW_S = 0.3
 
 
@@ -21,6 +21,8 @@ def after_fused(n, nth_check, trial):
         trial.out[3, 5] = float("nan")
     elif n == WRONG_GATHER:
         trial.gathered[0, 0] += 1
+    elif n == NO_MEMORY_LATER and nth_check > 1:
+        trial.empty(2**30, 2**30)
     elif n == LATE and nth_check > 1:
         spoil_output(trial.out)
 
@@ -36,10 +38,14 @@ def install():
     def check_spoilt(trial, *rest):
         n, impls = len(trial.weight), trial.impls
         checks.append(n)
+        if n == NO_MEMORY:
+            trial.empty(2**30, 2**30)
 
         def fused():
             if n == FROZEN:
                 os.kill(os.getpid(), signal.SIGSTOP)
+            if n == ASLEEP:
+                time.sleep(3600)
             impls["fused"]()
             after_fused(n, checks.count(n), trial)
 
