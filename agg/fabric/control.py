@@ -1,6 +1,5 @@
 """Small values between the ranks' hosts, with a deadline that names who is missing."""
 
-import functools
 import json
 import os
 import time
@@ -38,6 +37,7 @@ class Control:
     def __init__(self, rank: int, size: int, timeout_s: float, store: dist.Store | None) -> None:
         self.rank, self.size, self.timeout_s, self.store = rank, size, timeout_s, store
         self._exchanges = 0
+        self._on_one_machine: bool | None = None
         self.heartbeat: Heartbeat | None = None
 
     @classmethod
@@ -124,13 +124,16 @@ class Control:
             if message:
                 raise RefusedTogether(message)
 
-    @functools.cached_property
+    @property
     def on_one_machine(self) -> bool:
         """Whether all ranks share a kernel, a loopback and a view of each other's processes. Collective."""
+        if self._on_one_machine is not None:
+            return self._on_one_machine
         spaces = [os.readlink(f"/proc/self/ns/{kind}") for kind in ("net", "pid")]
         machine = Path("/proc/sys/kernel/random/boot_id").read_text(), spaces
         first, *others = self.exchange(machine, "name its machine", START_GRACE_S)
-        return all(other == first for other in others)
+        self._on_one_machine = all(other == first for other in others)
+        return self._on_one_machine
 
     def require_one_machine(self, placement: str) -> None:
         if not self.on_one_machine:

@@ -18,6 +18,7 @@ from agg.plan.settings import Settings
 def own_environment(monkeypatch):
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         monkeypatch.setenv(name, "lo")
+    monkeypatch.setattr(Control, "on_one_machine", True)
 
 
 def test_a_peer_that_never_joins_the_process_group(monkeypatch):

@@ -88,9 +88,10 @@ def test_the_launcher_gives_its_workers_the_daemon_and_quits_it_when_they_fail(c
         "import os; print(os.environ['AGG_MPS_FOLDER']); raise SystemExit(2)"
     )
     script = """
+from pathlib import Path
 from types import SimpleNamespace
 from agg.fabric.launch import run_workers
-raise SystemExit(run_workers(SimpleNamespace(placement="shared", processes=1), "failing_worker", [], "."))
+raise SystemExit(run_workers(SimpleNamespace(placement="shared", processes=1), "failing_worker", [], Path.cwd()))
 """
     done = run([sys.executable, "-c", script], tmp_path)
     folder = done.stdout.strip()

@@ -19,7 +19,7 @@ def test_a_gpus_cache_is_evicted_and_its_ranks_meet_before_the_clock_starts(monk
     monkeypatch.setattr("torch.cuda.Event", lambda **_: SimpleNamespace(record=lambda: steps.append("event")))
     monkeypatch.setattr("torch.zeros", lambda size, dtype, pin_memory: torch.empty(size, dtype=dtype))
     monkeypatch.setattr("torch.Tensor.amax", lambda tensor: steps.append(f"read {tensor.nbytes // l2_bytes} × L2"))
-    monkeypatch.setattr(DeviceStopwatch, "_start_line", lambda self, ctas: ctas and steps.append("start line"))
+    monkeypatch.setattr(DeviceStopwatch, "_start_line", lambda self: lambda: steps.append("start line"))
     stopwatch = DeviceStopwatch(mock.Mock(device=torch.device("cpu")))
     stopwatch.time(lambda: steps.append("call"))
     assert (steps, stopwatch.cache) == (["read 3 × L2", "start line", "event", "call", "event"], "cold")
