@@ -10,13 +10,16 @@ from agg.plan.names import split_list
 
 Shapes = Annotated[
     list[str] | None,
-    Option(metavar="LIST", help="S (M = K = S, N = S / world) or MxNxK, as in 4096,8k,8192x7168x8192."),
+    Option(
+        metavar="LIST",
+        help="S (M = K = S, N = S / world; for gemm-rs K = S / world) or MxNxK, as in 4096,8k,8192x7168x8192.",
+    ),
 ]
 Model = Annotated[
     str | None,
     Option(
         metavar="NAME",
-        help=f"Add a model's QKV and MLP shapes: {', '.join(PRESETS)}, or a Hugging Face config.json.",
+        help=f"Add a model's attention and MLP shapes: {', '.join(PRESETS)}, or a Hugging Face config.json.",
     ),
 ]
 Tokens = Annotated[list[str] | None, Option(metavar="LIST", help="M for that model's shapes. Default: 4096,8192.")]
@@ -28,7 +31,10 @@ World = Annotated[
         help="Ranks. Default: torchrun's, else the GPU count; 8 on solo, 2 on shared and cpu.",
     ),
 ]
-Dtype = Annotated[str | None, Option(metavar="NAME", help="bf16 (default) or fp16.")]
+Dtype = Annotated[
+    str | None,
+    Option(metavar="NAME", help="bf16 (default), fp16, or for ag-gemm fp8 (scaled by row) or fp8-tensor."),
+]
 Placement = Annotated[str | None, Option(metavar="NAME", help="auto (default), gpus, shared, solo or cpu.")]
 Link = Annotated[
     str | None,

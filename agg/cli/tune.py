@@ -37,7 +37,7 @@ def tune(
     tokens: flags.Tokens = None,
     world: flags.World = None,
     out: Annotated[Path, Option(metavar="FILE", help="Lists every variant. An interrupted search resumes from it.")] = Path("tuned.json"),
-    op: Annotated[str | None, Option(metavar="NAME", help="ag-gemm (default).")] = None,
+    op: Annotated[str | None, Option(metavar="NAME", help="ag-gemm (default) or gemm-rs.")] = None,
     dtype: flags.Dtype = None,
     placement: flags.Placement = None,
     link: flags.Link = None,

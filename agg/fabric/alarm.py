@@ -17,6 +17,7 @@ _WAITS = {
     flags.FOR_LANDING.value: "rank {peer}, on another node, to begin its call",
     flags.FOR_PUT.value: "rank {peer}, on another node, to send its shard (put {block})",
     flags.FOR_FORWARD.value: "the shard of rank {peer} to enter this node (put {block})",
+    flags.FOR_PARTIAL.value: "rank {peer} to offer its partial sums (tile {block})",
     flags.FOR_NODES.value: "rank {peer}, on another node, to reach the start of a timed call",
 }
 # These are on a mailbox, and report a peer's index in its node.

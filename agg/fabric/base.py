@@ -73,9 +73,9 @@ class Fabric(ABC):
         self.settle("finish with a buffer")
 
     def mailbox(self) -> Symmetric:
-        return self._flags(MAILBOX_BYTES, 4)
+        return self.flags(MAILBOX_BYTES, 4)
 
-    def _flags(self, size_bytes: int, stride_bytes: int) -> Symmetric:
+    def flags(self, size_bytes: int, stride_bytes: int) -> Symmetric:
         """Zeroed flags, with the address of this rank's own first flag on each rank of its node."""
         buffer = self.allocate(size_bytes)
         buffer.local.zero_()
@@ -86,7 +86,7 @@ class Fabric(ABC):
         """For puts between the ranks' `buffer`, or for signals alone. None on one node. Free its `signals`."""
         if self.nodes == 1:
             return None
-        signals = self._flags(signal_bytes(self.world), SIGNAL_ROW_BYTES.value)
+        signals = self.flags(signal_bytes(self.world), SIGNAL_ROW_BYTES.value)
         routes = [self._route(buffer or signals, signals, step) for step in range(1, self.nodes)]
         return make_network(signals, signals.addresses.tolist(), routes, self.link.inter_bytes_per_s)
 
@@ -99,7 +99,7 @@ class Fabric(ABC):
         """How a put names another node's buffer: in NVSHMEM, by the address of the own one."""
         return buffer.local.data_ptr()
 
-    def play_peers(self, buffer: Symmetric, a: torch.Tensor) -> None:  # noqa: B027
+    def play_peers(self, buffer: Symmetric, a: torch.Tensor, offset_bytes: int = 0) -> None:  # noqa: B027
         """Where the peers are not real, give them their rows of `a`, in stream order."""
 
     def own_gather(self, buffer: Symmetric) -> Gather | None:

@@ -6,7 +6,7 @@ import torch.distributed as dist
 from agg.fabric.base import Gather
 from agg.fabric.control import Control, RefusedTogether
 from agg.fabric.cuda import take_gpu
-from agg.fabric.groups import group_gather, start_group
+from agg.fabric.groups import group_gather, group_reduce_scatter, start_group
 from agg.fabric.nvshmem import NvshmemFabric
 from agg.fabric.symmetric import Symmetric
 from agg.plan.device import DeviceSpec
@@ -24,6 +24,8 @@ class GpusFabric(NvshmemFabric):
             for shard_bytes in (16, 8 * 2**20):
                 gathered = torch.zeros(self.world * shard_bytes, dtype=torch.uint8, device=self.device)
                 group_gather(gathered.new_zeros(shard_bytes), gathered)
+                partial = gathered.view(torch.bfloat16)
+                group_reduce_scatter(partial, partial.new_zeros(shard_bytes // 2))
 
     def _take_gpu(self, job: Job, control: Control) -> tuple[torch.device, DeviceSpec]:
         with control.together("take its GPU"):

@@ -38,6 +38,12 @@ def group_gather(shard: torch.Tensor, gathered: torch.Tensor) -> None:
         gather(gathered.view(torch.uint8), shard.view(torch.uint8))
 
 
+def group_reduce_scatter(partial: torch.Tensor, out: torch.Tensor) -> None:
+    scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+    with _in_plain_words(f"The {dist.get_backend()} reduce-scatter", dist.get_rank()):
+        scatter(out, partial)
+
+
 @contextmanager
 def _in_plain_words(what: str, rank: int) -> Iterator[None]:
     """The libraries report a lost peer with a page of C++ frames."""

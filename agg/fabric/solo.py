@@ -38,7 +38,7 @@ class SoloFabric(Fabric):
         addresses = [local.data_ptr()] + [peers.data_ptr()] * (self.local_world - 1)
         return Symmetric(local, torch.tensor(addresses, device=self.device), (peers,))
 
-    def _flags(self, size_bytes: int, stride_bytes: int) -> Symmetric:
+    def flags(self, size_bytes: int, stride_bytes: int) -> Symmetric:
         """A mirror: what this rank posts to a peer comes back as that peer's post.
 
         A peer's shard is thus ready when this rank's is, as it would be with ranks in step.
@@ -54,8 +54,8 @@ class SoloFabric(Fabric):
         source = buffer.mapped[0] if buffer.mapped else buffer.local
         return Route(source.data_ptr(), buffer.local.data_ptr(), signals.local.data_ptr(), sender, self.rank)
 
-    def play_peers(self, buffer: Symmetric, a: torch.Tensor) -> None:
-        _like(a, buffer.mapped[0]).copy_(a, non_blocking=True)
+    def play_peers(self, buffer: Symmetric, a: torch.Tensor, offset_bytes: int = 0) -> None:
+        _like(a, buffer.mapped[0][offset_bytes:]).copy_(a, non_blocking=True)
 
     def own_gather(self, buffer: Symmetric) -> Gather:
         return partial(self._paced_gather if self.link.is_paced else _direct_gather, buffer.mapped[0])

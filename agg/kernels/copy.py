@@ -27,6 +27,7 @@ from agg.kernels.protocol import (
     wait_for_readers,
     wait_for_shard,
 )
+from agg.kernels.scales import Scales, pull_scales, stage_scales
 from agg.kernels.spanning import pulled_owner, wait_for_forward
 
 
@@ -41,6 +42,7 @@ class Route(NamedTuple):
     segment_vectors: tl.tensor
     chunk_rows: tl.tensor
     group_chunks: tl.tensor  # chunks down one segment before the next segment starts
+    scales: Scales | None
 
 
 @device_function
@@ -72,6 +74,8 @@ def stage_shard(
         mark(marks, slot, STAGING)
         row = piece * route.piece_rows
         rows = tl.minimum(route.piece_rows, call.rows_per_rank - row)
+        if route.scales is not None:
+            stage_scales(call, route.scales, row, rows)
         for topic in range(loop_bound(tl.where(head_vectors > 0, HEAD_READY, SHARD_READY)), SHARD_READY + 1):
             first = tl.where(topic == HEAD_READY, 0, head_vectors)
             vectors = tl.where(topic == HEAD_READY, head_vectors, route.row_vectors - head_vectors)
@@ -135,6 +139,8 @@ def pull_chunks(
             offset = (first_row.to(tl.int64) * route.row_vectors + segment * route.segment_vectors) * 16
             target = route.gathered.to(tl.int64) + offset
             copy_block(source + offset, target, route.row_vectors, rows, vectors, TMA, STAGES)
+            if route.scales is not None:
+                pull_scales(route.scales, source, first_row, tl.where(segment == 0, rows, 0))
             if pace.ns_per_byte > 0:
                 mark(marks, slot + 2, PACED)
             healthy = wait_for_link(pace, booking, size_bytes, call.alarm, owner)

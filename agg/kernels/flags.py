@@ -33,6 +33,7 @@ FOR_LANDING = tl.constexpr(9)
 FOR_PUT = tl.constexpr(10)
 FOR_FORWARD = tl.constexpr(11)
 FOR_NODES = tl.constexpr(12)
+FOR_PARTIAL = tl.constexpr(13)
 
 # A wait this short does not look at the alarm, which would double the time that each poll takes.
 _BRIEF_NS = tl.constexpr(50_000)
@@ -83,13 +84,13 @@ def keep_waiting(
     cause: tl.constexpr,
     peer: tl.tensor,
     block: tl.tensor,
-    PATIENCE: tl.constexpr = 1,
+    patience: tl.tensor = 1,
 ) -> tl.tensor:
     """False once this wait or any other has expired. The first to expire writes the report."""
     pause()
     healthy = tl.full((), True, tl.int1)
     if any_thread(now_ns() - since_ns > _BRIEF_NS):
-        if any_thread(now_ns() - since_ns > PATIENCE * alarm.timeout_ns):
+        if any_thread(now_ns() - since_ns > patience * alarm.timeout_ns):
             if tl.atomic_xchg(alarm.raised, 1, sem="relaxed") == 0:
                 report = (tl.cast(cause, tl.int64) << 48) | (tl.cast(peer, tl.int64) << 32) | block
                 tl.store(alarm.report, report)

@@ -12,6 +12,7 @@ from agg.kernels.pacing import Pace
 from agg.kernels.partials import Split
 from agg.kernels.protocol import COMPUTE_ROLE, INTER_ROLE, INTRA_ROLE, TICKETS, Call, claim, count, enter, leave
 from agg.kernels.puts import exchange_shards
+from agg.kernels.scales import open_scales
 
 # Never specialised on their value, so that one binary serves every shape, rank and split.
 GATHER_SIZES = [
@@ -19,17 +20,11 @@ GATHER_SIZES = [
     "inter_ctas", "row_vectors", "piece_rows", "segment_vectors", "segments", "chunk_rows", "group_chunks",
 ]  # fmt: skip
 _GEMM_SIZES = [
-    "n_vectors",
-    "group_m",
-    "split_tiles",
-    "split_parts",
-    "taper_parts",
-    "comm_ctas",
-    "stage_ctas",
-    "rejoin",
-    "lockstep",
-    "end_slot",
-]
+    "n_vectors", "group_m", "shard_stride", "weight_stride", "split_tiles", "split_parts", "taper_parts",
+    "comm_ctas", "stage_ctas", "rejoin", "lockstep", "end_slot",
+]  # fmt: skip
+# FP8's scales are slices, and may start anywhere.
+_UNALIGNED = ["shard_scales", "weight_scales"]
 
 
 @device_function
@@ -43,7 +38,7 @@ def _take_ticket(call: Call, inter_ctas: tl.tensor | None, comm_ctas: tl.tensor)
     return ticket
 
 
-@triton.jit(do_not_specialize=GATHER_SIZES + _GEMM_SIZES)
+@triton.jit(do_not_specialize=GATHER_SIZES + _GEMM_SIZES, do_not_specialize_on_alignment=_UNALIGNED)
 def all_gather_gemm_kernel(
     state: tl.tensor, inbox: tl.tensor, outbox: tl.tensor,
     raised: tl.tensor, report: tl.tensor, timeout_ms: tl.tensor,
@@ -55,11 +50,13 @@ def all_gather_gemm_kernel(
     shard_tiles: tl.tensor_descriptor, gathered_tiles: tl.tensor_descriptor,
     weight_tiles: tl.tensor_descriptor, out_tiles: tl.tensor_descriptor,
     out: tl.tensor, n_vectors: tl.tensor, group_m: tl.tensor,
+    shard_scales: tl.tensor | None, shard_stride: tl.tensor | None,
+    weight_scales: tl.tensor | None, weight_stride: tl.tensor | None,
     split_tiles: tl.tensor, split_parts: tl.tensor, taper_parts: tl.tensor, partial_sums: tl.tensor,
     comm_ctas: tl.tensor, stage_ctas: tl.tensor, rejoin: tl.tensor, lockstep: tl.tensor,
     marks: tl.tensor | None, end_slot: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, TMA: tl.constexpr,
-    COPY_STAGES: tl.constexpr, NVSHMEM: tl.constexpr,
+    COPY_STAGES: tl.constexpr, NVSHMEM: tl.constexpr, TRANSPOSED: tl.constexpr, PROMOTE: tl.constexpr,
 ) -> None:  # fmt: skip
     mark(marks, tl.program_id(0), WAITING)
     alarm = make_alarm(raised, report, timeout_ms)
@@ -67,8 +64,14 @@ def all_gather_gemm_kernel(
         network, *enter(state, inbox, outbox, network, alarm, rank, world, rows_per_rank, chunk_rows, segments)
     )
     ticket = _take_ticket(call, inter_ctas, comm_ctas)
+    if shard_scales is None:
+        scales: tl.constexpr = None
+    else:
+        scales = open_scales(call, gathered, row_vectors, shard_scales, shard_stride, weight_scales, weight_stride)
     if ticket < stage_ctas:
-        route = Route(shard, gathered, sources, row_vectors, piece_rows, segment_vectors, chunk_rows, group_chunks)
+        route = Route(
+            shard, gathered, sources, row_vectors, piece_rows, segment_vectors, chunk_rows, group_chunks, scales
+        )
         healthy = stage_shard(call, route, ticket < comm_ctas, marks, TMA, COPY_STAGES)
         if ticket < comm_ctas:
             if network is not None:
@@ -77,14 +80,16 @@ def all_gather_gemm_kernel(
             pace = Pace(free_at_ns, ns_per_byte)
             pull_chunks(call, route, pace, healthy, comm_ctas, marks, BLOCK_M, TMA, COPY_STAGES)
     if (ticket >= comm_ctas) | (rejoin != 0):
+        PER_VECTOR: tl.constexpr = 128 // shard_tiles.dtype.primitive_bitwidth
         product = Product(
             shard_tiles, gathered_tiles, weight_tiles, out_tiles, out,
-            n_vectors * 8, row_vectors * 8, segment_vectors * 8, group_m,
+            n_vectors * 8, row_vectors * PER_VECTOR, segment_vectors * PER_VECTOR, group_m, scales,
         )  # fmt: skip
         split = Split(split_tiles, split_parts, taper_parts != 0, partial_sums)
         compute_tiles(
-            call, product, split, lockstep != 0, ticket < comm_ctas, marks, BLOCK_M, BLOCK_N, BLOCK_K, TMA
-        )
+            call, product, split, lockstep != 0, ticket < comm_ctas, marks,
+            BLOCK_M, BLOCK_N, BLOCK_K, TMA, TRANSPOSED, PROMOTE,
+        )  # fmt: skip
     mark(marks, end_slot + tl.program_id(0), DONE)
     leave(call, cdiv(world * rows_per_rank, BLOCK_M))
 
@@ -105,7 +110,9 @@ def all_gather_kernel(
         network, *enter(state, inbox, outbox, network, alarm, rank, world, rows_per_rank, chunk_rows, segments)
     )
     ticket = _take_ticket(call, inter_ctas, tl.num_programs(0))
-    route = Route(shard, gathered, sources, row_vectors, piece_rows, segment_vectors, chunk_rows, group_chunks)
+    route = Route(
+        shard, gathered, sources, row_vectors, piece_rows, segment_vectors, chunk_rows, group_chunks, None
+    )
     healthy = stage_shard(call, route, tl.full((), False, tl.int1), None, TMA, COPY_STAGES)
     if network is not None:
         if ticket < inter_ctas:

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import triton.language as tl
 
 from agg.kernels.flags import finish_add
-from agg.kernels.instructions import accumulate, cdiv, device_function, loop_bound, narrow
+from agg.kernels.instructions import cdiv, device_function, loop_bound, narrow
 from agg.kernels.marks import ALIGNING, COMPUTING, PER_CHUNK, PER_TILE, SUMMING, WAITING, mark
+from agg.kernels.operands import halves, multiply_step
 from agg.kernels.order import locate
 from agg.kernels.partials import STRIPS, Split, add_parts, part_start, store_part
 from agg.kernels.protocol import (
@@ -21,6 +22,7 @@ from agg.kernels.protocol import (
     release_part,
     wait_for_wave,
 )
+from agg.kernels.scales import Scales, scale_tile
 from agg.kernels.spanning import arriving_block
 
 # Triton 3.6 lets a TMA store drain in the background only inside a `for` loop, and waits for it at the end.
@@ -37,6 +39,7 @@ class Product(NamedTuple):
     k: tl.tensor
     segment_depth: tl.tensor  # the columns of A in one segment
     group_m: tl.tensor
+    scales: Scales | None
 
 
 @device_function
@@ -54,6 +57,8 @@ def multiply_tile(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     TMA: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    PROMOTE: tl.constexpr,
 ) -> tl.tuple:
     """A tile's sum from `depth` to `end` along K, following its rows as they arrive; NaN if they never do.
 
@@ -81,7 +86,8 @@ def multiply_tile(
             healthy = stop > depth
         mark(marks, slot + 1, COMPUTING)
         for step in range(loop_bound(depth), loop_bound(stop), BLOCK_K):
-            total = accumulate(a.load([a_row, step]), product.weight.load([column, step]), total)
+            rows_step = a.load([a_row, step])
+            total = multiply_step(rows_step, product.weight, column, step, total, TRANSPOSED, PROMOTE)
         depth, slot = stop, slot + 2
     # Poisoned here and not through the initial sum, which would make ptxas serialise wgmma.
     return tl.where(healthy, total, float("nan")), all_arrived
@@ -106,12 +112,9 @@ def _place_tile(
 
 @device_function
 def _store_tile(product: Product, row: tl.tensor, column: tl.tensor, total: tl.tensor) -> None:
-    """In halves, because half a tile fits beside the operand pipeline and can drain while that fills again."""
-    height: tl.constexpr = total.shape[0]
-    half: tl.constexpr = total.shape[1] // 2
-    left, right = tl.split(tl.permute(tl.reshape(total, (height, 2, half)), (0, 2, 1)))
+    left, right = halves(total)
     product.out_tiles.store([row, column], narrow(left, product.out.dtype.element_ty))
-    product.out_tiles.store([row, column + half], narrow(right, product.out.dtype.element_ty))
+    product.out_tiles.store([row, column + total.shape[1] // 2], narrow(right, product.out.dtype.element_ty))
 
 
 @device_function
@@ -126,6 +129,8 @@ def compute_tiles(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     TMA: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    PROMOTE: tl.constexpr,
 ) -> None:
     """Claims whole tiles; then the split tiles' parts, in the order that K arrives; then their strips to sum."""
     whole = cdiv(call.world * call.rows_per_rank, BLOCK_M) * cdiv(product.n, BLOCK_N) - split.tiles
@@ -140,7 +145,7 @@ def compute_tiles(
             if item < first_strip:
                 item, all_arrived = _compute_item(
                     call, product, split, whole, item, all_arrived, lockstep,
-                    marks, first_slot + item * PER_TILE, BLOCK_M, BLOCK_N, BLOCK_K, TMA,
+                    marks, first_slot + item * PER_TILE, BLOCK_M, BLOCK_N, BLOCK_K, TMA, TRANSPOSED, PROMOTE,
                 )  # fmt: skip
     while item < first_strip + split.tiles * STRIPS:
         _sum_strip(
@@ -164,6 +169,8 @@ def _compute_item(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     TMA: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    PROMOTE: tl.constexpr,
 ) -> tl.tuple:
     """A whole tile or one part of a split one. Returns the next item, claimed while this one is stored."""
     tile, part, depth, end = item, item * 0, item * 0, product.k
@@ -172,8 +179,11 @@ def _compute_item(
         depth, end = part_start(split, part, product.k, BLOCK_K), part_start(split, part + 1, product.k, BLOCK_K)
     row, column = _place_tile(call, product, tile, BLOCK_M, BLOCK_N)
     total, all_arrived = multiply_tile(
-        call, product, row, column, depth, end, all_arrived, marks, slot, BLOCK_M, BLOCK_N, BLOCK_K, TMA
-    )
+        call, product, row, column, depth, end, all_arrived, marks, slot,
+        BLOCK_M, BLOCK_N, BLOCK_K, TMA, TRANSPOSED, PROMOTE,
+    )  # fmt: skip
+    if product.scales is not None:
+        total = scale_tile(call, product.scales, total, row, column, product.n, depth < end)
     if lockstep & (item < whole):
         mark(marks, slot + PER_TILE - 2, ALIGNING)
         wait_for_wave(call, 1, whole)

@@ -67,9 +67,23 @@ if not INTERPRETED:
         )
 
     @triton.jit
-    def accumulate(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-        """total + a · bᵀ"""
-        return tl.dot(a, b.T, total)
+    def finish_stores() -> None:
+        """Wait until this thread's TMA stores are written, and order them before its later accesses."""
+        code: tl.constexpr = "cp.async.bulk.wait_group 0; fence.proxy.async.global; mov.b32 $0, 0;"
+        tl.inline_asm_elementwise(code, "=r", [], tl.int32, False, 1)
+
+    @triton.jit
+    def accumulate(a: tl.tensor, b: tl.tensor, total: tl.tensor, PROMOTE: tl.constexpr) -> tl.tensor:
+        """total + a · b. Hopper sums FP8 in fewer bits than fp32 has, unless each step is PROMOTEd."""
+        if PROMOTE:  # noqa: SIM108 (decided when compiling)
+            total = tl.dot(a, b, total, max_num_imprecise_acc=a.shape[1])
+        else:
+            total = tl.dot(a, b, total)
+        return total
+
+    @triton.jit
+    def widen(x: tl.tensor) -> tl.tensor:
+        return x.to(tl.float32)
 
     @triton.jit
     def narrow(total: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
@@ -116,14 +130,22 @@ else:
     def store_release_sys(addresses: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
         tl.atomic_xchg(addresses.to(tl.pointer_type(tl.int32)), value, mask=mask, sem="release", scope="sys")
 
-    def _widen(x: tl.tensor) -> tl.tensor:
+    def finish_stores() -> None:
+        """Its stores are done when they return."""
+
+    def widen(x: tl.tensor) -> tl.tensor:
+        if x.dtype.is_fp8():
+            # Shifted into place, e4m3 is a half that is 256 times too small.
+            bits = x.to(tl.uint8, bitcast=True).to(tl.uint16)
+            half = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.uint16).to(tl.float16, bitcast=True)
+            return tl.where(bits & 0x7F == 0x7F, float("nan"), half.to(tl.float32) * 256)
         if x.dtype != tl.bfloat16:
             return x.to(tl.float32)
         return (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
 
-    def accumulate(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    def accumulate(a: tl.tensor, b: tl.tensor, total: tl.tensor, PROMOTE: bool) -> tl.tensor:
         """The interpreter's dot would multiply the bit patterns of bf16."""
-        return tl.dot(_widen(a), tl.trans(_widen(b)), total, input_precision="ieee")
+        return tl.dot(widen(a), widen(b), total, input_precision="ieee")
 
     def narrow(total: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
         """The interpreter's cast to bf16 truncates; a GPU rounds to the nearest even."""

@@ -35,7 +35,7 @@ def copy_constants(spec: DeviceSpec) -> tuple[bool, int]:
     return spec.arch >= 90 and not INTERPRETED, stages
 
 
-def assembler(opt_level: int) -> dict[str, str]:
+def assembler(opt_level: int) -> dict[str, Any]:
     """The setting that takes `opt_level` to ptxas, after any flags of the user's own."""
     return {"ptx_options": f"{triton.knobs.nvidia.ptxas_options or ''} --opt-level {opt_level}".strip()}
 

@@ -23,6 +23,7 @@ PUTTING = tl.constexpr(9)
 PER_PIECE = tl.constexpr(2)
 PER_PUT = tl.constexpr(3)
 PER_CHUNK = tl.constexpr(3)
+PER_STRIP = tl.constexpr(2)  # in a reduce-scatter, after one slot per tile
 PER_TILE = tl.constexpr(2 * MAX_SEGMENTS + 2)
 # A mark is: the time's low bits << TIME_SHIFT | CTA << CTA_SHIFT | activity.
 TIME_SHIFT = tl.constexpr(16)

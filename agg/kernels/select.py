@@ -74,7 +74,9 @@ def gather_rows_kernel(
         network, *enter(state, inbox, outbox, network, alarm, rank, world, rows_per_rank, chunk_rows, segments)
     )
     count(call, INTRA_ROLE, 1)
-    route = Route(shard, gathered, sources, row_vectors, piece_rows, segment_vectors, chunk_rows, group_chunks)
+    route = Route(
+        shard, gathered, sources, row_vectors, piece_rows, segment_vectors, chunk_rows, group_chunks, None
+    )
     if stage_shard(call, route, tl.full((), False, tl.int1), None, TMA, COPY_STAGES):
         if _pull_rows(
             call,

@@ -1,6 +1,5 @@
 """A row of all-gather + GEMM: its implementations, and what each must produce."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,95 +7,129 @@ from typing import Any
 import torch
 
 from agg.kernels.launch import KernelCall, Launch
-from agg.measure.reference import differs, reference_product, rel_error
-from agg.measure.stopwatch import Stopwatch
-from agg.measure.tracing import decode_marks, empty_marks
-from agg.measure.trial import Finding, Trial
-from agg.ops.all_gather_gemm import all_gather_gemm, all_gather_gemm_call
+from agg.measure.fused_trial import FusedTrial
+from agg.measure.reference import differs, reference_product
+from agg.measure.tracing import empty_marks
+from agg.measure.trial import Finding, GatheringTrial, vary
+from agg.ops.all_gather_gemm import Scales, all_gather_gemm, all_gather_gemm_call, prepare_all_gather_gemm
 from agg.ops.async_tp import prepare_async_tp
-from agg.ops.baselines import multiply, prepare_copy, prepare_fastest_gather
+from agg.ops.baselines import multiply, multiply_scaled, prepare_copy, prepare_fastest_gather
 from agg.ops.pipelined import prepare_pipelined
 from agg.ops.workspace import Workspace
 from agg.plan.options import LaunchOptions
 from agg.plan.resolve import PlannedRow
 from agg.records.results import GATHERS
-from agg.records.trace import Span
 
-TOLERANCES = {torch.bfloat16: 4e-3, torch.float16: 1e-3}
-# cuBLAS may round split-K partial sums to 16 bits, and forbidding that could slow the baseline.
-_BASELINE_SLACK = 4
+TOLERANCES = {torch.bfloat16: 4e-3, torch.float16: 1e-3, torch.float8_e4m3fn: 6e-3}
 
 
-class AgGemmTrial(Trial):
+class AgGemmTrial(GatheringTrial, FusedTrial):
     def __init__(self, row: PlannedRow, workspace: Workspace) -> None:
         super().__init__(row, workspace)
-        assert isinstance(row.options, LaunchOptions)
-        self.options = row.options
+        self.tolerance = TOLERANCES[workspace.dtype]
         self.weight = self.empty(row.shape.n, row.shape.k)
-        self.out = self.empty(row.shape.m, row.shape.n)
+        self.out = self.empty(row.shape.m, row.shape.n, workspace.out_dtype)
+        # FP8's. The baselines are given all of A's for nothing.
+        self.a_scales, self.weight_scales = (self.empty(rows, 1, torch.float32) for rows in row.shape[:2])
+        self.per_row = row.dtype == "fp8"
+
+    def _scales(self, rows: slice, a_scales: torch.Tensor | None = None) -> Scales | None:
+        if not self.workspace.is_fp8:
+            return None
+        a_scales = self.a_scales if a_scales is None else a_scales
+        return (
+            Scales(a_scales[rows], self.weight_scales)
+            if self.per_row
+            else Scales(a_scales[:1], self.weight_scales[:1])
+        )
+
+    def _rows_of(self, rank: int) -> slice:
+        return slice(rank * len(self.shard), (rank + 1) * len(self.shard))
+
+    def _multiply(self, a: torch.Tensor, rank: int | None) -> None:
+        """One rank's rows, or all."""
+        rows = slice(None) if rank is None else self._rows_of(rank)
+        if scales := self._scales(rows):
+            multiply_scaled(a, self.weight, self.out[rows], *scales, self.options.fast_accum)
+        else:
+            multiply(a, self.weight, self.out[rows])
 
     def bind(self, names: tuple[str, ...]) -> None:
-        shard, weight, out, workspace = self.shard, self.weight, self.out, self.workspace
+        shard, workspace, scales = self.shard, self.workspace, self._scales(self._rows_of(self.fabric.rank))
+        operands = shard, self.weight, self.out, workspace, self.options, scales
         gather = prepare_fastest_gather(shard, workspace) if {"gather", "serial"} & set(names) else lambda: None
 
         def serial() -> None:
             gather()
-            multiply(self.gathered, weight, out)
+            self._multiply(self.gathered, None)
+
+        def prepare_fused() -> Launch:
+            prepare_all_gather_gemm(*operands)
+            return partial(all_gather_gemm, *operands)
 
         makers: dict[str, Callable[[], Launch]] = {
-            "fused": lambda: self.fused_call(self.options).bind(),
-            "gemm": lambda: partial(multiply, self.a, weight, out),
+            "fused": prepare_fused,
+            "gemm": lambda: partial(self._multiply, self.a, None),
             "gather": lambda: gather,
             "serial": lambda: serial,
-            "pipelined": lambda: prepare_pipelined(shard, weight, out, workspace),
+            "pipelined": lambda: prepare_pipelined(shard, self._multiply, workspace),
             "copy": lambda: prepare_copy(shard, workspace),
         }
-        self.make({name: makers[name] for name in names if name in makers})
+        self.make(makers, names)
         self.wait_for_compilers()
-        if "async-tp" in names:
-            self.make({"async-tp": lambda: prepare_async_tp(shard, weight, self.fabric)})
+        self.make(
+            {
+                "async-tp": lambda: prepare_async_tp(
+                    shard, self.weight, self.fabric, scales, self.options.fast_accum
+                )
+            },
+            names,
+        )
 
     def fused_call(self, options: LaunchOptions, marks: torch.Tensor | None = None) -> KernelCall:
-        return all_gather_gemm_call(self.shard, self.weight, self.out, self.workspace, options, marks)
+        scales = self._scales(self._rows_of(self.fabric.rank))
+        return all_gather_gemm_call(self.shard, self.weight, self.out, self.workspace, options, marks, scales)
+
+    def empty_marks(self) -> torch.Tensor:
+        return empty_marks(self.shard, self.out, self.options, self.fabric)
 
     def draw(self) -> torch.Tensor:
         # Keeps the product near 1, far from both ends of fp16's range.
-        self.weight.normal_(std=self.a.shape[1] ** -0.5, generator=self.draw_a())
-        return reference_product(self.a, self.weight)
+        seed, std = self.draw_a(), self.a.shape[1] ** -0.5
+        own_seed = seed + 1 + self.fabric.rank
+        self.fill_randomly(self.weight, own_seed, 1.0 if self.workspace.is_fp8 else std)
+        product = reference_product(self.a, self.weight)
+        if not self.workspace.is_fp8:
+            return product
+        for scales, scales_seed, size in ((self.a_scales, seed - 1, 1.0), (self.weight_scales, -own_seed, std)):
+            self.fill_randomly(scales, scales_seed, 0.5).exp_().mul_(size)
+            if not self.per_row:
+                scales.fill_(float(scales[0]))
+        self.fabric.play_peers(self.workspace.buffer, self.a_scales, self.a.nbytes)
+        return product.mul_(self.a_scales).mul_(self.weight_scales.T)
 
-    def poison(self) -> None:
-        self.gathered.fill_(math.nan)
-        self.out.fill_(math.nan)
+    def poison(self, name: str) -> None:
+        super().poison(name)
+        self.workspace.buffer.local[self.a.nbytes :].fill_(255)  # FP8's gathered scales
 
     def judge(self, name: str, returned: Any, expected: torch.Tensor) -> Finding:
         gathered, out = returned if name == "async-tp" else (self.gathered, self.out)
-        finding = (0.0, None) if name in GATHERS else self._judge_product(name, out, expected)
+        finding = (0.0, None) if name in GATHERS else self.judge_product(name, out, expected)
         return (
             (finding[0], f"{name} gathered a wrong A") if name != "gemm" and differs(gathered, self.a) else finding
         )
 
-    def call_on(self, shard: torch.Tensor, out: torch.Tensor) -> None:
-        all_gather_gemm(shard, self.weight, out, self.workspace, self.options)
+    def varied_call(self, call: int, out: torch.Tensor) -> Callable[[], object]:
+        shard, a_scales = vary(call, 1, self.shard), vary(call, self.fabric.world, self.a_scales, negate=False)
+        scales = self._scales(self._rows_of(self.fabric.rank), a_scales)
 
-    def judge_call(
-        self, out: torch.Tensor, expected: torch.Tensor, vary: Callable[[torch.Tensor], torch.Tensor]
-    ) -> Finding:
-        return self._judge_product("fused", out, vary(expected))
+        def run() -> None:
+            self.play_varied_peers(call)
+            if scales:
+                self.fabric.play_peers(self.workspace.buffer, a_scales, self.a.nbytes)
+            all_gather_gemm(shard, self.weight, out, self.workspace, self.options, scales)
 
-    def _judge_product(self, name: str, out: torch.Tensor, expected: torch.Tensor) -> Finding:
-        error = float(rel_error(out, expected))
-        tolerance = TOLERANCES[out.dtype] * (1 if name == "fused" else _BASELINE_SLACK)
-        if not math.isfinite(error):
-            return math.inf, f"{name} left NaN or infinity in the output"
-        return error, f"{name} had a rel_error of {error:.3g}, above {tolerance:g}," if error > tolerance else None
+        return run
 
-    def trace(self, stopwatch: Stopwatch) -> list[Span]:
-        """Of a call that starts as the timed ones did."""
-        marks = empty_marks(self.shard, self.out, self.options, self.fabric)
-        traced = self.fused_call(self.options, marks).bind()
-        self.wait_for_compilers()
-        traced()
-        marks.zero_()
-        stopwatch.time(traced)()
-        self.fabric.settle("finish its trace")
-        return decode_marks(marks)
+    def judge_call(self, call: int, out: torch.Tensor, expected: torch.Tensor) -> Finding:
+        return self.judge_product("fused", out, vary(call, self.fabric.world, expected))

@@ -1,7 +1,6 @@
 """Checking a row's implementations on every rank."""
 
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 
@@ -26,7 +25,7 @@ def check_impls(trial: Trial, own: str) -> Verdict:
     for name in sorted(trial.impls, key=lambda name: name == own):
         # Peers pull from this rank's gathered A, so it is poisoned only while all are idle.
         fabric.settle(f"get ready to check {name}")
-        trial.poison()
+        trial.poison(name)
         fabric.settle(f"get ready to check {name}")
         returned = trial.impls[name]()
         fabric.synchronize()
@@ -42,28 +41,21 @@ def check_back_to_back(trial: Trial, calls: int) -> Verdict:
     """
     fabric = trial.fabric
     expected = trial.draw()
-    outs = [trial.empty(*expected.shape) for _ in range(min(calls, BURST_CALLS))]
+    outs = [torch.empty_like(trial.out) for _ in range(min(calls, BURST_CALLS))]
     findings = []
     for first in range(0, calls, BURST_CALLS):
         burst = range(first, min(calls, first + BURST_CALLS))
-        shards = [_vary(call, 1, trial.shard) for call in burst]
+        launches = [trial.varied_call(call, out) for call, out in zip(burst, outs, strict=False)]
         for out in outs:
             out.fill_(torch.nan)
         # So that no kernel waits for a rank that has run out of memory.
         fabric.control.barrier("get ready for its calls")
-        for call, shard, out in zip(burst, shards, outs, strict=False):
-            if fabric.plays_peers:
-                fabric.play_peers(trial.workspace.buffer, _vary(call, fabric.world, trial.a))
-            trial.call_on(shard, out)
+        for launch in launches:
+            launch()
         fabric.synchronize()
         for call, out in zip(burst, outs, strict=False):
-            findings.append(trial.judge_call(out, expected, partial(_vary, call, fabric.world)))
+            findings.append(trial.judge_call(call, out, expected))
     return _agree(fabric, findings)
-
-
-def _vary(call: int, shards: int, matrix: torch.Tensor) -> torch.Tensor:
-    rotated = matrix.view(shards, -1, matrix.shape[1]).roll(call, dims=1).view(matrix.shape)
-    return rotated.neg_() if call % 2 else rotated
 
 
 def _agree(fabric: Fabric, findings: list[Finding]) -> Verdict:

@@ -8,7 +8,7 @@ import torch
 
 from agg.kernels.launch import Launch
 from agg.measure.reference import differs
-from agg.measure.trial import Finding, Trial
+from agg.measure.trial import Finding, GatheringTrial, vary
 from agg.ops.baselines import prepare_library_gather
 from agg.ops.gather import prepare_all_gather, prepare_gather_rows
 from agg.ops.workspace import Workspace
@@ -17,7 +17,7 @@ from agg.plan.resolve import PlannedRow
 from agg.plan.variants import VARIANTS
 
 
-class GatherTrial(Trial):
+class GatherTrial(GatheringTrial):
     def __init__(self, row: PlannedRow, workspace: Workspace) -> None:
         super().__init__(row, workspace)
         assert isinstance(row.options, GatherOptions)
@@ -61,19 +61,20 @@ class GatherTrial(Trial):
         self.draw_a()
         return self._select(self.a)
 
-    def poison(self) -> None:
-        self.gathered.fill_(math.nan)
-        self.out.fill_(math.nan)
-
     def judge(self, name: str, returned: Any, expected: torch.Tensor) -> Finding:
         return (math.inf, f"{name} gathered a wrong A") if differs(self.out, expected) else (0.0, None)
 
-    def call_on(self, shard: torch.Tensor, out: torch.Tensor) -> None:
-        self._prepare_copy(shard, out)()
-        if not self.variant.selects:
-            out.copy_(self.gathered)
+    def varied_call(self, call: int, out: torch.Tensor) -> Callable[[], object]:
+        shard = vary(call, 1, self.shard)
 
-    def judge_call(
-        self, out: torch.Tensor, expected: torch.Tensor, vary: Callable[[torch.Tensor], torch.Tensor]
-    ) -> Finding:
-        return (math.inf, "copy gathered a wrong A") if differs(out, self._select(vary(self.a))) else (0.0, None)
+        def run() -> None:
+            self.play_varied_peers(call)
+            self._prepare_copy(shard, out)()
+            if not self.variant.selects:
+                out.copy_(self.gathered)
+
+        return run
+
+    def judge_call(self, call: int, out: torch.Tensor, expected: torch.Tensor) -> Finding:
+        wrong = differs(out, self._select(vary(call, self.fabric.world, self.a)))
+        return (math.inf, "copy gathered a wrong A") if wrong else (0.0, None)

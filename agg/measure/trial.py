@@ -7,39 +7,47 @@ from typing import Any
 
 import torch
 
+from agg.fabric.base import Fabric
 from agg.fabric.control import COMPILE_GRACE_S
 from agg.kernels.instructions import INTERPRETED
-from agg.kernels.launch import KernelCall
-from agg.measure.stopwatch import Stopwatch
 from agg.ops.baselines import Unavailable
-from agg.ops.workspace import Workspace
-from agg.plan.options import LaunchOptions
+from agg.ops.workspace import TORCH_DTYPES, Workspace
 from agg.plan.resolve import PlannedRow
-from agg.records.trace import Span
 
 # The `rel_error` of an output, infinite for NaN, and what is wrong, if anything.
 Finding = tuple[float, str | None]
-_ONLY_FUSED = "only for an operator whose registry entry says that it is fused"
+
+
+def vary(call: int, shards: int, matrix: torch.Tensor, negate: bool = True) -> torch.Tensor:
+    """Another matrix for each call: the rows rotated within each shard, and on odd calls the sign flipped."""
+    bits = matrix.view({1: torch.int8, 2: torch.int16, 4: torch.int32}[matrix.itemsize])
+    rotated = bits.view(shards, -1, matrix.shape[1]).roll(call, dims=1).view(matrix.shape)
+    if negate and call % 2:
+        rotated ^= torch.iinfo(bits.dtype).min
+    return rotated.view(matrix.dtype)
 
 
 class Trial(ABC):
     """One row's operands, on one rank. Making it and each of its methods are collective."""
 
+    out: torch.Tensor
+
+    @staticmethod
+    def open_workspace(row: PlannedRow, fabric: Fabric) -> Workspace:
+        return Workspace(fabric, row.shape.m, row.shape.k, TORCH_DTYPES[row.dtype])
+
     def __init__(self, row: PlannedRow, workspace: Workspace) -> None:
         self.workspace, self.fabric = workspace, workspace.fabric
-        self.a = self.empty(row.shape.m, row.shape.k)  # every rank's rows: what a gather must produce
-        self.shard = self.a.chunk(self.fabric.world)[self.fabric.rank]
-        self.gathered = workspace.gathered(row.shape.m)
         self.impls: dict[str, Callable[[], Any]] = {}
         self.skipped: dict[str, str] = {}  # why each implementation that cannot run here does not
 
-    def empty(self, rows: int, columns: int) -> torch.Tensor:
-        return torch.empty(rows, columns, dtype=self.workspace.dtype, device=self.fabric.device)
+    def empty(self, rows: int, columns: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        return torch.empty(rows, columns, dtype=dtype or self.workspace.dtype, device=self.fabric.device)
 
-    def make(self, makers: Mapping[str, Callable[[], Callable[[], Any]]]) -> None:
-        for name, maker in makers.items():
+    def make(self, makers: Mapping[str, Callable[[], Callable[[], Any]]], names: tuple[str, ...]) -> None:
+        for name in (name for name in names if name in makers):
             try:
-                self.impls[name] = maker()
+                self.impls[name] = makers[name]()
             except Unavailable as reason:
                 self.skipped[name] = str(reason)
 
@@ -47,16 +55,17 @@ class Trial(ABC):
         """Call it before any new kernel runs, so that no rank spins while another compiles."""
         self.fabric.control.barrier("compile its kernels", 0 if INTERPRETED else COMPILE_GRACE_S)
 
-    def draw_a(self) -> torch.Generator:
-        """All ranks draw the same A, so each knows the right gather without trusting one.
+    def new_seed(self) -> int:
+        """The same on all ranks, so each can draw its peers' operands and need not trust what they send."""
+        return self.fabric.control.from_rank_zero(lambda: secrets.randbits(62), "draw operands")
 
-        Returns a generator of this rank's own for the other operands.
-        """
-        seed = self.fabric.control.from_rank_zero(lambda: secrets.randbits(62), "draw operands")
-        generator = torch.Generator(self.fabric.device)
-        self.a.normal_(generator=generator.manual_seed(seed))
-        self.fabric.play_peers(self.workspace.buffer, self.a)
-        return generator.manual_seed(seed + 1 + self.fabric.rank)
+    def fill_randomly(self, matrix: torch.Tensor, seed: int, std: float = 1.0) -> torch.Tensor:
+        generator = torch.Generator(self.fabric.device).manual_seed(seed)
+        if matrix.itemsize > 1:
+            return matrix.normal_(std=std, generator=generator)
+        for slab in matrix.split(1024):  # torch draws no FP8
+            slab.copy_(torch.empty_like(slab, dtype=torch.bfloat16).normal_(std=std, generator=generator))
+        return matrix
 
     @abstractmethod
     def bind(self, names: tuple[str, ...]) -> None:
@@ -67,26 +76,41 @@ class Trial(ABC):
         """Draw fresh operands, and return the right result for them."""
 
     @abstractmethod
-    def poison(self) -> None:
-        """Fill whatever an implementation must write with NaN."""
+    def poison(self, name: str) -> None:
+        """Fill whatever implementation `name` must write with NaN."""
 
     @abstractmethod
     def judge(self, name: str, returned: Any, expected: torch.Tensor) -> Finding:
         """What implementation `name` has just written or returned."""
 
     @abstractmethod
-    def call_on(self, shard: torch.Tensor, out: torch.Tensor) -> None:
-        """Queue agg's own kernel on another shard and output."""
+    def varied_call(self, call: int, out: torch.Tensor) -> Callable[[], object]:
+        """agg's own kernel on operands that `vary` has made for this call."""
 
     @abstractmethod
-    def judge_call(
-        self, out: torch.Tensor, expected: torch.Tensor, vary: Callable[[torch.Tensor], torch.Tensor]
-    ) -> Finding:
-        """The output of `call_on` with `vary(a)` in place of A. `vary` moves and negates rows within shards."""
+    def judge_call(self, call: int, out: torch.Tensor, expected: torch.Tensor) -> Finding:
+        """The output of that call."""
 
-    def fused_call(self, options: LaunchOptions) -> KernelCall:
-        """agg's own kernel on this trial's operands, with other options."""
-        raise NotImplementedError(_ONLY_FUSED)
 
-    def trace(self, stopwatch: Stopwatch) -> list[Span]:
-        raise NotImplementedError(_ONLY_FUSED)
+class GatheringTrial(Trial):
+    """Of an operator that gathers A."""
+
+    def __init__(self, row: PlannedRow, workspace: Workspace) -> None:
+        super().__init__(row, workspace)
+        self.a = self.empty(row.shape.m, row.shape.k)  # every rank's rows: what a gather must produce
+        self.shard = self.a.chunk(self.fabric.world)[self.fabric.rank]
+        self.gathered = workspace.gathered(row.shape.m)
+
+    def draw_a(self) -> int:
+        """Returns its seed."""
+        seed = self.new_seed()
+        self.fabric.play_peers(self.workspace.buffer, self.fill_randomly(self.a, seed))
+        return seed
+
+    def poison(self, name: str) -> None:
+        self.gathered.fill_(torch.nan)
+        self.out.fill_(torch.nan)
+
+    def play_varied_peers(self, call: int) -> None:
+        if self.fabric.plays_peers:
+            self.fabric.play_peers(self.workspace.buffer, vary(call, self.fabric.world, self.a))

@@ -1,16 +1,27 @@
 """All-gather + GEMM in one launch."""
 
+from typing import NamedTuple
+
 import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from agg.errors import BadInput
 from agg.kernels.fused import all_gather_gemm_kernel
-from agg.kernels.launch import KernelCall, assembler, copy_constants, row_vectors
-from agg.ops.open_options import close_options
-from agg.ops.operands import check_matrix, check_shard, copy_arguments
+from agg.kernels.launch import KernelCall, Launch, assembler, copy_constants, row_vectors
+from agg.ops.launching import Options, prepare
+from agg.ops.operands import check_matrix, check_shard, check_weight, copy_arguments, weight_tiles
 from agg.ops.workspace import Workspace
 from agg.plan.chunks import Chunks, ceil_div, cut_chunks
-from agg.plan.options import KernelOptions, LaunchOptions
+from agg.plan.options import LaunchOptions
+from agg.plan.problem import Problem
 from agg.plan.shapes import Shape
+
+
+class Scales(NamedTuple):
+    """For FP8: float32, and each either one number or one per row."""
+
+    shard: torch.Tensor
+    weight: torch.Tensor
 
 
 def all_gather_gemm(
@@ -18,22 +29,46 @@ def all_gather_gemm(
     weight: torch.Tensor,
     out: torch.Tensor,
     workspace: Workspace,
-    options: KernelOptions | LaunchOptions,
+    options: Options,
+    scales: Scales | None = None,
 ) -> None:
     """out = all_gather(shard) · weightᵀ, on the current stream and without waiting for it. Collective."""
-    workspace.check()
-    key = (options, _layout(shard), _layout(weight), _layout(out))
-    launch = workspace.launches.get(key)
-    if launch is None:
-        shape = Shape(check_shard(shard, workspace), max(1, len(weight)), workspace.k)
-        options = close_options(options, workspace.problem("ag-gemm", shape))
-        launch = workspace.remember(key, all_gather_gemm_call(shard, weight, out, workspace, options).bind())
-    launch()
+    prepare_all_gather_gemm(shard, weight, out, workspace, options, scales)()
 
 
-def _layout(matrix: torch.Tensor) -> tuple[object, ...]:
-    """All that the checks and the launch read of a tensor. An address belongs to one device."""
-    return matrix.data_ptr(), matrix.shape, matrix.stride(), matrix.dtype
+def prepare_all_gather_gemm(
+    shard: torch.Tensor,
+    weight: torch.Tensor,
+    out: torch.Tensor,
+    workspace: Workspace,
+    options: Options,
+    scales: Scales | None = None,
+) -> Launch:
+    return prepare(
+        workspace,
+        options,
+        (shard, weight, out, *(scales or ())),
+        lambda: _checked_problem(shard, weight, out, workspace, scales),
+        lambda chosen: all_gather_gemm_call(shard, weight, out, workspace, chosen, scales=scales),
+    )
+
+
+def _checked_problem(
+    shard: torch.Tensor, weight: torch.Tensor, out: torch.Tensor, workspace: Workspace, scales: Scales | None
+) -> Problem:
+    m, n, k = check_shard(shard, workspace), len(weight), shard.shape[1]
+    check_weight(weight, (n, k), workspace)
+    check_matrix("out", out, (m, n), workspace, workspace.out_dtype)
+    if (scales is not None) != workspace.is_fp8:
+        need = "need scale_a and scale_weight" if workspace.is_fp8 else "take no scales"
+        raise BadInput(f"Operands in {workspace.dtype} {need}.")
+    for name, scale, rows in zip(("scale_a", "scale_weight"), scales or (), (len(shard), n), strict=False):
+        if (scale.dtype, scale.device) != (torch.float32, workspace.fabric.device) or not scale.is_contiguous():
+            raise BadInput(f"{name} is {scale.dtype} on {scale.device}. Use contiguous float32 on {shard.device}.")
+        if scale.numel() not in (1, rows):
+            raise BadInput(f"{name} has {scale.numel()} values. Give one, or one for each of the {rows} rows.")
+    problem = workspace.problem("ag-gemm", Shape(m, n, k))
+    return problem._replace(dtype="fp8-tensor") if scales and scales.shard.numel() == 1 else problem
 
 
 def all_gather_gemm_call(
@@ -43,15 +78,14 @@ def all_gather_gemm_call(
     workspace: Workspace,
     options: LaunchOptions,
     marks: torch.Tensor | None = None,
+    scales: Scales | None = None,
 ) -> KernelCall:
     """Checks the operands. With `marks`, the launch traces itself into them."""
     fabric = workspace.fabric
     spec, roles = fabric.spec, options.roles(fabric.nodes)
-    m = check_shard(shard, workspace)
-    n, k = len(weight), workspace.k
-    check_matrix("weight", weight, (n, k), workspace)
-    check_matrix("out", out, (m, n), workspace)
-    options.check(spec, workspace.shard_bytes, fabric.nodes)
+    problem = _checked_problem(shard, weight, out, workspace, scales)
+    problem.check(options, workspace.shard_bytes)
+    m, n, k = problem.shape
     chunks = chunks_of(shard, options)
     group_chunks = max(1, options.group_m * options.block_m // chunks.rows)
     stage_ctas = min(roles.comm_ctas + options.stage_helpers, spec.sm_count)
@@ -59,18 +93,20 @@ def all_gather_gemm_call(
     pieces = stage_ctas - roles.comm_ctas if 2 * stage_ctas >= 5 * roles.comm_ctas else stage_ctas
     tiles = ceil_div(m, options.block_m) * ceil_div(n, options.block_n)
     a_tile = [options.block_m, options.block_k]
+    scaling = [part for scale in scales for part in (scale, int(scale.numel() > 1))] if scales else [None] * 4
     return KernelCall(
         all_gather_gemm_kernel, spec.sm_count,
         *copy_arguments(shard, workspace, roles, pieces, chunks, group_chunks),
         TensorDescriptor.from_tensor(shard, a_tile),
-        TensorDescriptor.from_tensor(workspace.gathered(m), a_tile),
-        TensorDescriptor.from_tensor(weight, [options.block_n, options.block_k]),
+        TensorDescriptor.from_tensor(workspace.gathered(m, k), a_tile),
+        weight_tiles(weight, options),
         TensorDescriptor.from_tensor(out, [options.block_m, options.block_n // 2]),
-        out, row_vectors(out), options.group_m,
+        out, row_vectors(out), options.group_m, *scaling,
         min(options.split_tiles, tiles), options.split_parts, int(options.taper_parts), workspace.partial_sums,
         roles.comm_ctas, stage_ctas, int(options.rejoin), int(options.lockstep),
         marks, 0 if marks is None else len(marks) - spec.sm_count,
-        options.block_m, options.block_n, options.block_k, *copy_constants(spec), bool(fabric.library),
+        *options.tile, *copy_constants(spec), bool(fabric.library),
+        not weight.is_contiguous(), workspace.is_fp8 and not options.fast_accum,
         library=fabric.library, num_warps=options.num_warps, num_stages=options.num_stages,
         **assembler(options.opt_level),
     )  # fmt: skip

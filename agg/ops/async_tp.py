@@ -1,7 +1,8 @@
-"""PyTorch's own overlap of all-gather and matmul, as a baseline."""
+"""PyTorch's own overlap of matmul with all-gather or reduce-scatter, as a baseline."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,9 +12,43 @@ from agg.ops.baselines import Unavailable
 
 
 def prepare_async_tp(
-    shard: torch.Tensor, weight: torch.Tensor, fabric: Fabric
+    shard: torch.Tensor,
+    weight: torch.Tensor,
+    fabric: Fabric,
+    scales: Sequence[torch.Tensor] | None = None,
+    fast_accum: bool = False,
 ) -> Callable[[], tuple[torch.Tensor, torch.Tensor]]:
     """A call that returns the gathered A and the product, which it allocates. Collective, and runs it once."""
+
+    def run(operators: Any, group: str) -> tuple[torch.Tensor, torch.Tensor]:
+        if scales is None:
+            gathered, [out] = operators.fused_all_gather_matmul(shard, [weight.T], 0, group)
+        else:
+            gathered, [out] = operators.fused_all_gather_scaled_matmul(
+                shard,
+                [weight.T],
+                scales[0],
+                [scales[1].T],
+                0,
+                group,
+                [None],
+                [None],
+                [torch.bfloat16],
+                [fast_accum],
+            )
+        return gathered, out
+
+    return _prepare(run, fabric)
+
+
+def prepare_async_tp_scatter(a: torch.Tensor, weight: torch.Tensor, fabric: Fabric) -> Callable[[], torch.Tensor]:
+    """As `prepare_async_tp`, and returns this rank's rows of the sum."""
+    return _prepare(
+        lambda operators, group: operators.fused_matmul_reduce_scatter(a, weight.T, "sum", 0, group), fabric
+    )
+
+
+def _prepare(run: Callable[[Any, str], Any], fabric: Fabric) -> Callable[[], Any]:
     if fabric.plays_peers or fabric.device.type != "cuda":
         raise Unavailable("it needs real ranks on a GPU: the gpus or shared placement")
     if fabric.nodes > 1:
@@ -22,21 +57,16 @@ def prepare_async_tp(
         os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
     # Lets PyTorch choose its single-kernel path, at the sizes where it holds that one faster.
     os.environ.setdefault("TORCH_SYMM_MEM_ENABLE_NATIVE_ASYNC_TP", "1")
-    import torch.distributed._symmetric_memory  # registers the operator
+    import torch.distributed._symmetric_memory  # registers the operators
 
     group = dist.group.WORLD.group_name  # type: ignore[union-attr]
-
-    def run() -> tuple[torch.Tensor, torch.Tensor]:
-        gathered, [out] = torch.ops.symm_mem.fused_all_gather_matmul(shard, [weight.T], 0, group)
-        return gathered, out
-
     refusal = None
     try:
         with fabric.blocking("setting up PyTorch's symmetric memory"):
-            run()
+            run(torch.ops.symm_mem, group)
     except (RuntimeError, AttributeError) as error:
         refusal = str(error).partition("\n")[0]
     for rank, reason in enumerate(fabric.control.exchange(refusal, "set up async-tp")):
         if reason:
             raise Unavailable(f"PyTorch refused on rank {rank}: {reason}")
-    return run
+    return lambda: run(torch.ops.symm_mem, group)

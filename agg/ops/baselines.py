@@ -20,6 +20,23 @@ def multiply(a: torch.Tensor, weight: torch.Tensor, out: torch.Tensor) -> None:
     torch.mm(a, weight.T, out=out)
 
 
+def multiply_scaled(
+    a: torch.Tensor,
+    weight: torch.Tensor,
+    out: torch.Tensor,
+    a_scale: torch.Tensor,
+    weight_scale: torch.Tensor,
+    fast_accum: bool,
+) -> None:
+    """FP8, with each scale a column. On a CPU torch has no such product by rows."""
+    if a.is_cuda:
+        torch._scaled_mm(
+            a, weight.T, a_scale, weight_scale.T, out_dtype=out.dtype, use_fast_accum=fast_accum, out=out
+        )
+    else:
+        out.copy_(a.float() @ weight.float().T * a_scale * weight_scale.T)
+
+
 def prepare_copy(shard: torch.Tensor, workspace: Workspace) -> Launch:
     """agg's own all-gather, on every SM."""
     fabric = workspace.fabric

@@ -1,23 +1,22 @@
 """Checks and kernel arguments that the operators share."""
 
 import torch
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from agg.errors import BadInput
 from agg.kernels.launch import row_vectors, words
 from agg.ops.workspace import Workspace
 from agg.plan.chunks import Chunks, ceil_div
+from agg.plan.options import LaunchOptions
 from agg.plan.roles import Roles
 
 
 def copy_arguments(
     shard: torch.Tensor, workspace: Workspace, roles: Roles, pieces: int, chunks: Chunks, group_chunks: int
 ) -> list[object]:
-    """The first arguments of every kernel that follows the protocol."""
-    fabric = workspace.fabric
+    """The first arguments of every kernel that gathers."""
     return [
-        workspace.state, words(workspace.mailbox.local), workspace.mailbox.addresses,
-        *fabric.alarm.kernel_arguments, *fabric.pace_arguments,
-        fabric.rank, fabric.world, len(shard),
+        *workspace.protocol_arguments, len(shard),
         *((workspace.network.table, roles.inter_ctas) if workspace.network else (None, None)),
         words(shard), words(workspace.buffer.local), workspace.buffer.addresses, row_vectors(shard),
         ceil_div(len(shard), pieces), chunks.segment_bytes // 16, chunks.segments, chunks.rows, group_chunks,
@@ -27,20 +26,49 @@ def copy_arguments(
 def check_shard(shard: torch.Tensor, workspace: Workspace) -> int:
     """Returns M."""
     workspace.check()
-    check_matrix("shard", shard, (len(shard), workspace.k), workspace)
+    check_width(f"shard has {shard.shape[-1]} columns", shard.shape[-1], workspace)
+    check_matrix("shard", shard, (len(shard), shard.shape[-1]), workspace)
     most = workspace.max_rows // workspace.fabric.world
     if len(shard) > most:
         raise BadInput(f"shard has {len(shard)} rows, and the workspace holds {most} per rank. Make a larger one.")
     return len(shard) * workspace.fabric.world
 
 
-def check_matrix(name: str, matrix: torch.Tensor, shape: tuple[int, int], workspace: Workspace) -> None:
+def check_width(what: str, width: int, workspace: Workspace) -> None:
+    if width not in workspace.widths:
+        raise BadInput(
+            f"{what}, and the workspace is for {' or '.join(map(str, workspace.widths))}. Make one for {width}."
+        )
+
+
+def check_weight(weight: torch.Tensor, shape: tuple[int, int], workspace: Workspace) -> None:
+    """N rows of K, or the transpose of K rows of N."""
+    if weight.dim() == 2 and not weight.is_contiguous() and weight.T.is_contiguous() and weight.shape == shape:
+        if workspace.is_fp8:
+            raise BadInput(
+                "weight is a transposed view, which FP8's tensor cores cannot read. Pass weight.contiguous()."
+            )
+        check_matrix("weight", weight.T, (shape[1], shape[0]), workspace)
+    else:
+        check_matrix("weight", weight, shape, workspace)
+
+
+def weight_tiles(weight: torch.Tensor, options: LaunchOptions) -> TensorDescriptor:
+    if weight.is_contiguous():
+        return TensorDescriptor.from_tensor(weight, [options.block_n, options.block_k])
+    return TensorDescriptor.from_tensor(weight.T, [options.block_k, options.block_n])
+
+
+def check_matrix(
+    name: str, matrix: torch.Tensor, shape: tuple[int, int], workspace: Workspace, dtype: torch.dtype | None = None
+) -> None:
+    dtype = dtype or workspace.dtype
     if matrix.shape != shape or 0 in shape:
         raise BadInput(f"{name} has shape {tuple(matrix.shape)}. It must be {shape}, and not empty.")
-    if (matrix.dtype, matrix.device) != (workspace.dtype, workspace.fabric.device):
+    if (matrix.dtype, matrix.device) != (dtype, workspace.fabric.device):
         raise BadInput(
             f"{name} is {matrix.dtype} on {matrix.device}. "
-            f"It must be {workspace.dtype} on {workspace.fabric.device}, as the workspace is."
+            f"It must be {dtype} on {workspace.fabric.device}, as the workspace is."
         )
     if shape[1] * matrix.element_size() % 16:
         raise BadInput(f"{name} has {shape[1]} columns, which do not make 16-byte rows. Pad it.")

@@ -1,29 +1,33 @@
 """The usual overlap without a fused kernel: one stream copies shard by shard, and cuBLAS follows."""
 
+from collections.abc import Callable
+
 import torch
 
 from agg.kernels.launch import Launch, bind, words
 from agg.kernels.signals import barrier_kernel, shard_arrival_kernel
-from agg.ops.baselines import Unavailable, multiply
+from agg.ops.baselines import Unavailable
 from agg.ops.workspace import Workspace
 
 
-def prepare_pipelined(shard: torch.Tensor, weight: torch.Tensor, out: torch.Tensor, workspace: Workspace) -> Launch:
-    """Collective.
+def prepare_pipelined(
+    shard: torch.Tensor, multiply: Callable[[torch.Tensor, int], None], workspace: Workspace
+) -> Launch:
+    """Collective. `multiply` takes a rank's shard and that rank.
 
     The GEMMs alternate between two streams, so that each fills the last wave of the one before. The copies are
     the driver's. On a paced link they run unpaced and each GEMM waits for the time at which its shard would have
     arrived, so that the model takes no SM from cuBLAS while it has work.
     """
     fabric = workspace.fabric
-    shards, outs = workspace.gathered(len(out)).chunk(fabric.world), out.chunk(fabric.world)
+    shards = workspace.gathered(fabric.world * len(shard)).chunk(fabric.world)
     peers = [(fabric.rank + step) % fabric.world for step in range(1, fabric.world)]
     if fabric.nodes > 1 and not fabric.plays_peers:
         raise Unavailable("its copies need peer pointers, which stop at the node")
     buffer = workspace.buffer
     addresses = [buffer.mapped[0].data_ptr()] * fabric.world if fabric.plays_peers else buffer.addresses.tolist()
-    arrivals = _prepare_arrivals(shard.nbytes, workspace)
-    barrier = None if fabric.plays_peers else _prepare_barrier(workspace)
+    arrivals = prepare_arrivals(shard.nbytes, workspace, fabric.world)
+    barrier = None if fabric.plays_peers else prepare_barrier(workspace)
     streams = torch.get_device_module(fabric.device)
     copier, other = streams.Stream(), streams.Stream()
     copied = {peer: streams.Event() for peer in peers}
@@ -44,29 +48,32 @@ def prepare_pipelined(shard: torch.Tensor, weight: torch.Tensor, out: torch.Tens
                 copied[peer].record(copier)
             if not barrier:
                 shards[fabric.rank].copy_(shard)
-        multiply(shard, weight, outs[fabric.rank])
+        multiply(shard, fabric.rank)
         for step, peer in enumerate(peers, start=1):
             stream = other if step % 2 else main
             with streams.stream(stream):
                 copied[peer].wait(stream)
                 if arrivals:
                     arrivals[step]()
-                multiply(shards[peer], weight, outs[peer])
+                multiply(shards[peer], peer)
         main.wait_stream(copier)
         main.wait_stream(other)
 
     return run
 
 
-def _prepare_barrier(workspace: Workspace) -> Launch:
+def prepare_barrier(workspace: Workspace) -> Launch:
     fabric, mailbox = workspace.fabric, workspace.mailbox
     arguments = (workspace.state, words(mailbox.local), mailbox.addresses, *fabric.alarm.kernel_arguments)
     return bind(barrier_kernel, 1, *arguments, fabric.world, num_warps=2)
 
 
-def _prepare_arrivals(shard_bytes: int, workspace: Workspace) -> list[Launch]:
+def prepare_arrivals(shard_bytes: int, workspace: Workspace, steps: int) -> list[Launch]:
+    """On a paced link, a launch that books `steps` - 1 shards, and then one that waits for each."""
     fabric = workspace.fabric
     free_at_ns, ns_per_byte = fabric.whole_pace_arguments
     arguments = (*fabric.alarm.kernel_arguments, free_at_ns, shard_bytes * ns_per_byte)
-    steps = range(fabric.world if ns_per_byte else 0)
-    return [bind(shard_arrival_kernel, 1, *arguments, step, fabric.world, num_warps=1) for step in steps]
+    return [
+        bind(shard_arrival_kernel, 1, *arguments, step, steps, num_warps=1)
+        for step in range(steps if ns_per_byte else 0)
+    ]

@@ -1,4 +1,4 @@
-"""The memory that the all-gather operators keep between calls."""
+"""The memory that the operators keep between calls."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -9,13 +9,20 @@ import torch
 from agg.errors import BadInput
 from agg.fabric.base import Fabric
 from agg.kernels import protocol
-from agg.kernels.launch import Launch
+from agg.kernels.launch import Launch, words
 from agg.plan.chunks import MAX_SEGMENTS, STEP_BYTES, ceil_div
+from agg.plan.names import SCALE_BYTES
+from agg.plan.options import LaunchOptions
 from agg.plan.problem import Problem
 from agg.plan.shapes import Shape
-from agg.plan.tiles import TILE_EDGES, partial_sum_bytes
+from agg.plan.tiles import LEAST_SCATTER_EDGE, TILE_EDGES, partial_sum_bytes
 
-TORCH_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+TORCH_DTYPES = {
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "fp8": torch.float8_e4m3fn,
+    "fp8-tensor": torch.float8_e4m3fn,
+}
 # Prepared launches that a workspace keeps: enough for every layer of a large model.
 _MOST_LAUNCHES = 1024
 
@@ -33,23 +40,41 @@ class Launched:
 class Workspace:
     """Serves any M up to `max_rows`, one call at a time. Making and closing it are collective.
 
-    The gathered A is the only large buffer: a rank's own rows of it are what its peers pull.
+    It has one large buffer, which the peers pull from: the gathered A, or the partial sums of a reduce-scatter.
+    The rows that travel are `k` wide, or `n`. Only with an `n` does it serve a reduce-scatter.
     """
 
-    def __init__(self, fabric: Fabric, max_rows: int, k: int, dtype: torch.dtype) -> None:
+    def __init__(self, fabric: Fabric, max_rows: int, k: int, dtype: torch.dtype, n: int | None = None) -> None:
         self.fabric, self.max_rows, self.k, self.dtype = fabric, max_rows, k, dtype
-        self.shard_bytes = max_rows // fabric.world * k * dtype.itemsize
+        self.widths, self.is_fp8 = sorted({k, n or k}), dtype.itemsize == 1
+        self.out_dtype = torch.bfloat16 if self.is_fp8 else dtype
+        row_bytes = self.widths[-1] * dtype.itemsize
+        self.shard_bytes = max_rows // fabric.world * row_bytes
+        self.agreed: dict[Hashable, LaunchOptions] = {}
         self.closed = False
         self.launches: dict[Hashable, Launch] = {}
-        segments = min(MAX_SEGMENTS, ceil_div(k * dtype.itemsize, STEP_BYTES))
+        segments = min(MAX_SEGMENTS, ceil_div(row_bytes, STEP_BYTES))
         slots = protocol.ROWS_ARRIVED.value + ceil_div(max_rows, TILE_EDGES[0]) * segments
         self.state = torch.zeros(slots, dtype=torch.int32, device=fabric.device)
         self.partial_sums = torch.empty(
             partial_sum_bytes(self.shard_bytes) // 4, dtype=torch.float32, device=fabric.device
         )
-        self.buffer = fabric.allocate(max_rows * k * dtype.itemsize)
+        self.buffer = fabric.allocate(max_rows * (row_bytes + (SCALE_BYTES if self.is_fp8 else 0)))
         self.mailbox = fabric.mailbox()
         self.network = fabric.network(self.buffer)
+        cells = ceil_div(max_rows // fabric.world, LEAST_SCATTER_EDGE) * ceil_div(
+            self.widths[-1], LEAST_SCATTER_EDGE
+        )
+        self.tile_flags = fabric.flags(4 * cells * fabric.world, 4) if n else None
+
+    @property
+    def protocol_arguments(self) -> tuple[object, ...]:
+        """The first arguments of every kernel that follows the protocol."""
+        fabric = self.fabric
+        return (
+            self.state, words(self.mailbox.local), self.mailbox.addresses,
+            *fabric.alarm.kernel_arguments, *fabric.pace_arguments, fabric.rank, fabric.world,
+        )  # fmt: skip
 
     @property
     def size_bytes(self) -> int:
@@ -61,12 +86,14 @@ class Workspace:
             self.mailbox.local,
             self.mailbox.addresses,
             *((self.network.table, self.network.signals.local) if self.network else ()),
+            *((self.tile_flags.local,) if self.tile_flags else ()),
         )
         return sum(tensor.nbytes for tensor in held)
 
-    def gathered(self, m: int) -> torch.Tensor:
+    def gathered(self, m: int, width: int | None = None) -> torch.Tensor:
         """The gathered A of a call with `m` rows, valid until the next call."""
-        return self.buffer.local[: m * self.k * self.dtype.itemsize].view(self.dtype).view(m, self.k)
+        width = width or self.k
+        return self.buffer.local[: m * width * self.dtype.itemsize].view(self.dtype).view(m, width)
 
     def problem(self, op: str, shape: Shape) -> Problem:
         fabric = self.fabric
@@ -102,6 +129,9 @@ class Workspace:
     def close(self) -> None:
         if not self.closed:
             self.closed = True
+            self.launches.clear()
+            if self.tile_flags:
+                self.fabric.free(self.tile_flags)
             if self.network:
                 self.fabric.free(self.network.signals)
             self.fabric.free(self.mailbox)

@@ -32,7 +32,7 @@ def default_options(
     rate = link.expected_bytes_per_s / 1e6
     estimates = {
         tile: Estimate(shape, world, device.sm_count, rate, tile.block_m, tile.block_n)
-        for tile in _tiles(device, given)
+        for tile in candidate_tiles(device, given)
     }
     tile, estimate = min(estimates.items(), key=lambda item: item[1].total_us)
     chunk_kib = given.get("chunk_kib", _chunk_kib(estimate, _comm_sms(estimate, COPY_BYTES_PER_US)))
@@ -45,13 +45,8 @@ def default_options(
         "num_intra_comm_sms": intra,
         "rejoin": True,
         "chunk_kib": chunk_kib,
-        **tile._asdict(),
+        **tile_options(tile, device),
         "group_m": _group_m(estimate),
-        "num_stages": max(
-            (stages for stages in range(1, _MOST_STAGES + 1) if _fits(tile, stages, device)), default=1
-        ),
-        "num_warps": 8 if tile.block_m * tile.block_n > MAX_TILE_ELEMENTS // 2 else 4,
-        "opt_level": 3,
         "split_tiles": split_tiles,
         "split_parts": split_parts,
         "taper_parts": not estimate.follows_link,
@@ -60,11 +55,29 @@ def default_options(
     }
 
 
+def tile_options(tile: _Tile, device: DeviceSpec) -> dict[str, int]:
+    fitting = (stages for stages in range(1, _MOST_STAGES + 1) if _fits(tile, stages, device))
+    warps = 8 if tile.block_m * tile.block_n > MAX_TILE_ELEMENTS // 2 else 4
+    return {**tile._asdict(), "num_stages": max(fitting, default=1), "num_warps": warps, "opt_level": 3}
+
+
+def fp8_options(shape: Shape, world: int, link: Link, device: DeviceSpec, given: dict[str, int]) -> dict[str, int]:
+    """FP8 moves as many bytes, and takes as long, as 16-bit operands with half the K."""
+    halved = shape._replace(k=shape.k // 2)
+    given = given | ({"block_k": given["block_k"] // 2} if "block_k" in given else {})
+    values = default_options(halved, world, link, device, given)
+    if not given.get("fast_accum") and values["block_m"] * values["block_n"] >= MAX_TILE_ELEMENTS // 2:
+        # Promoting each step's sum takes a second accumulator.
+        values = default_options(halved, world, link, device, {"block_m": 128, "block_n": 128} | given)
+        values["num_warps"] = 8
+    return values | {"block_k": 2 * values["block_k"]}
+
+
 def _fits(tile: _Tile, stages: int, device: DeviceSpec) -> bool:
     return tile_shared_bytes(*tile, stages, device.arch) <= device.shared_bytes
 
 
-def _tiles(device: DeviceSpec, given: dict[str, int]) -> list[_Tile]:
+def candidate_tiles(device: DeviceSpec, given: dict[str, int]) -> list[_Tile]:
     """If none fits what is given, the smallest, which is then refused with its figures."""
     tiles = [tile._replace(**{name: given[name] for name in _Tile._fields if name in given}) for tile in _TILES]
     most = MAX_TILE_ELEMENTS * given.get("num_warps", 8) // 8

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from agg.errors import BadInput
 
 OLDEST_ARCH = 80
+FP8_ARCH = 89
 
 
 @dataclass(frozen=True)

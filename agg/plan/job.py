@@ -63,7 +63,7 @@ class Job:
     tuned: bool = False  # whether the tuning cache has a say
 
     def link_for(self, shape: Shape) -> Link:
-        return self.link.at(shape.gathered_bytes(self.op))
+        return self.link.at(shape.gathered_bytes(self.op, self.dtype))
 
     def problem(self, shape: Shape, device: DeviceSpec) -> Problem:
         return Problem(self.op, shape, self.dtype, self.world, self.placement, self.link_for(shape), device)

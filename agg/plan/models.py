@@ -1,4 +1,4 @@
-"""The all-gather + GEMM shapes of a transformer's layer, from a preset or a Hugging Face config.json."""
+"""The GEMM shapes of a transformer's layer, from a preset or a Hugging Face config.json."""
 
 import json
 import os
@@ -29,6 +29,11 @@ class Model:
             "qkv": (self.heads + 2 * self.kv_heads) * self.head_size,
             "mlp": self.intermediate * (2 if self.gated else 1),
         }
+
+    @property
+    def row_parallel_widths(self) -> dict[str, int]:
+        """Each row-parallel projection's K over all ranks."""
+        return {"attention-output": self.heads * self.head_size, "mlp-down": self.intermediate}
 
     def warnings(self, world: int) -> list[str]:
         found = []

@@ -6,10 +6,16 @@ from collections.abc import Collection
 from agg.errors import BadInput
 
 PLACEMENTS = ("gpus", "shared", "solo", "cpu")
-DTYPES = ("bf16", "fp16")
+# FP8 has a scale per row, or else per tensor.
+DTYPES = ("bf16", "fp16", "fp8", "fp8-tensor")
 
-ELEMENT_BYTES = 2
+ELEMENT_BYTES = 2  # of every output, and of every operand but FP8's
+SCALE_BYTES = 4
 MAX_WORLD = 64
+
+
+def operand_bytes(dtype: str) -> int:
+    return 1 if dtype.startswith("fp8") else ELEMENT_BYTES
 
 
 def choose(what: str, text: str, valid: Collection[str]) -> str:

@@ -7,9 +7,9 @@ from agg.plan.device import DeviceSpec
 from agg.plan.job import Job, RowRequest
 from agg.plan.options import GatherOptions, LaunchOptions
 from agg.plan.problem import Winner
-from agg.plan.resolve_ag_gemm import resolve_ag_gemm
+from agg.plan.resolve_fused import resolve_fused
 from agg.plan.resolve_gather import resolve_gather
-from agg.plan.rows import Case, ag_gemm_cases, gather_cases
+from agg.plan.rows import Case, gather_cases, gemm_cases
 from agg.plan.settings import Settings
 
 # From a row, its device and its tuned winner to its options and their sources.
@@ -32,9 +32,17 @@ OPERATORS = {
     "ag-gemm": Operator(
         "all-gather + GEMM in one launch",
         ("fused", "gemm", "gather", "serial", "pipelined", "async-tp", "copy"),
-        ag_gemm_cases,
-        resolve_ag_gemm,
+        gemm_cases,
+        resolve_fused,
         "agg.measure.ag_gemm_trial:AgGemmTrial",
+        fused=True,
+    ),
+    "gemm-rs": Operator(
+        "GEMM + reduce-scatter in one launch",
+        ("fused", "gemm", "reduce-scatter", "serial", "pipelined", "async-tp"),
+        gemm_cases,
+        resolve_fused,
+        "agg.measure.gemm_rs_trial:GemmRsTrial",
         fused=True,
     ),
     "gather": Operator(

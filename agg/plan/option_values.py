@@ -30,7 +30,7 @@ _ACCEPTED: Mapping[str, range | tuple[int, ...]] = {
     "split_parts": range(1, 17),
     "stage_helpers": range(_MOST_SMS + 1),
 }
-_SWITCHES = ("rejoin", "taper_parts", "lockstep")
+_SWITCHES = ("rejoin", "taper_parts", "lockstep", "fast_accum")
 OPTION_NAMES = (*_ACCEPTED, *_SWITCHES)
 _SM_COUNTS = {
     "num_comm_sms": "a whole number from 1 to one less than the SM count, or auto",

@@ -6,7 +6,7 @@ from typing import Any
 
 from agg.errors import BadInput
 from agg.plan import tiles
-from agg.plan.device import NOMINAL_DEVICES, DeviceSpec
+from agg.plan.device import FP8_ARCH, NOMINAL_DEVICES, DeviceSpec
 from agg.plan.option_values import AUTO, OptionValue, check_value
 from agg.plan.roles import Roles
 from agg.plan.targets import DEFAULT_BRANCH, ByTarget, arch_of
@@ -37,11 +37,12 @@ class KernelOptions:
     taper_parts: OptionValue = AUTO
     stage_helpers: OptionValue = AUTO
     lockstep: OptionValue = AUTO
+    fast_accum: OptionValue = AUTO
 
     def __post_init__(self) -> None:
         for field in fields(self):
             object.__setattr__(self, field.name, check_value(field.name, getattr(self, field.name)))
-        _check_together(_on_target(vars(self), DEFAULT_BRANCH), None)
+        _check_together(_on_target(vars(self), DEFAULT_BRANCH), None, 1)
         check_branches(vars(self))
 
     def __repr__(self) -> str:
@@ -63,7 +64,8 @@ def check_branches(values: Mapping[str, object]) -> None:
     by_target = [value for value in values.values() if isinstance(value, ByTarget)]
     for target in dict.fromkeys(target for value in by_target for target, _ in value.branches):
         try:
-            _check_together(_on_target(values, target), NOMINAL_DEVICES.get(arch_of(target) or 0))
+            arch = arch_of(target) or 0
+            _check_together(_on_target(values, target), NOMINAL_DEVICES.get(arch), 1 if arch >= FP8_ARCH else 2)
         except BadInput as error:
             raise BadInput(f"For {target}: {error}") from None
 
@@ -73,7 +75,7 @@ def _on_target(values: Mapping[str, object], target: str) -> dict[str, int]:
     return {name: value for name, value in picked.items() if isinstance(value, int)}
 
 
-def _check_together(given: Mapping[str, int], device: DeviceSpec | None) -> None:
+def _check_together(given: Mapping[str, int], device: DeviceSpec | None, operand_bytes: int) -> None:
     """An option that is not given counts as its most lenient value."""
     budget, intra = given.get("num_comm_sms"), given.get("num_intra_comm_sms", 0)
     if budget and intra > budget:
@@ -83,7 +85,7 @@ def _check_together(given: Mapping[str, int], device: DeviceSpec | None) -> None
     tiles.check_split_tiles(given.get("split_tiles", 0), given.get("split_parts", 1), tiles.MAX_SPLIT_PARTS)
     if device:
         tile, stages = (block_m, block_n, block_k), given.get("num_stages", 1)
-        needed = tiles.tile_shared_bytes(*tile, stages, device.arch)
+        needed = tiles.tile_shared_bytes(*tile, stages, device.arch, operand_bytes)
         tiles.check_shared_memory(tile, stages, needed, device.name, device.shared_bytes)
 
 
@@ -107,6 +109,7 @@ class LaunchOptions:
     taper_parts: bool = False
     stage_helpers: int = 0
     lockstep: bool = False
+    fast_accum: bool = False
 
     def roles(self, nodes: int = 1) -> Roles:
         """On one node, the part of the budget that J leaves for other nodes computes."""
@@ -121,15 +124,15 @@ class LaunchOptions:
     @property
     def binary(self) -> tuple[int, ...]:
         """Options that agree in this share one compiled kernel."""
-        return *self.tile, self.num_stages, self.num_warps, self.opt_level
+        return *self.tile, self.num_stages, self.num_warps, self.opt_level, self.fast_accum
 
-    def check(self, device: DeviceSpec, shard_bytes: int, nodes: int) -> None:
+    def check(self, device: DeviceSpec, shard_bytes: int, nodes: int, operand_bytes: int) -> None:
         if not 0 < self.num_comm_sms < device.sm_count:
             raise BadInput(
                 f"num_comm_sms = {self.num_comm_sms} is out of range: a rank has {device.sm_count} SMs. "
                 f"Use 1 to {device.sm_count - 1}."
             )
-        _check_together(vars(self), device)
+        _check_together(vars(self), device, operand_bytes)
         if nodes > 1 and not self.roles(nodes).inter_ctas:
             raise BadInput(
                 f"num_intra_comm_sms = {self.num_intra_comm_sms} is the whole budget, and leaves no SM for the "

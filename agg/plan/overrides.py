@@ -14,7 +14,7 @@ SOURCES_WEAKEST_FIRST = ("sweep-file", "command-line", "per-shape-table", "per-s
 def given_options(shape: Shape, world: int, settings: Settings, environ: Mapping[str, str]) -> dict[str, Given]:
     """The strongest value of each option that anyone gave for `shape`."""
     candidates = list(settings.options)
-    candidates += [(o.name, o.given) for o in settings.overrides if _key(o, world) == shape]
+    candidates += [(o.name, o.given) for o in settings.overrides if _key(o, world, settings) == shape]
     variable = f"{ENVIRONMENT_PREFIX}{shape.m}"
     if value := environ.get(variable, "").strip():
         candidates.append(give("num_intra_comm_sms", value, "environment", f"{variable}={value}"))
@@ -22,9 +22,9 @@ def given_options(shape: Shape, world: int, settings: Settings, environ: Mapping
     return dict(sorted(candidates, key=lambda candidate: SOURCES_WEAKEST_FIRST.index(candidate[1].source)))
 
 
-def _key(override: Override, world: int) -> Shape:
+def _key(override: Override, world: int, settings: Settings) -> Shape:
     try:
-        return parse_shape(override.shape, world)
+        return parse_shape(override.shape, world, str(settings.op))
     except BadInput as error:
         raise BadInput(f"{override.given.origin}: {error}") from None
 
@@ -41,7 +41,7 @@ def unused_overrides(
     shapes: Sequence[Shape], world: int, settings: Settings, environ: Mapping[str, str]
 ) -> list[str]:
     """A warning for each override that no shape of the sweep will take."""
-    unused = [o.given.origin for o in settings.overrides if _key(o, world) not in shapes]
+    unused = [o.given.origin for o in settings.overrides if _key(o, world, settings) not in shapes]
     used_variables = {f"{ENVIRONMENT_PREFIX}{shape.m}" for shape in shapes}
     unused += sorted(
         name

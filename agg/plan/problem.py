@@ -2,10 +2,15 @@
 
 from typing import Any, NamedTuple
 
-from agg.plan.device import DeviceSpec
+from agg.errors import BadInput
+from agg.plan.device import FP8_ARCH, DeviceSpec
 from agg.plan.links import Link
+from agg.plan.names import operand_bytes
 from agg.plan.options import LaunchOptions
 from agg.plan.shapes import Shape
+from agg.plan.tiles import LEAST_SCATTER_EDGE, ONLY_GATHERING
+
+_LEAST_FP8_STEP = 32
 
 
 class Problem(NamedTuple):
@@ -17,12 +22,39 @@ class Problem(NamedTuple):
     link: Link
     device: DeviceSpec  # one rank's part
 
-    def check(self, options: LaunchOptions) -> None:
-        options.check(self.device, self.shard_bytes, self.link.nodes)
-
     @property
     def shard_bytes(self) -> int:
-        return self.shape.shard_bytes(self.world)
+        return self.shape.gathered_bytes(self.op, self.dtype) // self.world
+
+    @property
+    def is_fp8(self) -> bool:
+        return operand_bytes(self.dtype) == 1
+
+    def check_supported(self) -> None:
+        if self.is_fp8 and self.op != "ag-gemm":
+            raise BadInput("FP8 is for all-gather + GEMM only. Use bf16 or fp16.")
+        if self.is_fp8 and self.device.arch < FP8_ARCH:
+            raise BadInput(f"{self.device.name} is sm_{self.device.arch}, and FP8 needs sm_{FP8_ARCH}. Use bf16.")
+        if self.link.nodes > 1 and (self.is_fp8 or self.op == "gemm-rs"):
+            what = "FP8" if self.is_fp8 else "GEMM + reduce-scatter"
+            raise BadInput(f"{what} works within one node, and these ranks are on {self.link.nodes}. Use one node.")
+
+    def check(self, options: LaunchOptions, room_bytes: int | None = None) -> None:
+        """`room_bytes` is the largest shard of the workspace, by default this problem's own."""
+        self.check_supported()
+        options.check(self.device, room_bytes or self.shard_bytes, self.link.nodes, operand_bytes(self.dtype))
+        if self.is_fp8 and options.block_k < _LEAST_FP8_STEP:
+            raise BadInput(f"block_k = {options.block_k} is too small for FP8. Use {_LEAST_FP8_STEP} or more.")
+        if options.fast_accum and not self.is_fp8:
+            raise BadInput("fast_accum is for FP8. Leave it out, or use --dtype fp8.")
+        if self.op == "gemm-rs":
+            if min(options.block_m, options.block_n) < LEAST_SCATTER_EDGE:
+                raise BadInput(
+                    f"GEMM + reduce-scatter needs a block_m and block_n of {LEAST_SCATTER_EDGE} or more."
+                )
+            for name, value in ONLY_GATHERING.items():
+                if getattr(options, name) != value:
+                    raise BadInput(f"{name} does not apply to GEMM + reduce-scatter. Leave it out.")
 
 
 class Winner(NamedTuple):

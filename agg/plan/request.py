@@ -1,6 +1,7 @@
 """From settings to a job: every name checked, every shape with its own options."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from agg.errors import BadInput
 from agg.plan.job import Job, Method
@@ -32,6 +33,7 @@ def make_job(
     if settings.trace and not operator.fused:
         raise BadInput(f"--op {op} has no trace. Leave --trace out, or use --op ag-gemm.")
     dtype = choose("dtype", DTYPES[0] if settings.dtype is None else settings.dtype, DTYPES)
+    settings = replace(settings, op=op, dtype=dtype)
     cases = operator.cases(settings, placement, world)
     nodes = choose_nodes(settings.nodes, world, placement, torchrun)
     link = across_nodes(choose_link(placement, settings.link), placement, nodes, settings.inter_link)
@@ -51,7 +53,7 @@ def make_job(
     warnings = unused_overrides(shapes, world, settings, environ)
     warnings += dict.fromkeys(warning for case in cases for warning in case.warnings)
     if link.log:
-        warnings += link.log.warnings(world, {str(shape): shape.gathered_bytes(op) for shape in shapes})
+        warnings += link.log.warnings(world, {str(shape): shape.gathered_bytes(op, dtype) for shape in shapes})
     slow = [str(case.shape) for case in cases if not case.variant and case.shape.flops > _SLOW_ON_CPU_FLOPS]
     if placement == "cpu" and slow:
         warnings.append(

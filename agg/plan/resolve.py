@@ -21,6 +21,7 @@ Tuned = Mapping[str, Winner]
 class PlannedRow:
     id: str
     shape: Shape
+    dtype: str
     variant: str | None
     label: str | None
     link: Link
@@ -45,11 +46,11 @@ def plan_rows(
 def _plan_row(job: Job, row: RowRequest, device: DeviceSpec, winner: Winner | None) -> PlannedRow:
     row = replace(row, given={name: given.on(device.arch) for name, given in row.given.items()})
     resolved = OPERATORS[job.op].resolve(job, row, device, winner)
-    return PlannedRow(row.id, row.shape, row.variant, row.label, job.link_for(row.shape), *resolved)
+    return PlannedRow(row.id, row.shape, job.dtype, row.variant, row.label, job.link_for(row.shape), *resolved)
 
 
 def _check_link_time(job: Job, shape: Shape) -> None:
-    if link_s := job.link_for(shape).paced_s(shape.shard_bytes(job.world), job.world):
+    if link_s := job.link_for(shape).paced_s(shape.gathered_bytes(job.op, job.dtype) / job.world, job.world):
         # One round crosses the link once per implementation, and the host waits for whole rounds.
         round_s = link_s * len(job.impls)
         way = f"a {job.link.name} link" + (" and the network" if job.link.nodes > 1 else "")

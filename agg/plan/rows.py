@@ -9,7 +9,7 @@ from typing import NamedTuple
 from agg.errors import BadInput
 from agg.plan.job import Given, RowRequest
 from agg.plan.models import load_model
-from agg.plan.names import choose
+from agg.plan.names import choose, operand_bytes
 from agg.plan.options import check_branches
 from agg.plan.overrides import given_options
 from agg.plan.settings import Settings
@@ -27,33 +27,36 @@ class Case(NamedTuple):
     warnings: tuple[str, ...] = ()
 
 
-def ag_gemm_cases(settings: Settings, placement: str, world: int) -> list[Case]:
+def gemm_cases(settings: Settings, placement: str, world: int) -> list[Case]:
     if settings.sizes is not None or settings.variant is not None:
         raise BadInput("Sizes and variants are for the gather alone. Add --op gather, or use --shapes.")
     if settings.model is not None:
-        return _written_cases(settings.shapes or [], world) + _model_cases(settings.model, settings.tokens, world)
+        return _written_cases(settings.shapes or [], settings, world) + _model_cases(settings, world)
     if settings.tokens is not None:
         raise BadInput("Tokens are for a model's shapes. Add one, as in --model llama3-70b, or use --shapes.")
     if settings.shapes is None:
         sizes = {"cpu": (128, 256, 512), "shared": (4096, 8192, 16384)}.get(placement, (4096, 8192, 16384, 32768))
         # Rounded up to what the world size divides.
-        rounded = dict.fromkeys(size + -size % (8 * world) for size in sizes)
-        return [Case(Shape(size, size // world, size)) for size in rounded]
-    return _written_cases(_not_empty(settings.shapes, "shapes", "--shapes 4096,8192"), world)
+        unit = 16 // operand_bytes(str(settings.dtype)) * world
+        return _written_cases(list(dict.fromkeys(str(size + -size % unit) for size in sizes)), settings, world)
+    return _written_cases(_not_empty(settings.shapes, "shapes", "--shapes 4096,8192"), settings, world)
 
 
-def _written_cases(written: Sequence[str], world: int) -> list[Case]:
+def _written_cases(written: Sequence[str], settings: Settings, world: int) -> list[Case]:
     _check_count(len(written))
-    shapes = [parse_shape(text, world) for text in written]
-    return [Case(check_shape(shape, world, text)) for shape, text in zip(shapes, written, strict=True)]
+    op, dtype = str(settings.op), str(settings.dtype)
+    return [Case(check_shape(parse_shape(text, world, op), world, text, dtype)) for text in written]
 
 
-def _model_cases(name: str, written: Sequence[str] | None, world: int) -> list[Case]:
-    model = load_model(name)
-    written = _not_empty(_DEFAULT_TOKENS if written is None else written, "tokens", "--tokens 4096,8192")
-    _check_count(len(written) * len(model.widths))
+def _model_cases(settings: Settings, world: int) -> list[Case]:
+    model, scatters = load_model(str(settings.model)), settings.op == "gemm-rs"
+    widths = model.row_parallel_widths if scatters else model.widths
+    written = _not_empty(
+        _DEFAULT_TOKENS if settings.tokens is None else settings.tokens, "tokens", "--tokens 4096,8192"
+    )
+    _check_count(len(written) * len(widths))
     cases, warnings = [], tuple(model.warnings(world))
-    for layer, width in model.widths.items():
+    for layer, width in widths.items():
         label = f"{model.name} {layer}"
         if width % (world * ROW_ALIGNMENT):
             raise BadInput(
@@ -61,14 +64,23 @@ def _model_cases(name: str, written: Sequence[str] | None, world: int) -> list[C
                 f"Use a world size that divides {width / ROW_ALIGNMENT:g}, or --shapes."
             )
         for tokens in (parse_extent(text, "number of tokens", "--tokens 4096,8k") for text in written):
-            shape = Shape(tokens, width // world, model.hidden)
-            cases.append(Case(check_shape(shape, world, f"{shape} ({label})"), label=label, warnings=warnings))
+            shape = (
+                Shape(tokens, model.hidden, width // world)
+                if scatters
+                else Shape(tokens, width // world, model.hidden)
+            )
+            check_shape(shape, world, f"{shape} ({label})", str(settings.dtype))
+            cases.append(Case(shape, label=label, warnings=warnings))
     return cases
 
 
 def gather_cases(settings: Settings, placement: str, world: int) -> list[Case]:
     if (settings.shapes, settings.model, settings.tokens) != (None, None, None):
         raise BadInput("The gather alone has no GEMM shapes. Give the size of A, as in --sizes 1MiB,256MiB.")
+    if operand_bytes(str(settings.dtype)) == 1:
+        raise BadInput(
+            f"--dtype {settings.dtype} is for ag-gemm. The gather alone moves bytes: use bf16 and --sizes."
+        )
     default_sizes = ["256KiB"] if placement == "cpu" else ["1MiB", "16MiB", "256MiB"]
     sizes = _not_empty(default_sizes if settings.sizes is None else settings.sizes, "sizes", "--sizes 1MiB,256MiB")
     written = _not_empty(

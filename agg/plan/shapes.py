@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 from agg.errors import BadInput
-from agg.plan.names import ELEMENT_BYTES
+from agg.plan.names import ELEMENT_BYTES, operand_bytes
 
 # The kernel's tile coordinates are 32-bit, with room to round up.
 MAX_EXTENT = 2**30
@@ -13,7 +13,7 @@ _EXTENT = re.compile(r"\s*([0-9]{1,15})\s*(k?)\s*")
 
 
 class Shape(NamedTuple):
-    """M is over all ranks and N is per rank."""
+    """M is over all ranks and N is per rank, or for gemm-rs K is."""
 
     m: int
     n: int
@@ -26,9 +26,9 @@ class Shape(NamedTuple):
     def flops(self) -> int:
         return 2 * self.m * self.n * self.k
 
-    def gathered_bytes(self, op: str) -> int:
-        """The gather alone takes N of A's K columns."""
-        return self.m * (self.n if op == "gather" else self.k) * ELEMENT_BYTES
+    def gathered_bytes(self, op: str, dtype: str) -> int:
+        """Of the matrix that travels: A, the N columns of it that the gather alone takes, or a partial product."""
+        return self.m * (self.k if op == "ag-gemm" else self.n) * operand_bytes(dtype)
 
     def shard_bytes(self, world: int) -> int:
         return self.m // world * self.k * ELEMENT_BYTES
@@ -37,7 +37,7 @@ class Shape(NamedTuple):
         return (world - 1) * self.shard_bytes(world)
 
 
-def parse_shape(text: str, world: int) -> Shape:
+def parse_shape(text: str, world: int, op: str = "ag-gemm") -> Shape:
     """Read `S` or `MxNxK`. Whether the shape can run is left to `check_shape`."""
     parts = re.split("[x×]", text.lower())
     found = [match for part in parts if (match := _EXTENT.fullmatch(part))]
@@ -47,7 +47,8 @@ def parse_shape(text: str, world: int) -> Shape:
         raise BadInput(f"{text!r} is not a shape. Commas separate shapes, so write 4096 and not 4,096.")
     extents = list(map(_extent, found))
     if len(extents) == 1:
-        return Shape(extents[0], extents[0] // world, extents[0])
+        [size] = extents
+        return Shape(size, size, size // world) if op == "gemm-rs" else Shape(size, size // world, size)
     return Shape(*extents)
 
 
@@ -62,18 +63,19 @@ def _extent(found: re.Match[str]) -> int:
     return int(found[1]) * (1024 if found[2] else 1)
 
 
-def check_shape(shape: Shape, world: int, written: str) -> Shape:
+def check_shape(shape: Shape, world: int, written: str, dtype: str = "bf16") -> Shape:
     """Refuse a shape that `world` ranks cannot run."""
+    alignment = 16 // operand_bytes(dtype)
     square = _EXTENT.fullmatch(written.lower())
     name = f"Shape {written} ({shape} at world {world})" if square else f"Shape {written}"
     rules = (
         ("M", shape.m, world, f"does not divide among {world} ranks"),
-        ("N", shape.n, ROW_ALIGNMENT, "does not make 16-byte rows"),
-        ("K", shape.k, ROW_ALIGNMENT, "does not make 16-byte rows"),
+        ("N", shape.n, alignment, "does not make 16-byte rows"),
+        ("K", shape.k, alignment, "does not make 16-byte rows"),
     )
     for letter, extent, unit, fault in rules:
         # The remedy is for the number that was written: an S must meet all three rules at once.
-        size, step = (shape.m, world * ROW_ALIGNMENT) if square else (extent, unit)
+        size, step = (shape.m, world * alignment) if square else (extent, unit)
         if not 0 < extent <= MAX_EXTENT:
             most = MAX_EXTENT // step * step
             raise BadInput(f"{name}: {letter} = {extent} is out of range. Use {step} to {most}.")

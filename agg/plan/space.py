@@ -14,7 +14,7 @@ from agg.plan.options import TILE_OPTIONS, LaunchOptions
 from agg.plan.problem import Problem
 from agg.plan.settings import give
 from agg.plan.sweep_file import as_toml, read_toml
-from agg.plan.tiles import most_split_parts
+from agg.plan.tiles import ONLY_GATHERING, most_split_parts
 
 MAX_VARIANTS = 10_000
 
@@ -34,7 +34,8 @@ def _cross(**values: Iterable[Any]) -> list[Change]:
 def _tiles(problem: Problem, best: LaunchOptions) -> list[Change]:
     """Each starts from the defaults that suit it."""
     return [
-        dict.fromkeys(OPTION_NAMES, AUTO) | {"block_m": m, "block_n": n, "block_k": k, "num_stages": stages}
+        dict.fromkeys(OPTION_NAMES, AUTO)
+        | {"block_m": m, "block_n": n, "block_k": k * 2 if problem.is_fp8 else k, "num_stages": stages}
         for stages in (4, 6, 5, 3)
         for m, n, k in _TILES
     ]
@@ -80,6 +81,14 @@ def _start(problem: Problem, best: LaunchOptions) -> list[Change]:
 _DEFAULT_STEPS = (_copy, _last_wave, _order, _start, _tiles, _code, _copy, _last_wave)
 
 
+def _where_it_applies(step: Step) -> Step:
+    def changes(problem: Problem, best: LaunchOptions) -> list[Change]:
+        unused = ONLY_GATHERING if problem.op == "gemm-rs" else ()
+        return [{name: its for name, its in change.items() if name not in unused} for change in step(problem, best)]
+
+    return changes
+
+
 @dataclass(frozen=True)
 class Space:
     """A user's values, crossed in one step; or with none, the default steps."""
@@ -88,7 +97,7 @@ class Space:
 
     @property
     def steps(self) -> tuple[Step, ...]:
-        return _DEFAULT_STEPS if self.values is None else (self._crossed,)
+        return tuple(map(_where_it_applies, _DEFAULT_STEPS)) if self.values is None else (self._crossed,)
 
     def _crossed(self, problem: Problem, best: LaunchOptions) -> list[Change]:
         """A space that leaves the tile alone keeps the base's, which might otherwise shrink to fit its stages."""

@@ -7,11 +7,20 @@ TILE_EDGES = (16, 32, 64, 128, 256)
 # Of a thread's 255 registers the accumulator can take 128, and a CTA has 256 threads at most.
 MAX_TILE_ELEMENTS = 128 * 256
 MAX_SPLIT_PARTS = 240
+# A reduce-scatter has a flag per tile, and a workspace holds those of tiles this small.
+LEAST_SCATTER_EDGE = 64
+# The options that a reduce-scatter has no use for, at the values that its rows store.
+ONLY_GATHERING = {
+    "num_intra_comm_sms": 0, "chunk_kib": 1, "split_tiles": 0, "split_parts": 1, "taper_parts": False,
+    "stage_helpers": 0, "lockstep": False,
+}  # fmt: skip
 
 
-def tile_shared_bytes(block_m: int, block_n: int, block_k: int, num_stages: int, arch: int) -> int:
+def tile_shared_bytes(
+    block_m: int, block_n: int, block_k: int, num_stages: int, arch: int, operand_bytes: int = ELEMENT_BYTES
+) -> int:
     """Shared memory for the operand pipeline and, with TMA, for the half tile that is being stored beside it."""
-    stage, half_tile = (block_m + block_n) * block_k, block_m * block_n // 2
+    stage, half_tile = (block_m + block_n) * block_k * operand_bytes // ELEMENT_BYTES, block_m * block_n // 2
     elements = num_stages * stage + half_tile if arch >= 90 else max(max(1, num_stages - 1) * stage, 2 * half_tile)
     barrier_bytes = 128
     return elements * ELEMENT_BYTES + barrier_bytes

@@ -13,7 +13,7 @@ from agg.records.intervals import relative_error
 
 FORMAT = 1
 # The implementations that multiply nothing.
-GATHERS = ("gather", "copy")
+GATHERS = ("gather", "copy", "reduce-scatter")
 
 Extent = Annotated[int, Field(gt=0, lt=2**31)]
 Milliseconds = Annotated[float, Field(ge=1e-9, le=1e12)]
@@ -99,12 +99,12 @@ class Row(Record):
 
     id: str = Field(description="Unique in the file.")
     label: str | None = _optional("The model and layer that the shape came from.")
-    op: str = Field(description="`ag-gemm` or `gather`.")
+    op: str = Field(description="`ag-gemm`, `gemm-rs` or `gather`.")
     variant: str | None = _optional("The gather's variant.")
     m: Extent = Field(description="Rows of A over all ranks.")
     n: Extent = Field(description="Columns of one rank's output.")
     k: Extent = Field(description="Columns of A.")
-    dtype: str = Field(description="`bf16` or `fp16`.")
+    dtype: str = Field(description="`bf16`, `fp16`, `fp8` or `fp8-tensor`.")
     world: Extent = Field(description="The number of ranks.")
     nodes: Extent = Field(default=1, description="The nodes that they are on, real or declared.")
     placement: str = Field(description="`gpus`, `shared`, `solo` or `cpu`.")
@@ -133,7 +133,7 @@ class Row(Record):
 
     @property
     def gathered_bytes(self) -> int:
-        return self.shape.gathered_bytes(self.op)
+        return self.shape.gathered_bytes(self.op, self.dtype)
 
     def as_link(self) -> Link:
         return Link(self.link, self.link_bytes_per_s, None, self.nodes, self.inter_bytes_per_s)

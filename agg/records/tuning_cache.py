@@ -17,7 +17,7 @@ from agg.errors import AggError, BadInput
 from agg.files import read_text, write_atomically
 from agg.plan.options import KernelOptions, given_for
 from agg.plan.problem import Problem, Winner
-from agg.plan.resolve_ag_gemm import fill_options
+from agg.plan.resolve_fused import fill_options
 
 CACHE_FORMAT = 1
 Warn = Callable[[str], None]

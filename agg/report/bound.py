@@ -41,3 +41,15 @@ def find_bound(spans: Sequence[Span], link_ms: float | None) -> str:
     }
     worst = max(losses, key=losses.__getitem__)
     return worst if losses[worst] > _NOTABLE else "compute"
+
+
+def find_scatter_bound(spans: Sequence[Span], link_ms: float | None) -> str:
+    """As `find_bound`, for GEMM + reduce-scatter, in which the communication comes last."""
+    end_us = max(span.end_us for span in spans)
+    computed_us = max((span.end_us for span in spans if span.activity == "compute"), default=0.0)
+    if end_us - computed_us > _NOTABLE * end_us:
+        return "link" if link_ms and link_ms * 1000 > _LINK_FULL * end_us else "too few comm SMs"
+    shares = defaultdict(float, time_shares(spans))
+    if max(shares["wait"], shares["idle"]) <= _NOTABLE:
+        return "compute"
+    return "too many comm SMs" if shares["wait"] > shares["idle"] else "last wave"

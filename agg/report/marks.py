@@ -18,12 +18,13 @@ _STYLES = {
     "fused": ("#D55E00", "o"),
     "gemm": ("#0072B2", "s"),
     "gather": ("#009E73", "v"),
+    "reduce-scatter": ("#009E73", "v"),
     "serial": ("#777777", "D"),
     "pipelined": ("#56B4E9", "<"),
     "async-tp": ("#E69F00", ">"),
     "copy": ("#CC79A7", "^"),
 }
-PALETTE = [colour for colour, _ in _STYLES.values()]
+PALETTE = list(dict.fromkeys(colour for colour, _ in _STYLES.values()))
 _OTHER_STYLE = ("#F0E442", "P")
 _SLOT_WIDTH = 0.84
 

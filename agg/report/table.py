@@ -78,6 +78,7 @@ def _derived_columns(lead: str) -> Columns:
         ("exposed", "ms"): lambda row: format_ms(row.exposed_comm_ms),
         ("overlap", "efficiency"): lambda row: _shown(row.overlap_efficiency, ".0%"),
         ("gather", "busbw GB/s"): lambda row: format_ms((row.busbw_gb_per_s or {}).get("gather")),
+        ("reduce-scatter", "busbw GB/s"): lambda row: format_ms((row.busbw_gb_per_s or {}).get("reduce-scatter")),
         (lead, "mJ"): of_lead(lambda timing: timing.energy_mj, ",.1f"),
         (lead, "MHz"): of_lead(lambda timing: timing.sm_clock_mhz, ".0f"),
         ("slowest", "rank"): of_lead(lambda timing: timing.slowest_rank if timing.rank_count > 1 else None, "d"),

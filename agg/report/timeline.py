@@ -18,7 +18,7 @@ _STYLES = {
     "put": ("#D55E00", "put to another node"),
     "link": ("#A6DDC9", "wait for the paced link"),
     "compute": ("#0072B2", "compute"),
-    "sum": ("#56B4E9", "sum split tiles"),
+    "sum": ("#56B4E9", "add partial sums"),
     "wait": ("#E69F00", "wait for data"),
     "align": ("#BBBBBB", "wait for the wave"),
 }

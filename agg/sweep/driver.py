@@ -16,6 +16,7 @@ from agg.files import check_output
 from agg.measure.environment import describe
 from agg.measure.stopwatch import make_stopwatch
 from agg.plan.job import Job
+from agg.plan.names import ELEMENT_BYTES, operand_bytes
 from agg.plan.peak import MaxClock, peak_tflops
 from agg.plan.problem import Winner
 from agg.plan.resolve import PlannedRow, plan_rows
@@ -36,6 +37,7 @@ def run_sweep(order: Order, fabric: Fabric) -> Results:
     leads = control.rank == 0
     clock = _max_clock(order, fabric) if leads else None
     peak = peak_tflops(fabric.spec, clock) if clock and fabric.device.type == "cuda" else None
+    peak = peak and peak * ELEMENT_BYTES / operand_bytes(job.dtype)
     rows = plan_together(job, fabric)
     results, resumed = _begin(order, fabric, rows, clock)
     passed = set(control.from_rank_zero(lambda: [row.id for row in results.rows if row.status == "ok"], "resume"))

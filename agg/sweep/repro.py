@@ -21,7 +21,7 @@ def select_row(results: Results, path: Path, shape: str | None, row_id: str | No
     matches = [
         row
         for row in results.rows
-        if (shape is None or parse_shape(shape, row.world) == row.shape) and row_id in (None, row.id)
+        if (shape is None or parse_shape(shape, row.world, row.op) == row.shape) and row_id in (None, row.id)
     ]
     if len(matches) == 1:
         return matches[0]

@@ -17,11 +17,12 @@ from agg.fabric.nvml import NvmlGpu
 from agg.measure.check import Verdict, check_back_to_back, check_impls
 from agg.measure.energy import measure_energy_mj
 from agg.measure.environment import identify
+from agg.measure.fused_trial import FusedTrial
 from agg.measure.monitor import Monitor
 from agg.measure.stopwatch import Stopwatch
 from agg.measure.timing import measure
 from agg.measure.trial import Trial
-from agg.ops.workspace import TORCH_DTYPES, Workspace
+from agg.ops.workspace import Workspace
 from agg.plan.job import Job
 from agg.plan.operators import OPERATORS
 from agg.plan.resolve import PlannedRow
@@ -42,7 +43,9 @@ def run_row(
     workspace, spans, workspace_bytes = None, None, 0
     try:
         with _sharing_lack_of_memory(fabric):
-            workspace = Workspace(fabric.with_link(row.link), row.shape.m, row.shape.k, TORCH_DTYPES[job.dtype])
+            workspace = pkgutil.resolve_name(OPERATORS[job.op].trial).open_workspace(
+                row, fabric.with_link(row.link)
+            )
             workspace_bytes = workspace.size_bytes
             measured, spans = _check_and_time(job, row, workspace, stopwatch, announce)
     except GivenUp as reason:
@@ -85,7 +88,7 @@ def _check_and_time(
     if not verdicts["before timing"].fault:
         announce("timing")
         measured |= _time(job, trial, stopwatch)
-        if job.trace:
+        if job.trace and isinstance(trial, FusedTrial):
             announce("tracing")
             spans = trial.trace(stopwatch)
         announce("checking again")

@@ -30,8 +30,7 @@ from agg.fabric.launch import end_with_parent
 from agg.fabric.probe import free_host_bytes
 from agg.fabric.solo import SoloFabric
 from agg.kernels.launch import DeviceLibrary
-from agg.measure.trial import Trial
-from agg.ops.workspace import TORCH_DTYPES, Workspace
+from agg.measure.fused_trial import FusedTrial
 from agg.plan.links import Link
 from agg.plan.operators import OPERATORS
 from agg.plan.options import LaunchOptions
@@ -53,15 +52,15 @@ def aim_at(arch: int) -> None:
     triton.runtime.driver.set_active(driver)
 
 
-def small_trial(problem: Problem, options: LaunchOptions) -> Trial:
+def small_trial(problem: Problem, options: LaunchOptions) -> FusedTrial:
     """On the host. Sizes are never specialised, so its kernels are those of the real shape."""
     shape, link = Shape(64, 64, 64), Link("hbm", nodes=min(2, problem.link.nodes))
     fabric = SoloFabric(Control.alone(1), 2, link, torch.device("cpu"), problem.device)
     if link.nodes > 1 and problem.placement in ("gpus", "shared"):
         fabric.library = DeviceLibrary(find_bitcode(problem.device.arch), lambda module: None)
-    workspace = Workspace(fabric, shape.m, shape.k, TORCH_DTYPES[problem.dtype])
-    row = PlannedRow("", shape, None, None, link, options, {})
-    return pkgutil.resolve_name(OPERATORS[problem.op].trial)(row, workspace)
+    row = PlannedRow("", shape, problem.dtype, None, None, link, options, {})
+    kind = pkgutil.resolve_name(OPERATORS[problem.op].trial)
+    return kind(row, kind.open_workspace(row, fabric))
 
 
 def _compile(problem: Problem, options: LaunchOptions, answer: Connection) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from agg.plan.option_values import AUTO
 from agg.plan.options import LaunchOptions
 from agg.plan.problem import Problem, Winner
-from agg.plan.resolve_ag_gemm import fill_options
+from agg.plan.resolve_fused import fill_options
 from agg.plan.space import Space
 from agg.records.tuning import Variant
 

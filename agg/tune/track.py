@@ -13,11 +13,10 @@ from agg.fabric.base import Fabric
 from agg.fabric.control import COMPILE_GRACE_S
 from agg.kernels.instructions import INTERPRETED
 from agg.kernels.launch import Launch
+from agg.measure.fused_trial import FusedTrial
 from agg.measure.monitor import Monitor
 from agg.measure.stopwatch import Reading, Stopwatch
 from agg.measure.timing import measure
-from agg.measure.trial import Trial
-from agg.ops.workspace import TORCH_DTYPES, Workspace
 from agg.plan.job import Job, Method
 from agg.plan.operators import OPERATORS
 from agg.plan.options import LaunchOptions
@@ -58,10 +57,10 @@ class Track:
         self._open()
 
     def _open(self) -> None:
-        job, shape = self._job, self._row.shape
+        job, kind = self._job, pkgutil.resolve_name(OPERATORS[self._job.op].trial)
         self._fabric.alarm.rearm(job.method.timeout_s * _KERNEL_SHARE_OF_TIMEOUT)
-        self._workspace = Workspace(self._fabric, shape.m, shape.k, TORCH_DTYPES[job.dtype])
-        self._trial: Trial = pkgutil.resolve_name(OPERATORS[job.op].trial)(self._row, self._workspace)
+        self._workspace = kind.open_workspace(self._row, self._fabric)
+        self._trial: FusedTrial = kind(self._row, self._workspace)
         self._expected = self._trial.draw()
         self._launches: dict[LaunchOptions, Launch] = {}
 
@@ -105,7 +104,7 @@ class Track:
             fabric.synchronize()
 
         def poison() -> None:
-            trial.poison()
+            trial.poison("fused")
             fabric.synchronize()
 
         def run() -> str | None:

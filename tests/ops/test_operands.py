@@ -20,7 +20,8 @@ def call(workspace=None, options=OPTIONS, **changes):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"weight": integers(32, 24).T}, "weight is a transposed, sliced or unaligned view"),
+        ({"weight": integers(24, 64)[:, :32]}, "weight is a transposed, sliced or unaligned view"),
+        ({"shard": integers(32, 16).T}, "shard is a transposed, sliced or unaligned view"),
         ({"shard": integers(16, 64)[:, :32]}, "shard is a transposed, sliced or unaligned view"),
         ({"shard": integers(16, 32, torch.float16)}, "shard is torch.float16"),
         ({"shard": integers(17, 32)}, "shard has 17 rows, and the workspace holds 16"),
@@ -51,8 +52,8 @@ def test_a_remembered_launch_reads_new_data_and_does_not_serve_another_view():
         call(workspace, shard=shard, weight=weight, out=out)
         assert torch.equal(out.double(), a.double() @ weight.double().T)
     assert len(workspace.launches) == 1
-    with pytest.raises(BadInput, match="transposed"):
-        call(workspace, shard=shard, weight=weight.T, out=out)
+    call(workspace, shard=shard, weight=weight.T, out=out)
+    assert torch.equal(out.double(), a.double() @ weight.double())
 
 
 @pytest.mark.parametrize(("rows_per_rank", "k"), [(1, 8), (512, 4096), (65536, 8)])

@@ -19,7 +19,7 @@ from agg.plan.option_values import OPTION_NAMES, accepted_values
 from agg.plan.options import LaunchOptions, given_for
 from agg.plan.request import make_job
 from agg.plan.resolve import plan_rows
-from agg.plan.resolve_ag_gemm import choose_options
+from agg.plan.resolve_fused import choose_options
 from agg.plan.shapes import Shape
 from agg.plan.sweep_file import read_sweep_file
 from tests.one_rank import integers, make_workspace, offer

@@ -14,7 +14,7 @@ from agg.plan.device import NOMINAL_H100
 from agg.plan.links import Link
 from agg.plan.problem import Winner
 from agg.plan.resolve import plan_rows
-from agg.plan.resolve_ag_gemm import fill_options
+from agg.plan.resolve_fused import fill_options
 from agg.plan.shapes import Shape
 from agg.records import tuning_cache
 from agg.records.planned import planned_record

@@ -34,10 +34,12 @@ def install():
 
     check_impls, measure, all_gather_gemm = row.check_impls, row.measure, ag_gemm_trial.all_gather_gemm
     checks = []  # the N of each check so far
+    checked_outs = []
 
     def check_spoilt(trial, *rest):
         n, impls = len(trial.weight), trial.impls
         checks.append(n)
+        checked_outs[:] = [trial.out.data_ptr()]
         if n == NO_MEMORY:
             trial.empty(2**30, 2**30)
 
@@ -61,7 +63,7 @@ def install():
 
     def spoilt_call(shard, weight, out, *rest):
         all_gather_gemm(shard, weight, out, *rest)
-        if len(weight) == BACK_TO_BACK:
+        if len(weight) == BACK_TO_BACK and out.data_ptr() not in checked_outs:
             spoil_output(out)
 
     row.check_impls, row.measure, ag_gemm_trial.all_gather_gemm = check_spoilt, measure_slowed, spoilt_call

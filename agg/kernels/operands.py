@@ -1,0 +1,26 @@
+"""What both GEMMs do with a tile: a step along K in either layout of the weight, and halving it."""
+
+import triton.language as tl
+
+from agg.kernels.instructions import accumulate, device_function
+
+
+@device_function
+def multiply_step(
+    a: tl.tensor, weight: tl.tensor_descriptor, column: tl.tensor, step: tl.tensor, total: tl.tensor,
+    TRANSPOSED: tl.constexpr, PROMOTE: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """A TRANSPOSED weight is stored as K rows of N."""
+    if TRANSPOSED:  # noqa: SIM108 (the branches differ in shape)
+        b = weight.load([step, column])
+    else:
+        b = tl.trans(weight.load([column, step]))
+    return accumulate(a, b, total, PROMOTE)
+
+
+@device_function
+def halves(tile: tl.tensor) -> tl.tuple:
+    """Half a tile fits beside the operand pipeline, and can drain while that fills again."""
+    height: tl.constexpr = tile.shape[0]
+    half: tl.constexpr = tile.shape[1] // 2
+    return tl.split(tl.permute(tl.reshape(tile, (height, 2, half)), (0, 2, 1)))
