@@ -31,6 +31,12 @@ class GivenUp(Exception):
     """A rank could not do its part and said so. Every rank raises this at the same point."""
 
 
+def machine_name() -> str:
+    """Containers on one host count as machines of their own."""
+    spaces = (os.readlink(f"/proc/self/ns/{kind}") for kind in ("net", "pid"))
+    return Path("/proc/sys/kernel/random/boot_id").read_text() + " ".join(spaces)
+
+
 class Control:
     """Goes through torchrun's store: unlike a collective's timeout, it shows which rank is late."""
 
@@ -129,9 +135,7 @@ class Control:
         """Whether all ranks share a kernel, a loopback and a view of each other's processes. Collective."""
         if self._on_one_machine is not None:
             return self._on_one_machine
-        spaces = [os.readlink(f"/proc/self/ns/{kind}") for kind in ("net", "pid")]
-        machine = Path("/proc/sys/kernel/random/boot_id").read_text(), spaces
-        first, *others = self.exchange(machine, "name its machine", START_GRACE_S)
+        first, *others = self.exchange(machine_name(), "name its machine", START_GRACE_S)
         self._on_one_machine = all(other == first for other in others)
         return self._on_one_machine
 

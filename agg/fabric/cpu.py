@@ -13,16 +13,15 @@ from agg.fabric.memory import is_out_of_memory
 from agg.fabric.probe import interpreter_device
 from agg.fabric.symmetric import Symmetric
 from agg.plan.job import Job
+from agg.plan.links import Link
 
 
-class CpuFabric(Fabric):
+class InterpretingFabric(Fabric):
     placement = "cpu"
 
-    def __init__(self, job: Job, control: Control) -> None:
-        super().__init__(control, job.world, job.link, torch.device("cpu"), interpreter_device(job.world))
+    def __init__(self, control: Control, link: Link) -> None:
+        super().__init__(control, control.size, link, torch.device("cpu"), interpreter_device(control.size))
         control.require_one_machine(self.placement)
-        with self.blocking("starting gloo"):
-            start_group(control, self.device)
 
     def allocate(self, size_bytes: int) -> Symmetric:
         """Anonymous files, so that nothing is left behind however the run ends."""
@@ -49,6 +48,15 @@ class CpuFabric(Fabric):
                 raise
             reason = str(error).partition("\n")[0] if os.path.exists(path) else "that rank has stopped"
             raise AggError(f"Rank {self.rank} cannot map rank {peer}'s buffer: {reason}.") from None
+
+
+class CpuFabric(InterpretingFabric):
+    """With gloo for the baselines."""
+
+    def __init__(self, job: Job, control: Control) -> None:
+        super().__init__(control, job.link)
+        with self.blocking("starting gloo"):
+            start_group(control, self.device)
 
     def own_gather(self, buffer: Symmetric) -> Gather:
         return group_gather

@@ -21,6 +21,10 @@ def take_gpu(job: Job, index: int) -> tuple[torch.device, DeviceSpec]:
         )
     device = torch.device("cuda", index)
     torch.cuda.set_device(device)
+    return device, describe_current_gpu(device)
+
+
+def describe_current_gpu(device: torch.device) -> DeviceSpec:
     facts = torch.cuda.get_device_properties(device)
     spec = DeviceSpec(
         name=facts.name,
@@ -30,7 +34,7 @@ def take_gpu(job: Job, index: int) -> tuple[torch.device, DeviceSpec]:
         memory_bytes=torch.cuda.mem_get_info(device)[0],
     )
     spec.check_supported()
-    return device, spec
+    return spec
 
 
 @functools.cache

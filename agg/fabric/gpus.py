@@ -14,10 +14,8 @@ from agg.plan.job import Job
 
 
 class GpusFabric(NvshmemFabric):
-    placement = "gpus"
-
     def __init__(self, job: Job, control: Control) -> None:
-        super().__init__(job, control, *self._take_gpu(job, control))
+        super().__init__(control, "gpus", job.link, *self._take_gpu(job, control))
         with self.blocking("starting NCCL"):
             start_group(control, self.device)
             # NCCL connects on first use, and blocks the host while it does.

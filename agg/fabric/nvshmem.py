@@ -14,7 +14,7 @@ from agg.fabric.control import COMPILE_GRACE_S, Control
 from agg.fabric.symmetric import Symmetric
 from agg.kernels.launch import DeviceLibrary
 from agg.plan.device import DeviceSpec
-from agg.plan.job import Job
+from agg.plan.links import Link
 
 
 def import_nvshmem(placement: str) -> ModuleType:
@@ -39,13 +39,16 @@ def nvshmem_variables(one_machine: bool, environ: Mapping[str, str]) -> dict[str
 
 
 class NvshmemFabric(Fabric):
-    def __init__(self, job: Job, control: Control, device: torch.device, spec: DeviceSpec) -> None:
-        super().__init__(control, job.world, job.link, device, spec)
+    def __init__(
+        self, control: Control, placement: str, link: Link, device: torch.device, spec: DeviceSpec
+    ) -> None:
+        super().__init__(control, control.size, link, device, spec)
+        self.placement = placement
         self._held_bytes = self._most_held_bytes = 0
         self._modules: set[int] = set()
         os.environ.update(nvshmem_variables(control.on_one_machine, os.environ))
         with control.together("import NVSHMEM"):
-            self._nvshmem = import_nvshmem(job.placement)
+            self._nvshmem = import_nvshmem(placement)
         try:
             self._start()
         except AggError:

@@ -18,11 +18,10 @@ from agg.plan.job import Job
 
 
 class SharedFabric(NvshmemFabric):
-    placement = "shared"
     shares_device = True
 
     def __init__(self, job: Job, control: Control) -> None:
-        super().__init__(job, control, *take_share(job, control))
+        super().__init__(control, "shared", job.link, *take_share(job, control))
         with self.blocking("starting gloo"):
             start_group(control, torch.device("cpu"))
 

@@ -30,7 +30,7 @@ def test_a_peer_that_never_joins_the_process_group(monkeypatch):
 def test_a_peer_that_goes_between_offering_its_buffer_and_the_mapping(monkeypatch):
     monkeypatch.setattr("agg.fabric.cpu.start_group", lambda control, device: None)
     job, _ = make_job(Settings(placement="cpu", world=2), {}, lambda: 0)
-    control = Control.alone(60)
+    control = Control(0, 2, 60, None)
     monkeypatch.setattr(control, "exchange", lambda path, what: [path, f"/proc/{os.getpid()}/fd/999999"])
     with pytest.raises(AggError, match="cannot map rank 1's buffer: that rank has stopped"):
         CpuFabric(job, control).allocate(64)

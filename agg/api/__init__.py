@@ -1,0 +1,1 @@
+"""The operators as a model calls them. Their public names are in `agg`."""

@@ -1,0 +1,106 @@
+"""The operators in `torch.library`, for autograd and `torch.compile`. Each is the other's backward."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from agg.api.workspace import by_handle
+from agg.errors import BadInput
+from agg.plan.option_values import AUTO, OPTION_NAMES, accepted_values
+from agg.plan.options import KernelOptions
+from agg.plan.targets import ByTarget
+
+
+def encode(options: KernelOptions, arch: int) -> list[int]:
+    """Pairs of an option's number and its value."""
+    code = []
+    for number, name in enumerate(OPTION_NAMES):
+        value = getattr(options, name)
+        if isinstance(value, ByTarget):
+            value = value.pick(arch, name)
+        if value != AUTO:
+            code += [number, int(value)]
+    return code
+
+
+@functools.lru_cache(maxsize=1024)
+def _decode(*code: int) -> KernelOptions:
+    values = {OPTION_NAMES[number]: value for number, value in zip(code[::2], code[1::2], strict=True)}
+    return KernelOptions(**{name: type(accepted_values(name)[0])(value) for name, value in values.items()})
+
+
+@torch.library.custom_op("agg::all_gather_matmul", mutates_args=())
+def all_gather_matmul(
+    a_shard: Tensor,
+    weight: Tensor,
+    handle: int,
+    world: int,
+    options: list[int],
+    scale_a: Tensor | None = None,
+    scale_weight: Tensor | None = None,
+) -> Tensor:
+    workspace = by_handle(handle)
+    return workspace._runtime.gather_matmul(
+        workspace._buffers, a_shard, weight, scale_a, scale_weight, _decode(*options)
+    )
+
+
+@torch.library.custom_op("agg::matmul_reduce_scatter", mutates_args=())
+def matmul_reduce_scatter(a: Tensor, weight: Tensor, handle: int, world: int, options: list[int]) -> Tensor:
+    workspace = by_handle(handle)
+    return workspace._runtime.matmul_scatter(workspace._buffers, a, weight, _decode(*options))
+
+
+@torch.library.custom_op("agg::all_gather_rows", mutates_args=())
+def _all_gather_rows(a_shard: Tensor, handle: int, world: int) -> Tensor:
+    workspace = by_handle(handle)
+    return workspace._runtime.gather(workspace._buffers, a_shard)
+
+
+@all_gather_matmul.register_fake
+def _(a_shard: Tensor, weight: Tensor, handle: int, world: int, *rest: Any) -> Tensor:
+    dtype = torch.bfloat16 if a_shard.dtype.itemsize == 1 else a_shard.dtype
+    return a_shard.new_empty(world * a_shard.shape[0], *a_shard.shape[1:-1], weight.shape[0], dtype=dtype)
+
+
+@matmul_reduce_scatter.register_fake
+def _(a: Tensor, weight: Tensor, handle: int, world: int, options: list[int]) -> Tensor:
+    return a.new_empty(a.shape[0] // world, *a.shape[1:-1], weight.shape[0])
+
+
+@_all_gather_rows.register_fake
+def _(a_shard: Tensor, handle: int, world: int) -> Tensor:
+    return a_shard.new_empty(world * a_shard.flatten(0, -2).shape[0], a_shard.shape[-1])
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    """Only a shard of A is kept, and gathered again for the weight's gradient."""
+    ctx.save_for_backward(*inputs[:2])
+    ctx.peers = inputs[2:4]
+
+
+def _gather_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    (a_shard, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
+    if a_shard.dtype.itemsize == 1:
+        raise BadInput("The FP8 operator has no backward pass. Call it under torch.no_grad().")
+    grad_a = matmul_reduce_scatter(grad, weight.T, *ctx.peers, []) if wanted[0] else None
+    grad_weight = grad.flatten(0, -2).T @ _all_gather_rows(a_shard, *ctx.peers) if wanted[1] else None
+    return grad_a, grad_weight, *_no_gradients(wanted[2:])
+
+
+def _scatter_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    (a, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
+    grad_a = all_gather_matmul(grad, weight.T, *ctx.peers, []) if wanted[0] else None
+    grad_weight = _all_gather_rows(grad, *ctx.peers).T @ a.flatten(0, -2) if wanted[1] else None
+    return grad_a, grad_weight, *_no_gradients(wanted[2:])
+
+
+def _no_gradients(wanted: tuple[Any, ...]) -> list[Any]:
+    """torch takes an empty list of options for a list of tensors, and wants one back."""
+    return [[] if isinstance(one, list) else None for one in wanted]
+
+
+all_gather_matmul.register_autograd(_gather_backward, setup_context=_save)
+matmul_reduce_scatter.register_autograd(_scatter_backward, setup_context=_save)

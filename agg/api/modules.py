@@ -1,0 +1,65 @@
+"""Linear layers for sequence parallelism, without bias. The sequence is the first dimension."""
+
+from collections.abc import Callable
+from typing import ClassVar, Self
+
+import torch
+
+from agg.api.functions import all_gather_matmul, matmul_reduce_scatter
+from agg.api.workspace import Workspace
+from agg.errors import BadInput
+from agg.plan.options import KernelOptions
+
+
+class _ParallelLinear(torch.nn.Module):
+    _split: ClassVar[int]  # the dimension of the weight that the ranks divide
+    _operator: ClassVar[Callable[..., torch.Tensor]]
+
+    def __init__(
+        self, in_features: int, out_features: int, workspace: Workspace, *, options: KernelOptions | None = None
+    ) -> None:
+        """The features are those of the whole layer. The weight is drawn as `torch.nn.Linear` draws it."""
+        super().__init__()
+        self.in_features, self.out_features = in_features, out_features
+        self.workspace, self.options = workspace, options
+        size, unit = [out_features, in_features], 8 * workspace.world_size
+        if size[self._split] % unit:
+            name = ("out_features", "in_features")[self._split]
+            raise BadInput(f"{name} cannot be {size[self._split]}. Use a multiple of {unit}, which is 8 per rank.")
+        size[self._split] //= workspace.world_size
+        weight = torch.empty(size, dtype=workspace.dtype, device=workspace.device)
+        self.weight = torch.nn.Parameter(weight.uniform_(-(in_features**-0.5), in_features**-0.5))
+
+    @classmethod
+    def from_linear(
+        cls, linear: torch.nn.Linear, workspace: Workspace, *, options: KernelOptions | None = None
+    ) -> Self:
+        """With a copy of this rank's part of a whole layer's weight."""
+        if linear.bias is not None:
+            raise BadInput("The layer has a bias, and this one has none. Add it to the output yourself.")
+        layer = cls(linear.in_features, linear.out_features, workspace, options=options)
+        with torch.no_grad():
+            layer.weight.copy_(linear.weight.chunk(workspace.world_size, cls._split)[workspace.rank])
+        return layer
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self._operator(x, self.weight, self.workspace, options=self.options)
+
+    def extra_repr(self) -> str:
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, ranks={self.workspace.world_size}"
+        )
+
+
+class ColumnParallelLinear(_ParallelLinear):
+    """From this rank's part of the sequence to this rank's output features for all of it."""
+
+    _split = 0
+    _operator = staticmethod(all_gather_matmul)
+
+
+class RowParallelLinear(_ParallelLinear):
+    """From this rank's input features for the whole sequence to all output features for this rank's part of it."""
+
+    _split = 1
+    _operator = staticmethod(matmul_reduce_scatter)

@@ -1,0 +1,115 @@
+"""The memory and the peers that the operators need, over the user's own process group."""
+
+import itertools
+from types import ModuleType, TracebackType
+from typing import TYPE_CHECKING, Self
+
+import torch
+import torch.distributed as dist
+
+from agg.errors import BadInput
+from agg.plan.names import MAX_WORLD
+from agg.plan.request import check_timeout
+
+if TYPE_CHECKING:
+    from agg.ops.workspace import Workspace as Buffers
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float8_e4m3fn)
+# By handle, since a custom operator takes no objects. A workspace stays here until it is closed: freeing it is
+# collective, and so no task for the garbage collector.
+_OPEN: dict[int, "Workspace"] = {}
+_HANDLES = itertools.count()
+
+
+class Workspace:
+    """Serves calls with up to `max_rows` rows over all ranks, in which the rows that travel are `k` or `n` wide.
+
+    Making and closing it are collective over `group`, by default the whole world. It serves one call at a time.
+    `device` is by default the current GPU, or without one the CPU, where the kernels are interpreted. `timeout`
+    bounds each wait on a peer, in seconds.
+    """
+
+    def __init__(
+        self,
+        group: dist.ProcessGroup | None = None,
+        *,
+        max_rows: int,
+        k: int,
+        n: int | None = None,
+        dtype: torch.dtype = torch.bfloat16,
+        device: torch.device | str | None = None,
+        timeout: float = 60.0,
+    ) -> None:
+        if not dist.is_initialized():
+            raise BadInput("There is no process group. Call torch.distributed.init_process_group first.")
+        self.world_size, self.rank = dist.get_world_size(group), dist.get_rank(group)
+        self.max_rows, self.k, self.n, self.dtype = max_rows, k, k if n is None else n, dtype
+        self.device = _chosen_device(device)
+        self._check_arguments(timeout)
+        self._runtime = _runtime(self.device)
+        self._buffers: Buffers = self._runtime.open_buffers(self, group or dist.group.WORLD, timeout)
+        self._arch = self._buffers.fabric.spec.arch
+        self._handle = next(_HANDLES)
+        _OPEN[self._handle] = self
+
+    def _check_arguments(self, timeout: float) -> None:
+        if not 1 <= self.world_size <= MAX_WORLD:
+            raise BadInput(f"This rank is not in the group, or it has over {MAX_WORLD} ranks. Use another group.")
+        if self.dtype not in _DTYPES:
+            raise BadInput(f"dtype cannot be {self.dtype}. Use one of {', '.join(map(str, _DTYPES))}.")
+        if type(self.max_rows) is not int or not self.world_size <= self.max_rows <= 2**30:
+            raise BadInput(
+                f"max_rows cannot be {self.max_rows!r}. Use {self.world_size} to {2**30}, over all ranks."
+            )
+        for name, width, unit in (("k", self.k, 16 // self.dtype.itemsize), ("n", self.n, 8)):
+            if type(width) is not int or not 0 < width <= 2**30 or width % unit:
+                raise BadInput(f"{name} cannot be {width!r}. Use a multiple of {unit}, which makes 16-byte rows.")
+        check_timeout(timeout)
+
+    def check(self) -> None:
+        """Wait for the calls on the current stream, and raise if a wait on a peer has expired."""
+        self._buffers.check()
+        self._buffers.fabric.synchronize()
+
+    def close(self) -> None:
+        """Collective. Also raises if a wait has expired."""
+        if _OPEN.pop(self._handle, None):
+            self._runtime.close_buffers(self._buffers)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        # After an error the ranks may be out of step, and a collective call could hang.
+        if error is None:
+            self.close()
+
+
+def by_handle(handle: int) -> Workspace:
+    if handle not in _OPEN:
+        raise BadInput("The workspace is closed. Make a new one.")
+    return _OPEN[handle]
+
+
+def _chosen_device(device: torch.device | str | None) -> torch.device:
+    chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if chosen.type == "cpu":
+        return torch.device("cpu")
+    if chosen.type != "cuda" or not torch.cuda.is_available():
+        raise BadInput(f"device cannot be {device} here. Use cpu, or cuda where torch finds a GPU.")
+    if chosen.index not in (None, current := torch.cuda.current_device()):
+        raise BadInput(f"device is {chosen}, and the current GPU is {current}. Call torch.cuda.set_device first.")
+    return torch.device("cuda", current)
+
+
+def _runtime(device: torch.device) -> ModuleType:
+    """Triton chooses between compiling and interpreting as a kernel is defined. The user's own are left alone."""
+    import triton
+
+    with triton.knobs.runtime.scope():
+        triton.knobs.runtime.interpret = device.type == "cpu"
+        from agg.api import runtime
+        from agg.kernels.instructions import INTERPRETED
+    if (device.type == "cpu") != INTERPRETED:
+        raise BadInput(f"This process has used agg on another kind of device than {device}. Use one kind in each.")
+    return runtime
