@@ -76,3 +76,7 @@ def assert_exact(workspace, rows_per_rank, n, **options):
     workspace.fabric.synchronize()
     assert torch.equal(workspace.gathered(len(a)), a)
     assert torch.equal(out.double(), a.double() @ weight.double().T)
+
+
+def scatter_workspace(world, rows_per_rank, n, dtype=torch.bfloat16, **fabric):
+    return Workspace(AnyRank(world, **fabric), world * rows_per_rank, n, dtype, n)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ import torch.distributed as dist
 
 from agg.errors import AggError, BadInput, PeerTimeout
 from agg.fabric.heartbeat import Heartbeat
+from agg.fabric.launcher import tell_shape
 
 T = TypeVar("T")
 
@@ -43,6 +45,7 @@ class Control:
     def __init__(self, rank: int, size: int, timeout_s: float, store: dist.Store | None) -> None:
         self.rank, self.size, self.timeout_s, self.store = rank, size, timeout_s, store
         self._exchanges = 0
+        self.shape = ""  # that the ranks are at, for messages
         self._on_one_machine: bool | None = None
         self.heartbeat: Heartbeat | None = None
 
@@ -60,8 +63,21 @@ class Control:
             raise PeerTimeout(f"This rank could not reach torchrun: {reason}") from None
         store = dist.PrefixStore(f"agg/{attempt}", store)
         control = cls(rank, size, timeout_s, store)
-        control.heartbeat = Heartbeat(store, rank) if size > 1 else None
+        if size > 1:
+            control.heartbeat = Heartbeat(store, rank)
+            control.heartbeat.when_unanswered(patience.total_seconds(), control._leave_frozen_store)
         return control
+
+    def _leave_frozen_store(self) -> None:
+        """A call to a store that has frozen blocks for good, and holds off every signal."""
+        where = f"Shape {self.shape}: " if self.shape else ""
+        sys.stderr.write(f"agg: {where}Rank {self.rank} gets no answer from torchrun on the node of rank 0.\n")
+        sys.stderr.flush()
+        os._exit(AggError.status)
+
+    def begin_shape(self, shape: str) -> None:
+        self.shape = shape
+        tell_shape(shape)
 
     def exchange(self, value: Any, what: str, grace_s: float = 0.0) -> list[Any]:
         """Every rank's `value`, as JSON, in rank order. `what` completes "waited for rank 1 to"."""

@@ -3,11 +3,13 @@
 import torch
 import torch.distributed as dist
 
+from agg.errors import BadInput
 from agg.fabric.base import Gather
 from agg.fabric.control import Control, RefusedTogether
 from agg.fabric.cuda import take_gpu
 from agg.fabric.groups import group_gather, group_reduce_scatter, start_group
 from agg.fabric.nvshmem import NvshmemFabric
+from agg.fabric.probe import can_access_peer
 from agg.fabric.symmetric import Symmetric
 from agg.plan.device import DeviceSpec
 from agg.plan.job import Job
@@ -27,7 +29,8 @@ class GpusFabric(NvshmemFabric):
 
     def _take_gpu(self, job: Job, control: Control) -> tuple[torch.device, DeviceSpec]:
         with control.together("take its GPU"):
-            device, spec = take_gpu(job, control.rank % (job.world // job.link.nodes))
+            device, spec = take_gpu(job, control.rank % (local_world := job.world // job.link.nodes))
+            check_peer_access(device.index, local_world)
         check_distinct(control.exchange(str(torch.cuda.get_device_properties(device).uuid), "name its GPU"))
         return device, spec
 
@@ -41,6 +44,16 @@ class GpusFabric(NvshmemFabric):
         super().close()
         with self.blocking("closing NCCL"):
             dist.destroy_process_group()
+
+
+def check_peer_access(index: int, local_world: int) -> None:
+    """NVSHMEM would end the process over it."""
+    for peer in range(local_world):
+        if peer != index and not can_access_peer(index, peer):
+            raise BadInput(
+                f"GPU {index} has no peer access to GPU {peer}. Choose GPUs that have it (nvidia-smi topo -p2p r) "
+                "with CUDA_VISIBLE_DEVICES, or use --placement solo."
+            )
 
 
 def check_distinct(uuids: list[str]) -> None:

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 import torch.distributed as dist
@@ -15,6 +16,7 @@ class Heartbeat:
     def __init__(self, store: dist.Store, rank: int) -> None:
         self._store, self._rank, self._ended = store, rank, threading.Event()
         self._seen: dict[int, tuple[int, float]] = {}
+        self._unanswered_s = 0.0
         self._thread = threading.Thread(target=self._beat, daemon=True)
         self._thread.start()
 
@@ -22,6 +24,18 @@ class Heartbeat:
         with suppress(dist.DistError):  # torchrun has gone
             while not self._ended.wait(_BEAT_S):
                 self._store.add(f"beat/{self._rank}", 1)
+                self._unanswered_s = 0.0
+
+    def when_unanswered(self, limit_s: float, give_up: Callable[[], None]) -> None:
+        """Counted in steps and not by the clock, which also runs while this process is suspended."""
+
+        def watch() -> None:
+            while not self._ended.wait(_BEAT_S) and self._thread.is_alive():
+                self._unanswered_s += _BEAT_S
+                if self._unanswered_s > limit_s:
+                    return give_up()
+
+        threading.Thread(target=watch, daemon=True).start()
 
     def end(self) -> None:
         """The interpreter would abort if it shut down around a thread that is inside the store."""

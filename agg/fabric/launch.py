@@ -1,6 +1,5 @@
 """Starting torchrun's workers on this machine, and learning how they ended."""
 
-import ctypes
 import logging
 import os
 import signal
@@ -8,30 +7,22 @@ import socket
 import sys
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from types import FrameType
 
 from agg.errors import AggError, BadInput
-from agg.fabric import mps
+from agg.fabric import launcher, mps
 from agg.fabric.children import waking_stopped_children
 from agg.plan.job import Job
-from agg.plan.shapes import Shape
 
 STOP_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
-_PR_SET_PDEATHSIG = 1
 _LOOPBACK = "127.0.0.1"
-_SHAPE_FILE_VARIABLE = "AGG_SHAPE_FILE"
 
 
 def same_imports() -> dict[str, str]:
     """Variables with which a child imports what this process would, and not a namesake in the current folder."""
     return {"PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
-
-
-def end_with_parent() -> None:
-    """A child in a process group of its own would outlive a parent that is killed."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
 def stopping_cleanly() -> AbstractContextManager[None]:
@@ -48,7 +39,8 @@ def run_workers(job: Job, module: str, arguments: Sequence[str], scratch: Path) 
         "PET_SIGNALS_TO_HANDLE": "SIGTERM",
         # The compiler's files are then private too, and go with the run.
         "TMPDIR": str(scratch),
-        _SHAPE_FILE_VARIABLE: str(scratch / "shape"),
+        launcher.SCRATCH_VARIABLE: str(scratch),
+        launcher.PID_VARIABLE: str(os.getpid()),
     }
     with ExitStack() as stack:
         if job.placement == "shared":
@@ -60,15 +52,8 @@ def run_workers(job: Job, module: str, arguments: Sequence[str], scratch: Path) 
         try:
             return _torchrun([*flags, "--module", module, *arguments])
         except AggError as error:
-            shape = (scratch / "shape").read_text() if (scratch / "shape").exists() else ""
+            shape = note.read_text() if (note := scratch / launcher.SHAPE_FILE).exists() else ""
             raise AggError(f"Shape {shape}: {error}" if shape else str(error)) from None
-
-
-def note_shape(shape: Shape | None) -> None:
-    """Tell the launcher, which alone can speak for a worker that is killed."""
-    if os.environ.get("LOCAL_RANK") == "0" and (path := os.environ.get(_SHAPE_FILE_VARIABLE)):
-        with suppress(OSError):
-            Path(path).write_text(str(shape or ""))
 
 
 @contextmanager

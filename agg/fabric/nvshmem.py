@@ -16,6 +16,9 @@ from agg.kernels.launch import DeviceLibrary
 from agg.plan.device import DeviceSpec
 from agg.plan.links import Link
 
+# NCCL too flushes after a network's writes only on older GPUs.
+_ORDERED_NETWORK_ARCH = 90
+
 
 def import_nvshmem(placement: str) -> ModuleType:
     try:
@@ -48,6 +51,11 @@ class NvshmemFabric(Fabric):
         self._modules: set[int] = set()
         os.environ.update(nvshmem_variables(control.on_one_machine, os.environ))
         with control.together("import NVSHMEM"):
+            if not control.on_one_machine and spec.arch < _ORDERED_NETWORK_ARCH:
+                raise BadInput(
+                    f"{spec.name} may show a put's signal before its rows, and agg does not flush the network's "
+                    f"writes. Use one node, or GPUs of sm_{_ORDERED_NETWORK_ARCH} or newer."
+                )
             self._nvshmem = import_nvshmem(placement)
         try:
             self._start()

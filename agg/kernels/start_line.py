@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from agg.kernels.flags import FOR_HOST, FOR_START, Mailbox, make_alarm, post_to_all, wait_for_all, wait_until
+from agg.kernels.flags import FOR_HOST, FOR_START, Alarm, Mailbox, make_alarm, post_to_all, wait_for_all, wait_until
 from agg.kernels.network import Place, meet_counterparts, node_size
 
 
@@ -20,5 +20,7 @@ def start_line_kernel(
         mailbox = Mailbox(inbox, outbox, node_size(network, world))
         if network is not None:
             meet_counterparts(Place(network, rank, world, mailbox.world), sample, alarm, NVSHMEM)
+            # A neighbour may itself be waiting for the rank that is late, and should be the one to name it.
+            alarm = Alarm(raised, report, 2 * alarm.timeout_ns)
         post_to_all(mailbox, 0, sample)
         wait_for_all(mailbox, 0, sample, alarm, FOR_START)

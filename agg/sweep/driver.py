@@ -8,7 +8,6 @@ import torch
 from agg.errors import AggError, PeerTimeout
 from agg.fabric.base import Fabric
 from agg.fabric.control import Control
-from agg.fabric.launch import note_shape
 from agg.fabric.max_clock import find_max_clock
 from agg.fabric.memory import is_out_of_memory
 from agg.fabric.probe import free_host_bytes
@@ -56,7 +55,7 @@ def run_sweep(order: Order, fabric: Fabric) -> Results:
 
     with SweepProgress(len(rows) - len(passed), shown=leads) as progress:
         for row in (row for row in rows if row.id not in passed):
-            note_shape(row.shape)
+            control.begin_shape(str(row.shape))
             try:
                 finished, spans = run_row(job, row, fabric, stopwatch, progress.announcer(row.shape))
             except (AggError, torch.AcceleratorError) as error:
@@ -66,7 +65,7 @@ def run_sweep(order: Order, fabric: Fabric) -> Results:
             if spans and leads and output.path:
                 finished = save_trace(finished, spans, fabric.spec.name, output.path)
             record(finished.model_copy(update={"peak_tflops": peak}))
-    note_shape(None)
+    control.begin_shape("")
     stopwatch.close()
     return results
 

@@ -11,7 +11,8 @@ from types import FrameType
 from typing import TYPE_CHECKING, NoReturn
 
 from agg.errors import AggError
-from agg.fabric.launch import STOP_SIGNALS, end_with_parent
+from agg.fabric.launch import STOP_SIGNALS
+from agg.fabric.launcher import clear_up_after_killed_launcher, end_with_parent, has_launcher
 from agg.fabric.placements import open_fabric
 from agg.files import file_identity
 from agg.report.console import print_error
@@ -60,6 +61,10 @@ def work(order: Work) -> int:
         print_error(error)
     except _Stopped as stop:
         status = 128 + stop.number
+        # The user's own torchrun stops every rank when one dies, and names that one but not the shape.
+        if control and control.shape and not has_launcher():
+            with suppress(OSError):
+                print_error(f"Shape {control.shape}: rank {control.rank} was stopped before it had finished.")
     except Exception:
         sys.excepthook(*sys.exc_info())
     if fabric and fabric.rank == 0 and out and file_identity(out) != earlier_output:
@@ -107,6 +112,7 @@ def _leave(fabric: "Fabric | None", status: int) -> NoReturn:
     try:
         if fabric:
             fabric.abandon()
+        clear_up_after_killed_launcher(patience_s=1)
         sys.stdout.flush()
         sys.stderr.flush()
     finally:
@@ -114,4 +120,7 @@ def _leave(fabric: "Fabric | None", status: int) -> NoReturn:
 
 
 if __name__ == "__main__":
+    _end_with_torchrun()
+    if clear_up_after_killed_launcher():  # before this process could ask to end with it
+        sys.exit(128 + signal.SIGTERM)
     sys.exit(work(pickle.loads(Path(sys.argv[1]).read_bytes())))

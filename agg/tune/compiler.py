@@ -26,7 +26,7 @@ from triton.backends.nvidia.compiler import get_ptxas
 from agg.errors import BadInput
 from agg.fabric.bitcode import find_bitcode
 from agg.fabric.control import Control
-from agg.fabric.launch import end_with_parent
+from agg.fabric.launcher import end_with_parent
 from agg.fabric.probe import free_host_bytes
 from agg.fabric.solo import SoloFabric
 from agg.kernels.launch import DeviceLibrary

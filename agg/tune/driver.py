@@ -9,7 +9,6 @@ import torch
 from agg.errors import AggError
 from agg.fabric.base import Fabric
 from agg.fabric.control import Control, RefusedTogether
-from agg.fabric.launch import note_shape
 from agg.measure.environment import describe
 from agg.measure.stopwatch import make_stopwatch
 from agg.plan.problem import Winner
@@ -57,7 +56,7 @@ def run_tuning(order: TuneOrder, fabric: Fabric) -> Tuning:
             order.space, journal, progress, partial(_agree, fabric.control), fabric.device.type == "cuda"
         )
         for search in shares.open:
-            note_shape(search.shape)
+            fabric.control.begin_shape(str(search.shape))
             problem = job.problem(search.shape, fabric.spec)
             holder = _agree(fabric.control, partial(look_up, problem, print_warning), "read the tuning cache")
             searcher = Searcher(search, problem, setting, shares.of(search), holder and Winner(*holder))

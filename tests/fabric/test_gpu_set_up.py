@@ -7,7 +7,7 @@ import pytest
 
 from agg.errors import BadInput
 from agg.fabric.bitcode import find_bitcode
-from agg.fabric.gpus import check_distinct
+from agg.fabric.gpus import check_distinct, check_peer_access
 from agg.fabric.nvshmem import import_nvshmem, nvshmem_variables
 from tests.fabric.ranks import on_ranks
 
@@ -41,3 +41,10 @@ def test_missing_bitcode_names_the_remedy(monkeypatch):
     monkeypatch.setattr(sys, "path", [])
     with pytest.raises(BadInput, match=r"libnvshmem_device.bc.*\[gpu\]"):
         find_bitcode(90)
+
+
+def test_gpus_without_peer_access_are_named(monkeypatch):
+    monkeypatch.setattr("agg.fabric.gpus.can_access_peer", lambda index, peer: index // 2 == peer // 2)
+    check_peer_access(1, 2)
+    with pytest.raises(BadInput, match="GPU 1 has no peer access to GPU 2"):
+        check_peer_access(1, 4)

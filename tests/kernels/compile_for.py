@@ -14,12 +14,16 @@ from agg.fabric.control import Control
 from agg.fabric.solo import SoloFabric
 from agg.kernels.launch import DeviceLibrary, KernelCall
 from agg.ops import all_gather_gemm, gather
+from agg.ops.all_gather_gemm import Scales
+from agg.ops.gemm_reduce_scatter import gemm_reduce_scatter_call
 from agg.ops.workspace import Workspace
 from agg.plan.defaults import default_options
 from agg.plan.device import NOMINAL_H100
 from agg.plan.links import Link
 from agg.plan.options import GatherOptions, LaunchOptions
+from agg.plan.resolve_fused import fill_options
 from agg.plan.shapes import Shape
+from agg.plan.tiles import ONLY_GATHERING
 from agg.tune.compiler import aim_at
 
 
@@ -55,6 +59,13 @@ def main(arch, shared_bytes, bitcode=None):
             fabric.library = DeviceLibrary(bitcode, None)
         spanning = Workspace(fabric, 64, 64, torch.bfloat16)
         kernels["nodes"] = all_gather_gemm.all_gather_gemm_call(shard, weight, out, spanning, options).bind()()
+        wide = Workspace(workspace.fabric, 64, 64, torch.bfloat16, 64)
+        scatter = replace(options, **ONLY_GATHERING)
+        kernels["scatter"] = gemm_reduce_scatter_call(out, weight.T, shard, wide, scatter).bind()()
+        narrow, scale = Workspace(workspace.fabric, 64, 64, torch.float8_e4m3fn), torch.ones(1)
+        fp8 = fill_options(narrow.problem("ag-gemm", Shape(32768, 4096, 32768)), {"split_tiles": 0})
+        operands = shard.to(narrow.dtype), weight.to(narrow.dtype), out, narrow, fp8
+        kernels["fp8"] = all_gather_gemm.all_gather_gemm_call(*operands, None, Scales(scale, scale)).bind()()
     print(json.dumps(kernels))
 
 

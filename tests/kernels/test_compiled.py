@@ -38,7 +38,7 @@ def test_the_default_tile_fits_each_architecture_and_uses_its_tensor_cores(compi
     assert instruction in compiled[arch]["fused"]["ptx"]
 
 
-@pytest.mark.parametrize("kernel", ["fused", "nodes"])
+@pytest.mark.parametrize("kernel", ["fused", "nodes", "scatter", "fp8"])
 def test_wgmma_is_not_serialised_and_nothing_spills(compiled, kernel):
     sass = compiled[90][kernel]["sass"]
     assert "HGMMA" in sass and "WARPGROUP.DEPBAR.LE gsb0, 0x1" in sass
@@ -61,6 +61,11 @@ def test_flags_between_gpus_have_system_scope(compiled, arch):
 def test_a_kernel_has_the_shared_memory_that_the_bulk_copy_borrows(compiled, arch, kernel):
     assert "cp.async.bulk.global.shared" in compiled[arch][kernel]["ptx"]
     assert compiled[arch][kernel]["shared"] >= BULK_COPY_BYTES
+
+
+def test_a_partial_sum_is_written_and_not_only_read_before_its_owner_is_told(compiled):
+    after_store = compiled[90]["scatter"]["ptx"].rpartition("cp.async.bulk.tensor")[2]
+    assert "cp.async.bulk.wait_group 0" in after_store.partition("st.release.sys")[0]
 
 
 def test_tracing_is_compiled_out_when_off(compiled):

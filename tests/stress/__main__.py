@@ -19,13 +19,14 @@ parser.add_argument("--seed", type=int, default=0)
 parser.add_argument("--timeout", type=float, default=60)
 parser.add_argument("--without", choices=list(GUARDS), help="remove a wait, which must then give wrong results")
 parser.add_argument("--absent", type=int, metavar="RANK", help="this rank never launches")
+parser.add_argument("--scatter", action="store_true", help="make half the calls GEMM + reduce-scatter")
 flags = parser.parse_args()
 
 
 def main():
     settings = Settings(placement=flags.placement, world=flags.world, nodes=flags.nodes, timeout=flags.timeout)
     job, _ = make_job(settings, {}, count_gpus)
-    sys.exit(launch(Stress(job, flags.calls, flags.seed, flags.without, flags.absent)))
+    sys.exit(launch(Stress(job, flags.calls, flags.seed, flags.without, flags.absent, flags.scatter)))
 
 
 run_command(main)

@@ -8,8 +8,10 @@ import torch
 
 from agg.kernels.instructions import INTERPRETED
 from agg.ops.all_gather_gemm import all_gather_gemm_call
+from agg.ops.gemm_reduce_scatter import gemm_reduce_scatter_call
 from agg.ops.workspace import Workspace
 from agg.plan.options import LaunchOptions
+from agg.plan.tiles import ONLY_GATHERING
 from tests.stress.tampering import tamper
 
 K, ROWS, WIDTHS = (136, (5, 24, 33), (8,)) if INTERPRETED else (1544, (1, 17, 127, 129, 300, 513), (8, 264, 776))
@@ -49,11 +51,22 @@ def run(order, fabric):
         fabric.spec = replace(fabric.spec, sm_count=4)
     generator = torch.Generator().manual_seed(order.seed)
     a = small_integers(generator, DATA_SETS, world * max(ROWS), K).to(fabric.device)
+    thin, wide = (
+        small_integers(generator, *size, 8).to(fabric.device) for size in ((DATA_SETS, world, a.shape[1]), (K,))
+    )
     weight = small_integers(generator.manual_seed(own.getrandbits(32)), max(WIDTHS), K).to(fabric.device)
     expected = (a.double() @ weight.double().T).to(a.dtype)
     seeds = torch.randint(2**40, (order.calls + BURST, 2), generator=generator).to(fabric.device)
     wrong, calls, wrong_elements = torch.zeros((), dtype=torch.int64, device=fabric.device), 0, 0
-    with Workspace(fabric, world * max(ROWS), K, a.dtype) as workspace:
+    with Workspace(fabric, world * max(ROWS), K, a.dtype, K) as workspace:
+
+        def prepare_scatter(call):
+            rows, data = shared.choice(ROWS), call % DATA_SETS
+            out = torch.full((rows, K), torch.nan, dtype=a.dtype, device=fabric.device)
+            options = replace(random_options(own, fabric.spec.sm_count), **ONLY_GATHERING, group_m=8)
+            parts = thin[data, :, : world * rows]
+            launch = gemm_reduce_scatter_call(parts[rank], wide, out, workspace, options, seeds[call]).bind()
+            return launch, out, (parts[:, rank * rows :][:, :rows].float().sum(0) @ wide.float().T).to(a.dtype)
 
         def prepare(call):
             rows, n, data = shared.choice(ROWS), shared.choice(WIDTHS), call % DATA_SETS
@@ -63,7 +76,8 @@ def run(order, fabric):
             return launch, out, expected[data, : len(out), :n]
 
         while calls < order.calls and not wrong_elements:
-            burst = [prepare(call) for call in range(calls, calls + BURST)]
+            kinds = [prepare_scatter if order.scatters and shared.random() < 0.5 else prepare for _ in range(BURST)]
+            burst = [kind(calls + index) for index, kind in enumerate(kinds)]
             if not calls:
                 # Every kernel is loaded before any spins.
                 hold_back(random.Random(1))

@@ -8,6 +8,7 @@ from agg.plan.job import Job
 GUARDS = {
     "shard": ("copy", "wait_for_shard"),
     "readers": ("copy", "wait_for_readers"),
+    "partial": ("scatter", "acquire_tile"),
     "landing": ("puts", "wait_for_landing"),
     "forward": ("copy", "wait_for_forward"),
 }
@@ -31,6 +32,7 @@ class Stress:
     seed: int
     without: str | None
     absent: int | None
+    scatters: bool
 
     def collective_part(self):
         return {}

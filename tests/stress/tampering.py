@@ -7,7 +7,7 @@ import time
 import triton
 import triton.language as tl
 
-from agg.kernels import copy, fused, gemm, puts, spanning
+from agg.kernels import copy, fused, gemm, puts, scatter, spanning
 from agg.kernels.instructions import INTERPRETED, device_function
 from tests.stress.order import GUARDS
 
@@ -39,7 +39,7 @@ def tamper(without, seed):
         if chance.random() < 0.02:
             time.sleep(chance.uniform(0, 0.6))
 
-    for module in (copy, fused, gemm, puts):
+    for module in (copy, fused, gemm, puts, scatter):
         module.mark = dawdle_in_interpreter if INTERPRETED else _dawdle_on_gpu
     # So that small shards travel in several puts.
     spanning._FEWEST_PUT_VECTORS = tl.constexpr(256 if INTERPRETED else 1024)

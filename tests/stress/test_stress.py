@@ -35,6 +35,12 @@ def test_without_a_guard_some_are(guard, world, nodes):
     assert json.loads(done.stdout)["wrong_elements"] > 0, done.stderr
 
 
+@pytest.mark.parametrize("without", [(), ("--without", "partial")])
+def test_the_two_operators_may_take_turns_on_a_workspace(without):
+    done = stress(4 if ON_GPU else 2, 1, 10_000 if ON_GPU else 400 if without else 16, "--scatter", *without)
+    assert (json.loads(done.stdout)["wrong_elements"] > 0) == bool(without), done.stderr
+
+
 @pytest.mark.parametrize(("world", "nodes"), [(4, 2) if ON_GPU else (2, 2)])
 def test_a_rank_that_never_launches_is_named(world, nodes):
     done = stress(world, nodes, 8, "--absent", world - 1, "--timeout", 3)

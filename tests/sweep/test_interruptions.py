@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.commands import agg
+from tests.commands import agg, wait_for
 from tests.sweep.faults import WITH_FAULTS
 from tests.sweep.faults.sitecustomize import ASLEEP, FROZEN
 from tests.sweep.outcome import rows_in
@@ -92,3 +92,20 @@ def test_the_workers_end_with_a_killed_launcher(tmp_path):
         assert sweep.finish() == -signal.SIGKILL
     assert "Traceback" not in sweep.said()
     assert rows_in(sweep.out)[0]["status"] == "ok"
+    assert not list(sweep.temporary.iterdir())
+
+
+def test_so_do_workers_that_are_still_starting(tmp_path):
+    with RunningSweep(tmp_path, "--timeout", "3600") as sweep:
+        sweep.wait_for_workers()
+        sweep.launcher.kill()
+        assert sweep.finish() == -signal.SIGKILL
+    assert sweep.said() == ""
+
+
+def test_the_workers_give_up_a_torchrun_that_has_frozen(tmp_path):
+    with RunningSweep(tmp_path, "--timeout", "4") as sweep:
+        sweep.wait_for_rows(1)
+        sweep.launcher.send_signal(signal.SIGSTOP)
+        wait_for(lambda: not any(map(is_running, sweep.workers)), "the workers to end", timeout=4 + 15)
+    assert "Shape 16x8x16: Rank 1 gets no answer from torchrun on the node of rank 0." in sweep.said()
