@@ -54,7 +54,7 @@ def _agg(
     benches: Annotated[bool, _listing_flag("benches")] = False,
     devices: Annotated[bool, _listing_flag("devices")] = False,
 ) -> None:
-    """Measure how much of an all-gather hides behind the GEMM that consumes it.
+    """Measure how much of an all-gather or a reduce-scatter hides behind its GEMM.
 
     Exit status: 0 good, 1 a row failed or a comparison regressed, 2 bad input.
     """

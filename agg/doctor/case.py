@@ -1,31 +1,20 @@
 """A small sweep that shows whether a placement really works."""
 
 import os
-from collections.abc import Sequence
 
 from agg.errors import AggError
 from agg.fabric.probe import count_gpus
-from agg.plan.job import Job
 from agg.plan.request import make_job
-from agg.plan.resolve import PlannedRow
 from agg.plan.settings import Settings
 from agg.records.results import Results
 from agg.report.console import print_error, print_report, printable
 from agg.report.labels import setup_of
 from agg.sweep.order import Order
-from agg.sweep.output import Output
+from agg.sweep.output import Unsaved
 from agg.sweep.start import start
 
 
-class _Verdict(Output):
-    path = None
-
-    def check(self, job: Job, rows: Sequence[PlannedRow], device: str) -> None:
-        pass
-
-    def save(self, results: Results, first: bool) -> None:
-        pass
-
+class _Verdict(Unsaved):
     def report(self, results: Results) -> bool:
         for row in results.rows:
             outcome = (

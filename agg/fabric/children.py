@@ -2,32 +2,23 @@
 
 import os
 import signal
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
+
+from agg.polling import polling
 
 _GAP_S = 0.5
 
 
-@contextmanager
-def waking_stopped_children() -> Iterator[None]:
+def waking_stopped_children() -> AbstractContextManager[None]:
     """torchrun would wait half a minute, and then kill a worker without letting its kernels drain."""
-    done = threading.Event()
 
-    def watch() -> None:
-        while not done.wait(_GAP_S):
-            for status in Path("/proc").glob("[0-9]*/status"):
-                with suppress(OSError, KeyError):
-                    _wake_if_told_to_end(status)
+    def look() -> None:
+        for status in Path("/proc").glob("[0-9]*/status"):
+            with suppress(OSError, KeyError):
+                _wake_if_told_to_end(status)
 
-    thread = threading.Thread(target=watch, daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        done.set()
-        thread.join()
+    return polling(look, _GAP_S)
 
 
 def _wake_if_told_to_end(status: Path) -> None:

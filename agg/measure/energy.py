@@ -10,7 +10,7 @@ import torch
 
 from agg.fabric.base import Fabric
 from agg.fabric.nvml import NvmlGpu
-from agg.measure.polling import polling
+from agg.polling import polling
 
 _RUN_MS, _BURST_MS = 600, 10
 # Two bursts are queued at a time, and must fit in the driver's launch queue.

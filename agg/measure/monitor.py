@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 from agg.fabric.nvml import NvmlGpu
-from agg.measure.polling import polling
+from agg.polling import polling
 
 _GAP_S = 0.01
 # Fewer readings of one implementation say more about their moments than about it.
@@ -30,6 +30,7 @@ class Monitor:
         self.running: str | None = None  # the implementation whose end the host is waiting for
 
     def watching(self) -> AbstractContextManager[None]:
+        """From a thread, since a query can take milliseconds, for which the GPU must not run dry."""
         return polling(self.read, _GAP_S) if self._gpu else nullcontext()
 
     def read(self) -> None:

@@ -18,7 +18,7 @@ from agg.report.console import print_note, print_report, printable
 from agg.report.grid import as_text
 from agg.report.table import print_results
 from agg.report.verdicts import DEFAULT_THRESHOLD
-from agg.sweep.output import Output
+from agg.sweep.output import Output, Unsaved
 
 
 @dataclass(frozen=True)
@@ -69,16 +69,8 @@ class MkernelOutput(Output):
         return document
 
 
-class CheckOnly(Output):
+class CheckOnly(Unsaved):
     """For `--mode check`, whose single cold time is not worth showing."""
-
-    path = None
-
-    def check(self, job: Job, rows: Sequence[PlannedRow], device: str) -> None:
-        pass
-
-    def save(self, results: Results, first: bool) -> None:
-        pass
 
     def report(self, results: Results) -> bool:
         for row in results.rows:

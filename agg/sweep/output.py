@@ -38,6 +38,18 @@ class Output(ABC):
         """Tell the user what is left of a sweep that saved some rows and then ended early."""
 
 
+class Unsaved(Output):
+    """For a run that is only reported."""
+
+    path = None
+
+    def check(self, job: Job, rows: Sequence[PlannedRow], device: str) -> None:
+        pass
+
+    def save(self, results: Results, first: bool) -> None:
+        pass
+
+
 @dataclass(frozen=True)
 class ResultsFile(Output):
     path: Path

@@ -1,4 +1,4 @@
-"""Reading NVML beside the timed calls. A query can take milliseconds, for which the GPU must not run dry."""
+"""Watching something from a thread, beside work that must not wait for it."""
 
 import threading
 from collections.abc import Callable, Iterator
