@@ -45,7 +45,8 @@ def gemm_cases(settings: Settings, placement: str, world: int) -> list[Case]:
 def _written_cases(written: Sequence[str], settings: Settings, world: int) -> list[Case]:
     _check_count(len(written))
     op, dtype = str(settings.op), str(settings.dtype)
-    return [Case(check_shape(parse_shape(text, world, op), world, text, dtype)) for text in written]
+    shapes = [parse_shape(text, world, op) for text in written]
+    return [Case(check_shape(shape, world, text, dtype)) for shape, text in zip(shapes, written, strict=True)]
 
 
 def _model_cases(settings: Settings, world: int) -> list[Case]:

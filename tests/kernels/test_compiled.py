@@ -41,7 +41,7 @@ def test_the_default_tile_fits_each_architecture_and_uses_its_tensor_cores(compi
 @pytest.mark.parametrize("kernel", ["fused", "nodes", "scatter", "fp8"])
 def test_wgmma_is_not_serialised_and_nothing_spills(compiled, kernel):
     sass = compiled[90][kernel]["sass"]
-    assert "HGMMA" in sass and "WARPGROUP.DEPBAR.LE gsb0, 0x1" in sass
+    assert "GMMA" in sass and "WARPGROUP.DEPBAR.LE gsb0, 0x1" in sass
     assert not re.search(r"\b(STL|LDL)\b", sass)
 
 

@@ -11,12 +11,16 @@ from agg.ops.pipelined import prepare_pipelined
 from tests.one_rank import integers, make_workspace, offer
 
 
+def multiplier(weight, out):
+    return lambda shard, rank: torch.mm(shard, weight.T, out=out.split(len(shard))[rank])
+
+
 @pytest.mark.parametrize("link", ["hbm", "nvlink4"])
 def test_pipelined_gathers_and_multiplies(link):
     workspace = make_workspace(4, 5, 1032, link=link)
     a, weight, out = integers(20, 1032), integers(8, 1032), integers(20, 8)
     shard = offer(workspace, a)
-    prepare_pipelined(shard, weight, out, workspace)()
+    prepare_pipelined(shard, multiplier(weight, out), workspace)()
     assert torch.equal(workspace.gathered(20), a)
     assert torch.equal(out.double(), a.double() @ weight.double().T)
 
@@ -30,7 +34,7 @@ def test_no_baseline_outruns_a_paced_link(baseline):
     if baseline == "gather":
         call = prepare_library_gather(shard, workspace)
     else:
-        call = prepare_pipelined(shard, weight, out, workspace)
+        call = prepare_pipelined(shard, multiplier(weight, out), workspace)
     started = time.monotonic()
     call()
     workspace.fabric.synchronize()

@@ -29,7 +29,7 @@ def make_trial(variant, size):
 def test_every_variant_matches_torch_indexing(variant, impl):
     trial = make_trial(variant, "8KiB" if variant == "smallest_tile" else "80KiB")
     trial.draw()
-    trial.poison()
+    trial.poison(impl)
     trial.impls[impl]()
     rows = trial.a if trial.index is None else trial.a[trial.index]
     assert torch.equal(trial.out, rows[:, COLUMNS.get(variant, slice(None))])
@@ -46,7 +46,7 @@ def test_the_repeated_rows_do_repeat():
 def test_back_to_back_gathers_pass_and_a_wrong_one_does_not(variant):
     trial = make_trial(variant, "48KiB")
     assert check_back_to_back(trial, 2).fault is None
-    trial.call_on = lambda shard, out: out.zero_()
+    trial.varied_call = lambda call, out: out.zero_
     assert check_back_to_back(trial, 2).fault == "copy gathered a wrong A on rank 0"
 
 
