@@ -63,11 +63,11 @@ def main(arch, shared_bytes, bitcode=None):
         scatter = replace(options, **ONLY_GATHERING)
         kernels["scatter"] = gemm_reduce_scatter_call(out, weight.T, shard, wide, scatter).bind()()
         narrow, scale = Workspace(workspace.fabric, 64, 64, torch.float8_e4m3fn), torch.ones(1)
-        fp8 = fill_options(
-            narrow.problem("ag-gemm", Shape(32768, 4096, 32768)), {"split_tiles": 0, "fast_accum": True}
-        )
-        operands = shard.to(narrow.dtype), weight.to(narrow.dtype), out, narrow, fp8
-        kernels["fp8"] = all_gather_gemm.all_gather_gemm_call(*operands, None, Scales(scale, scale)).bind()()
+        problem = narrow.problem("ag-gemm", Shape(32768, 4096, 32768))
+        for name, fast_accum in (("fp8", False), ("fp8-fast", True)):
+            fp8 = fill_options(problem, {"split_tiles": 0, "fast_accum": fast_accum})
+            operands = shard.to(narrow.dtype), weight.to(narrow.dtype), out, narrow, fp8
+            kernels[name] = all_gather_gemm.all_gather_gemm_call(*operands, None, Scales(scale, scale)).bind()()
     print(json.dumps(kernels))
 
 

@@ -38,11 +38,16 @@ def test_the_default_tile_fits_each_architecture_and_uses_its_tensor_cores(compi
     assert instruction in compiled[arch]["fused"]["ptx"]
 
 
+@pytest.mark.parametrize("kernel", ["fused", "nodes", "scatter", "fp8-fast"])
+def test_wgmma_is_not_serialised(compiled, kernel):
+    """Without fast_accum, FP8 has to wait for each sum that it promotes."""
+    assert "WARPGROUP.DEPBAR.LE gsb0, 0x1" in compiled[90][kernel]["sass"]
+
+
 @pytest.mark.parametrize("kernel", ["fused", "nodes", "scatter", "fp8"])
-def test_wgmma_is_not_serialised_and_nothing_spills(compiled, kernel):
-    sass = compiled[90][kernel]["sass"]
-    assert "GMMA" in sass and "WARPGROUP.DEPBAR.LE gsb0, 0x1" in sass
-    assert not re.search(r"\b(STL|LDL)\b", sass)
+def test_the_default_kernels_spill_nothing_on_hopper(compiled, kernel):
+    assert "GMMA" in compiled[90][kernel]["sass"]
+    assert not re.search(r"\b(STL|LDL)\b", compiled[90][kernel]["sass"])
 
 
 @pytest.mark.parametrize("arch", [90, 100])
