@@ -7,7 +7,7 @@ import triton.language as tl
 from agg.kernels.flags import finish_add
 from agg.kernels.instructions import cdiv, device_function, loop_bound, narrow
 from agg.kernels.marks import ALIGNING, COMPUTING, PER_CHUNK, PER_TILE, SUMMING, WAITING, mark
-from agg.kernels.operands import halves, multiply_step
+from agg.kernels.operands import TILES_PER_DRAIN, halves, multiply_step
 from agg.kernels.order import locate
 from agg.kernels.partials import STRIPS, Split, add_parts, part_start, store_part
 from agg.kernels.protocol import (
@@ -24,9 +24,6 @@ from agg.kernels.protocol import (
 )
 from agg.kernels.scales import Scales, scale_tile
 from agg.kernels.spanning import arriving_block
-
-# Triton 3.6 lets a TMA store drain in the background only inside a `for` loop, and waits for it at the end.
-_TILES_PER_DRAIN = tl.constexpr(16)
 
 
 class Product(NamedTuple):
@@ -141,7 +138,7 @@ def compute_tiles(
         wait_for_wave(call, 0, whole)
     item = claim(call, NEXT_TILE)
     while item < first_strip:
-        for _ in range(_TILES_PER_DRAIN):
+        for _ in range(TILES_PER_DRAIN):
             if item < first_strip:
                 item, all_arrived = _compute_item(
                     call, product, split, whole, item, all_arrived, lockstep,

@@ -4,6 +4,9 @@ import triton.language as tl
 
 from agg.kernels.instructions import accumulate, device_function
 
+# Triton 3.6 lets a TMA store drain in the background only inside a `for` loop, and waits for it at the end.
+TILES_PER_DRAIN = tl.constexpr(16)
+
 
 @device_function
 def multiply_step(

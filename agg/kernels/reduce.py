@@ -8,10 +8,11 @@ import triton.language as tl
 from agg.kernels.flags import Alarm, make_alarm
 from agg.kernels.instructions import cdiv, device_function, loop_bound, narrow, widen
 from agg.kernels.pacing import Pace, book_link, wait_for_link
+from agg.plan.device import DeviceSpec
 
 # A tile is reduced in this many strips, which keeps the sums within the registers beside the loads in flight.
 STRIPS = tl.constexpr(2)
-_LOAD_STAGES = tl.constexpr(5)
+_MOST_LOAD_STAGES = 5
 
 
 class Sums(NamedTuple):
@@ -24,10 +25,15 @@ class Sums(NamedTuple):
     n: tl.tensor
 
 
+def load_stages(strip_elements: int, spec: DeviceSpec) -> int:
+    """All but one of the stages hold a strip in shared memory."""
+    return min(_MOST_LOAD_STAGES, (spec.shared_bytes - 1024) // (2 * strip_elements) + 1)
+
+
 @device_function
 def reduce_strip(
     sums: Sums, pace: Pace, alarm: Alarm, healthy: tl.tensor, row: tl.tensor, column: tl.tensor,
-    HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, LOAD_STAGES: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The order never changes, so the result repeats bit for bit. Writes NaN unless `healthy`, which it returns."""
     rows, columns = (row + tl.arange(0, HEIGHT))[:, None], (column + tl.arange(0, WIDTH))[None, :]
@@ -36,7 +42,7 @@ def reduce_strip(
     size_bytes = tl.where(healthy, elements.to(tl.int64) * 2 * (sums.world - 1), 0)
     booking = book_link(pace, size_bytes)
     total = tl.full((HEIGHT, WIDTH), 0, tl.float32)
-    for peer in tl.range(0, loop_bound(tl.where(healthy, sums.world, 0)), num_stages=_LOAD_STAGES):
+    for peer in tl.range(0, loop_bound(tl.where(healthy, sums.world, 0)), num_stages=LOAD_STAGES):
         address = tl.load(sums.sources + peer) + (sums.rank + sums.world - peer) % sums.world * sums.slot_bytes
         partial = tl.multiple_of(address.to(sums.out.dtype), 16)
         total += widen(tl.load(partial + places, mask=inside, cache_modifier=".cg"))
@@ -49,7 +55,7 @@ def reduce_strip(
 def reduce_kernel(
     raised: tl.tensor, report: tl.tensor, timeout_ms: tl.tensor, free_at_ns: tl.tensor, ns_per_byte: tl.tensor,
     sources: tl.tensor, world: tl.tensor, out: tl.tensor, rows: tl.tensor, n_vectors: tl.tensor,
-    HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, LOAD_STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """For the baselines, whose partial sums are all there. No CTA waits for another, so strips go by index."""
     alarm, pace = make_alarm(raised, report, timeout_ms), Pace(free_at_ns, ns_per_byte)
@@ -57,7 +63,6 @@ def reduce_kernel(
     across, strip = cdiv(sums.n, WIDTH), tl.program_id(0)
     healthy = tl.full((), True, tl.int1)
     while strip < cdiv(rows, HEIGHT) * across:
-        healthy = reduce_strip(
-            sums, pace, alarm, healthy, strip // across * HEIGHT, strip % across * WIDTH, HEIGHT, WIDTH
-        )
+        row, column = strip // across * HEIGHT, strip % across * WIDTH
+        healthy = reduce_strip(sums, pace, alarm, healthy, row, column, HEIGHT, WIDTH, LOAD_STAGES)
         strip += tl.num_programs(0)

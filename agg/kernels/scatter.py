@@ -12,7 +12,7 @@ import triton.language as tl
 from agg.kernels.flags import finish_add, make_alarm
 from agg.kernels.instructions import cdiv, device_function, loop_bound, narrow
 from agg.kernels.marks import COMPUTING, COPYING, DONE, PER_STRIP, SUMMING, WAITING, mark
-from agg.kernels.operands import halves, multiply_step
+from agg.kernels.operands import TILES_PER_DRAIN, halves, multiply_step
 from agg.kernels.order import locate
 from agg.kernels.pacing import Pace
 from agg.kernels.protocol import (
@@ -31,7 +31,7 @@ from agg.kernels.protocol import (
     wait_for_readers,
 )
 from agg.kernels.reduce import STRIPS, Sums, reduce_strip
-from agg.kernels.tile_flags import TileFlags, acquire_tile, release_tile
+from agg.kernels.tile_flags import TileFlags, acquire_tile, flag_address, release_tile
 
 
 class Grid(NamedTuple):
@@ -57,33 +57,48 @@ def _compute_partials(
 ) -> None:  # fmt: skip
     """A tile is released after the next one's sum, by when its store has drained; the last ones at once."""
     tiles = tl.where(wait_for_readers(call), grid.blocks * grid.columns * call.world, 0)
-    tile, stored = claim(call, NEXT_TILE), tl.full((), -1, tl.int32)
+    tile, unreleased = claim(call, NEXT_TILE), tl.full((), 0, tl.int64)
     while tile < tiles:
-        mark(marks, tl.num_programs(0) + tile, COMPUTING)
-        owner = tile % call.world
-        block, column_block = locate(tile // call.world, grid.blocks, grid.columns, grid.group)
-        row, column = block * BLOCK_M, column_block * BLOCK_N
-        total = tl.full((BLOCK_M, BLOCK_N), 0, tl.float32)
-        for step in range(0, loop_bound(partials.k), BLOCK_K):
-            a = partials.a.load([owner * call.rows_per_rank + row, step])
-            total = multiply_step(a, partials.weight, column, step, total, TRANSPOSED, False)
-        next_claim = begin_claim(call, NEXT_TILE)
-        if stored >= 0:
-            release_tile(call, flags, stored, TMA)
-        slot = (owner + call.world - call.rank) % call.world
-        left, right = halves(narrow(total, partials.slots.dtype))
-        partials.slots.store([slot, row, column], tl.reshape(left, (1, BLOCK_M, BLOCK_N // 2)))
-        partials.slots.store([slot, row, column + BLOCK_N // 2], tl.reshape(right, (1, BLOCK_M, BLOCK_N // 2)))
-        stored, tile = tile, finish_add(next_claim)
-        if tile + tl.num_programs(0) >= tiles:
-            release_tile(call, flags, stored, TMA)
-            stored = -1
+        for _ in range(TILES_PER_DRAIN):
+            if tile < tiles:
+                mark(marks, tl.num_programs(0) + tile, COMPUTING)
+                owner, flag = tile % call.world, flag_address(call, flags, tile)
+                block, column_block = locate(tile // call.world, grid.blocks, grid.columns, grid.group)
+                row, column = block * BLOCK_M, column_block * BLOCK_N
+                a_row = owner * call.rows_per_rank + row
+                total = _multiply_tile(partials, a_row, column, BLOCK_M, BLOCK_N, BLOCK_K, TRANSPOSED)
+                if unreleased != 0:
+                    release_tile(call, unreleased, TMA)
+                next_claim = begin_claim(call, NEXT_TILE)
+                _store_tile(partials, (owner + call.world - call.rank) % call.world, row, column, total)
+                unreleased, tile = flag, finish_add(next_claim)
+                if tile + tl.num_programs(0) >= tiles:
+                    release_tile(call, unreleased, TMA)
+                    unreleased *= 0
+
+
+@device_function
+def _multiply_tile(
+    partials: Partials, row: tl.tensor, column: tl.tensor,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, TRANSPOSED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    total = tl.full((BLOCK_M, BLOCK_N), 0, tl.float32)
+    for step in range(0, loop_bound(partials.k), BLOCK_K):
+        total = multiply_step(partials.a.load([row, step]), partials.weight, column, step, total, TRANSPOSED, False)
+    return total
+
+
+@device_function
+def _store_tile(partials: Partials, slot: tl.tensor, row: tl.tensor, column: tl.tensor, total: tl.tensor) -> None:
+    left, right = halves(narrow(total, partials.slots.dtype))
+    partials.slots.store([slot, row, column], tl.reshape(left, partials.slots.block_shape))
+    partials.slots.store([slot, row, column + left.shape[1]], tl.reshape(right, partials.slots.block_shape))
 
 
 @device_function
 def _reduce_strips(
     call: Call, grid: Grid, sums: Sums, pace: Pace, flags: TileFlags, activity: tl.tensor,
-    marks: tl.tensor | None, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    marks: tl.tensor | None, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, LOAD_STAGES: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """After an alarm it goes on, to poison the rest, and returns False."""
     cells = grid.blocks * grid.columns
@@ -99,24 +114,15 @@ def _reduce_strips(
         row = block * BLOCK_M + strip % STRIPS * (BLOCK_M // STRIPS)
         next_claim = begin_claim(call, NEXT_CHUNK)
         healthy = reduce_strip(
-            sums, pace, call.alarm, healthy, row, column_block * BLOCK_N, BLOCK_M // STRIPS, BLOCK_N
+            sums, pace, call.alarm, healthy, row, column_block * BLOCK_N, BLOCK_M // STRIPS, BLOCK_N, LOAD_STAGES
         )
         strip = finish_add(next_claim)
     return healthy
 
 
 _SIZES = [
-    "timeout_ms",
-    "rank",
-    "world",
-    "rows_per_rank",
-    "k",
-    "n_vectors",
-    "group",
-    "comm_ctas",
-    "rejoin",
-    "end_slot",
-]
+    "timeout_ms", "rank", "world", "rows_per_rank", "k", "n_vectors", "group", "comm_ctas", "rejoin", "end_slot",
+]  # fmt: skip
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -130,7 +136,7 @@ def gemm_reduce_scatter_kernel(
     k: tl.tensor, out: tl.tensor, n_vectors: tl.tensor, group: tl.tensor,
     comm_ctas: tl.tensor, rejoin: tl.tensor, marks: tl.tensor | None, end_slot: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    TRANSPOSED: tl.constexpr, TMA: tl.constexpr,
+    TRANSPOSED: tl.constexpr, TMA: tl.constexpr, LOAD_STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     mark(marks, tl.program_id(0), WAITING)
     alarm = make_alarm(raised, report, timeout_ms)
@@ -149,7 +155,7 @@ def gemm_reduce_scatter_kernel(
         slot_bytes = rows_per_rank.to(tl.int64) * n_vectors * 16
         sums = Sums(sources, slot_bytes, rank, world, out, rows_per_rank, n_vectors * 8)
         pace, activity = Pace(free_at_ns, ns_per_byte), tl.where(computes, SUMMING, COPYING)
-        if _reduce_strips(call, grid, sums, pace, flags, activity, marks, BLOCK_M, BLOCK_N):
+        if _reduce_strips(call, grid, sums, pace, flags, activity, marks, BLOCK_M, BLOCK_N, LOAD_STAGES):
             release_peers(call, tl.where(rejoin != 0, tl.num_programs(0), comm_ctas))
     mark(marks, end_slot + tl.program_id(0), DONE)
     leave(call, 0)

@@ -25,10 +25,15 @@ class TileFlags(NamedTuple):
 
 
 @device_function
-def release_tile(call: Call, flags: TileFlags, tile: tl.tensor, TMA: tl.constexpr) -> None:
+def flag_address(call: Call, flags: TileFlags, tile: tl.tensor) -> tl.tensor:
+    """Of this rank's flag for a tile, at the tile's owner."""
+    return tl.load(flags.outbox + tile % call.world) + (tile - tile % call.world).to(tl.int64) * 4
+
+
+@device_function
+def release_tile(call: Call, flag: tl.tensor, TMA: tl.constexpr) -> None:
     """Tell a tile's owner. A TMA store counts as done once its source is read, so this waits for the writes."""
     lanes = tl.arange(0, LANES)
-    flag = tl.load(flags.outbox + tile % call.world) + (tile - tile % call.world).to(tl.int64) * 4
     if TMA:
         finish_stores()
     tl.debug_barrier()

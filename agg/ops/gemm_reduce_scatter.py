@@ -5,6 +5,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from agg.errors import BadInput
 from agg.kernels.launch import KernelCall, Launch, assembler, copy_constants, row_vectors, words
+from agg.kernels.reduce import STRIPS, load_stages
 from agg.kernels.scatter import gemm_reduce_scatter_kernel
 from agg.ops.launching import Options, prepare
 from agg.ops.operands import check_matrix, check_weight, check_width, weight_tiles
@@ -70,5 +71,6 @@ def gemm_reduce_scatter_call(
         a.shape[1], out, row_vectors(out), max(1, options.group_m // fabric.world),
         options.num_comm_sms, int(options.rejoin), marks, 0 if marks is None else len(marks) - fabric.spec.sm_count,
         *options.tile, not weight.is_contiguous(), copy_constants(fabric.spec)[0],
+        load_stages(options.block_m * options.block_n // STRIPS.value, fabric.spec),
         num_warps=options.num_warps, num_stages=options.num_stages, **assembler(options.opt_level),
     )  # fmt: skip

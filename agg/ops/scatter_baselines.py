@@ -1,12 +1,13 @@
 """The unfused ways to multiply and reduce-scatter."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 
 from agg.fabric.groups import group_reduce_scatter
 from agg.kernels.launch import Launch, bind, row_vectors
-from agg.kernels.reduce import reduce_kernel
+from agg.kernels.reduce import load_stages, reduce_kernel
 from agg.ops.baselines import multiply
 from agg.ops.pipelined import prepare_arrivals, prepare_barrier
 from agg.ops.workspace import Workspace
@@ -20,7 +21,8 @@ def _prepare_sum(addresses: Sequence[int], out: torch.Tensor, workspace: Workspa
     free_at_ns, ns_per_byte = fabric.pace_arguments
     launch = bind(
         reduce_kernel, fabric.spec.sm_count, *fabric.alarm.kernel_arguments, free_at_ns, ns_per_byte * paced,
-        sources, fabric.world, out, len(out), row_vectors(out), *_STRIP, num_warps=8,
+        sources, fabric.world, out, len(out), row_vectors(out), *_STRIP,
+        load_stages(math.prod(_STRIP), fabric.spec), num_warps=8,
     )  # fmt: skip
     return lambda held=sources: launch()  # type: ignore[misc]
 

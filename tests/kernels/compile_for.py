@@ -51,6 +51,10 @@ def main(arch, shared_bytes, bitcode=None):
         **default_options(Shape(32768, 4096, 32768), 8, Link("p2p"), spec, {}) | {"split_tiles": 0}
     )
     kernels = {"fused": all_gather_gemm.all_gather_gemm_call(shard, weight, out, workspace, options).bind()()}
+    if arch in (89, 90):
+        wide = Workspace(workspace.fabric, 64, 64, torch.bfloat16, 64)
+        scatter = replace(options, **ONLY_GATHERING)
+        kernels["scatter"] = gemm_reduce_scatter_call(out, weight.T, shard, wide, scatter).bind()()
     if arch == 90:
         kernels["gather"] = gather.prepare_all_gather(shard, workspace, GatherOptions(8, 64))()
         kernels["rows"] = gather.prepare_gather_rows(shard, out, workspace, GatherOptions(8, 64))()
@@ -59,9 +63,6 @@ def main(arch, shared_bytes, bitcode=None):
             fabric.library = DeviceLibrary(bitcode, None)
         spanning = Workspace(fabric, 64, 64, torch.bfloat16)
         kernels["nodes"] = all_gather_gemm.all_gather_gemm_call(shard, weight, out, spanning, options).bind()()
-        wide = Workspace(workspace.fabric, 64, 64, torch.bfloat16, 64)
-        scatter = replace(options, **ONLY_GATHERING)
-        kernels["scatter"] = gemm_reduce_scatter_call(out, weight.T, shard, wide, scatter).bind()()
         narrow, scale = Workspace(workspace.fabric, 64, 64, torch.float8_e4m3fn), torch.ones(1)
         problem = narrow.problem("ag-gemm", Shape(32768, 4096, 32768))
         for name, fast_accum in (("fp8", False), ("fp8-fast", True)):

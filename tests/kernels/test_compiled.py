@@ -12,7 +12,7 @@ from agg.errors import BadInput
 from agg.fabric.bitcode import find_bitcode
 from tests.commands import ROOT, run
 
-SHARED_BYTES = {80: 166_912, 90: 232_448, 100: 232_448}
+SHARED_BYTES = {80: 166_912, 89: 101_376, 90: 232_448, 100: 232_448}
 # What the bulk copy takes for its buffers, outside Triton's own accounting.
 BULK_COPY_BYTES = 6 * 32 * 1024
 
@@ -29,13 +29,19 @@ def compiled():
         return json.loads(done.stdout)
 
     with ThreadPoolExecutor(2) as pool:
-        return dict(zip((90, 80, 100), pool.map(compile_for, (90, 80, 100)), strict=True))
+        slowest_first = (90, 89, 80, 100)
+        return dict(zip(slowest_first, pool.map(compile_for, slowest_first), strict=True))
 
 
 @pytest.mark.parametrize(("arch", "instruction"), [(80, "mma.sync"), (90, "wgmma.mma_async"), (100, "tcgen05.mma")])
 def test_the_default_tile_fits_each_architecture_and_uses_its_tensor_cores(compiled, arch, instruction):
     assert compiled[arch]["fused"]["shared"] <= SHARED_BYTES[arch]
     assert instruction in compiled[arch]["fused"]["ptx"]
+
+
+@pytest.mark.parametrize("arch", [89, 90])
+def test_the_reduces_loads_fit_the_shared_memory(compiled, arch):
+    assert compiled[arch]["scatter"]["shared"] <= SHARED_BYTES[arch]
 
 
 @pytest.mark.parametrize("kernel", ["fused", "nodes", "scatter", "fp8-fast"])
