@@ -9,6 +9,7 @@ from agg.errors import BadInput
 from agg.plan.options import KernelOptions
 
 _OPEN_OPTIONS = KernelOptions()
+_AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def all_gather_matmul(
@@ -26,6 +27,10 @@ def all_gather_matmul(
     and give bf16.
     """
     options = _checked(a_shard, weight, workspace, options)
+    for name, scale in (("scale_a", scale_a), ("scale_weight", scale_weight)):
+        if scale is not None and not isinstance(scale, Tensor):
+            raise BadInput(f"{name} is a {type(scale).__name__}. Pass a float32 Tensor on the workspace's device.")
+    a_shard, weight = _autocast(a_shard), _autocast(weight)
     if _is_plain(a_shard, weight):
         return workspace._runtime.gather_matmul(workspace._buffers, a_shard, weight, scale_a, scale_weight, options)
     code = library.encode(options, workspace._arch)
@@ -42,6 +47,7 @@ def matmul_reduce_scatter(
     `weight` is N × K, contiguous or transposed. The result repeats bit for bit.
     """
     options = _checked(a, weight, workspace, options)
+    a, weight = _autocast(a), _autocast(weight)
     if _is_plain(a, weight):
         return workspace._runtime.matmul_scatter(workspace._buffers, a, weight, options)
     code = library.encode(options, workspace._arch)
@@ -55,6 +61,15 @@ def _checked(a: Tensor, weight: Tensor, workspace: Workspace, options: KernelOpt
         if not isinstance(value, kind):
             raise BadInput(f"{name} is a {type(value).__name__}. Pass a {kind.__name__}.")
     return options
+
+
+def _autocast(operand: Tensor) -> Tensor:
+    """As `torch.autocast` treats the operands of `linear`."""
+    if torch._C._is_any_autocast_enabled() and operand.dtype in _AUTOCAST_DTYPES:
+        kind = operand.device.type
+        if kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind):
+            return operand.to(torch.get_autocast_dtype(kind))
+    return operand
 
 
 def _is_plain(a: Tensor, weight: Tensor) -> bool:

@@ -53,10 +53,20 @@ def matmul_reduce_scatter(a: Tensor, weight: Tensor, handle: int, world: int, op
     return workspace._runtime.matmul_scatter(workspace._buffers, a, weight, _decode(*options))
 
 
-@torch.library.custom_op("agg::all_gather_rows", mutates_args=())
-def _all_gather_rows(a_shard: Tensor, handle: int, world: int) -> Tensor:
+@torch.library.custom_op("agg::times_gathered", mutates_args=())
+def _times_gathered(left: Tensor, shard: Tensor, handle: int) -> Tensor:
+    """leftᵀ · all_gather(shard)."""
     workspace = by_handle(handle)
-    return workspace._runtime.gather(workspace._buffers, a_shard)
+    return left.flatten(0, -2).T @ workspace._runtime.gather(workspace._buffers, shard)
+
+
+@torch.library.custom_op("agg::scatter_gradients", mutates_args=())
+def _scatter_gradients(grad: Tensor, a: Tensor, weight: Tensor, handle: int) -> tuple[Tensor, Tensor]:
+    """One gather serves both: the weight's gradient reads the rows that the input's left in the workspace."""
+    workspace = by_handle(handle)
+    runtime, buffers = workspace._runtime, workspace._buffers
+    grad_a = runtime.gather_matmul(buffers, grad, weight.T, None, None, _decode())
+    return grad_a, runtime.gathered(buffers, grad).T @ a.flatten(0, -2)
 
 
 @all_gather_matmul.register_fake
@@ -70,30 +80,39 @@ def _(a: Tensor, weight: Tensor, handle: int, world: int, options: list[int]) ->
     return a.new_empty(a.shape[0] // world, *a.shape[1:-1], weight.shape[0])
 
 
-@_all_gather_rows.register_fake
-def _(a_shard: Tensor, handle: int, world: int) -> Tensor:
-    return a_shard.new_empty(world * a_shard.flatten(0, -2).shape[0], a_shard.shape[-1])
+@_times_gathered.register_fake
+def _(left: Tensor, shard: Tensor, handle: int) -> Tensor:
+    return left.new_empty(left.shape[-1], shard.shape[-1])
+
+
+@_scatter_gradients.register_fake
+def _(grad: Tensor, a: Tensor, weight: Tensor, handle: int) -> tuple[Tensor, Tensor]:
+    return a.new_empty(a.shape), weight.new_empty(weight.shape)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     """Only a shard of A is kept, and gathered again for the weight's gradient."""
     ctx.save_for_backward(*inputs[:2])
-    ctx.peers = inputs[2:4]
+    ctx.handle, ctx.world = inputs[2:4]
 
 
 def _gather_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     (a_shard, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
     if a_shard.dtype.itemsize == 1:
         raise BadInput("The FP8 operator has no backward pass. Call it under torch.no_grad().")
-    grad_a = matmul_reduce_scatter(grad, weight.T, *ctx.peers, []) if wanted[0] else None
-    grad_weight = grad.flatten(0, -2).T @ _all_gather_rows(a_shard, *ctx.peers) if wanted[1] else None
+    grad_a = matmul_reduce_scatter(grad, weight.T, ctx.handle, ctx.world, []) if wanted[0] else None
+    grad_weight = _times_gathered(grad, a_shard, ctx.handle) if wanted[1] else None
     return grad_a, grad_weight, *_no_gradients(wanted[2:])
 
 
 def _scatter_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     (a, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
-    grad_a = all_gather_matmul(grad, weight.T, *ctx.peers, []) if wanted[0] else None
-    grad_weight = _all_gather_rows(grad, *ctx.peers).T @ a.flatten(0, -2) if wanted[1] else None
+    if wanted[0] and wanted[1]:
+        grad_a, grad_weight = _scatter_gradients(grad, a, weight, ctx.handle)
+    elif wanted[0]:
+        grad_a, grad_weight = all_gather_matmul(grad, weight.T, ctx.handle, ctx.world, []), None
+    else:
+        grad_a, grad_weight = None, _times_gathered(a, grad, ctx.handle).T
     return grad_a, grad_weight, *_no_gradients(wanted[2:])
 
 

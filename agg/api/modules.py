@@ -18,8 +18,10 @@ class _ParallelLinear(torch.nn.Module):
     def __init__(
         self, in_features: int, out_features: int, workspace: Workspace, *, options: KernelOptions | None = None
     ) -> None:
-        """The features are those of the whole layer. The weight is drawn as `torch.nn.Linear` draws it."""
+        """The features are those of the whole layer."""
         super().__init__()
+        if workspace.dtype.itemsize == 1:
+            raise BadInput("The workspace is for FP8, and the layers have no scales. Use one in bf16 or fp16.")
         self.in_features, self.out_features = in_features, out_features
         self.workspace, self.options = workspace, options
         size, unit = [out_features, in_features], 8 * workspace.world_size
@@ -27,8 +29,15 @@ class _ParallelLinear(torch.nn.Module):
             name = ("out_features", "in_features")[self._split]
             raise BadInput(f"{name} cannot be {size[self._split]}. Use a multiple of {unit}, which is 8 per rank.")
         size[self._split] //= workspace.world_size
-        weight = torch.empty(size, dtype=workspace.dtype, device=workspace.device)
-        self.weight = torch.nn.Parameter(weight.uniform_(-(in_features**-0.5), in_features**-0.5))
+        self.weight = torch.nn.Parameter(torch.empty(size, dtype=workspace.dtype, device=workspace.device))
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """As `torch.nn.Linear` does. Every rank draws every part, so ranks with one seed get different parts."""
+        bound, others = self.in_features**-0.5, torch.empty_like(self.weight)
+        for rank in range(self.workspace.world_size):
+            (self.weight if rank == self.workspace.rank else others).uniform_(-bound, bound)
 
     @classmethod
     def from_linear(
@@ -40,7 +49,7 @@ class _ParallelLinear(torch.nn.Module):
         layer = cls(linear.in_features, linear.out_features, workspace, options=options)
         with torch.no_grad():
             layer.weight.copy_(linear.weight.chunk(workspace.world_size, cls._split)[workspace.rank])
-        return layer
+        return layer.requires_grad_(linear.weight.requires_grad)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self._operator(x, self.weight, self.workspace, options=self.options)

@@ -6,10 +6,13 @@ import torch
 import torch.distributed as dist
 
 from agg.errors import BadInput
+from agg.fabric.control import GivenUp
+from agg.fabric.cuda import bind_thread
+from agg.fabric.memory import sharing_lack_of_memory
 from agg.fabric.users import join_group, leave_group
 from agg.ops.all_gather_gemm import Scales, all_gather_gemm
-from agg.ops.baselines import prepare_copy
 from agg.ops.gemm_reduce_scatter import gemm_reduce_scatter
+from agg.ops.launching import prepare_gather
 from agg.ops.workspace import Workspace as Buffers
 from agg.plan.options import KernelOptions
 
@@ -19,7 +22,15 @@ if TYPE_CHECKING:
 
 def open_buffers(asked: "Workspace", group: dist.ProcessGroup, timeout_s: float) -> Buffers:
     sizes = {"max_rows": asked.max_rows, "k": asked.k, "n": asked.n, "dtype": str(asked.dtype)}
-    return Buffers(join_group(group, asked.device, timeout_s, sizes), asked.max_rows, asked.k, asked.dtype, asked.n)
+    fabric = join_group(group, asked.device, timeout_s, sizes)
+    try:
+        with sharing_lack_of_memory(fabric.control):
+            return Buffers(fabric, asked.max_rows, asked.k, asked.dtype, asked.n)
+    except GivenUp as reason:
+        leave_group(fabric)
+        raise torch.OutOfMemoryError(
+            f"{reason} The workspace needs {asked.max_rows} rows of {max(asked.k, asked.n)}. Lower max_rows."
+        ) from None
 
 
 def close_buffers(buffers: Buffers) -> None:
@@ -27,12 +38,18 @@ def close_buffers(buffers: Buffers) -> None:
     leave_group(buffers.fabric)
 
 
-def _rows(name: str, tensor: torch.Tensor) -> torch.Tensor:
+def _begin(name: str, tensor: torch.Tensor, buffers: Buffers) -> torch.Tensor:
+    """Readies this thread for a launch, and returns the input as a matrix that the kernels can read."""
+    if buffers.fabric.device.type == "cuda":
+        bind_thread(buffers.fabric.device)
     if tensor.dim() < 2 or not tensor.numel():
         raise BadInput(
             f"{name} has shape {tuple(tensor.shape)}. It needs two or more dimensions, none of them empty."
         )
-    return (tensor if tensor.dim() == 2 else tensor.flatten(0, -2)).contiguous()
+    rows = tensor if tensor.dim() == 2 else tensor.flatten(0, -2)
+    if rows.stride() != (rows.shape[1], 1) or rows.data_ptr() % 16:
+        return rows.clone(memory_format=torch.contiguous_format)
+    return rows
 
 
 def _check_weight(weight: torch.Tensor) -> None:
@@ -48,7 +65,7 @@ def gather_matmul(
     scale_weight: torch.Tensor | None,
     options: KernelOptions,
 ) -> torch.Tensor:
-    shard, world = _rows("a_shard", a_shard), buffers.fabric.world
+    shard, world = _begin("a_shard", a_shard, buffers), buffers.fabric.world
     _check_weight(weight)
     if (scale_a is None) != (scale_weight is None):
         raise BadInput("scale_a and scale_weight go together. Give both for FP8, and otherwise neither.")
@@ -59,7 +76,7 @@ def gather_matmul(
 
 
 def matmul_scatter(buffers: Buffers, a: torch.Tensor, weight: torch.Tensor, options: KernelOptions) -> torch.Tensor:
-    rows, world = _rows("a", a), buffers.fabric.world
+    rows, world = _begin("a", a, buffers), buffers.fabric.world
     _check_weight(weight)
     if len(a) % world:
         raise BadInput(f"a has shape {tuple(a.shape)}. Its first dimension must divide among the {world} ranks.")
@@ -69,7 +86,12 @@ def matmul_scatter(buffers: Buffers, a: torch.Tensor, weight: torch.Tensor, opti
 
 
 def gather(buffers: Buffers, a_shard: torch.Tensor) -> torch.Tensor:
-    """All ranks' rows, as a matrix."""
-    shard = _rows("a_shard", a_shard)
-    prepare_copy(shard, buffers)()
-    return buffers.gathered(buffers.fabric.world * len(shard), shard.shape[1]).clone()
+    """As `gathered`."""
+    prepare_gather(_begin("a_shard", a_shard, buffers), buffers)()
+    return gathered(buffers, a_shard)
+
+
+def gathered(buffers: Buffers, a_shard: torch.Tensor) -> torch.Tensor:
+    """All ranks' rows as the latest call gathered them, in the workspace's own memory: valid until the next."""
+    width = a_shard.shape[-1]
+    return buffers.gathered(buffers.fabric.world * a_shard.numel() // width, width)

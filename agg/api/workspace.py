@@ -2,7 +2,7 @@
 
 import itertools
 from types import ModuleType, TracebackType
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, NoReturn, Self
 
 import torch
 import torch.distributed as dist
@@ -75,6 +75,13 @@ class Workspace:
         """Collective. Also raises if a wait has expired."""
         if _OPEN.pop(self._handle, None):
             self._runtime.close_buffers(self._buffers)
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        """A copy of a model shares the workspace."""
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A workspace is tied to its processes and cannot be pickled. Save the state_dict().")
 
     def __enter__(self) -> Self:
         return self

@@ -64,6 +64,12 @@ class Fabric(ABC):
         paced.link = link
         return paced
 
+    def with_control(self, control: Control) -> "Fabric":
+        """The same ranks and memory, with a timeout and an alarm of its own."""
+        own = copy.copy(self)
+        own.control, own.alarm = control, HostAlarm(self.device, self.rank, control.timeout_s, self.node_ranks[0])
+        return own
+
     @abstractmethod
     def allocate(self, size_bytes: int) -> Symmetric:
         """The contents are undefined."""
@@ -143,7 +149,7 @@ class Fabric(ABC):
         self.alarm.check()
         if not finished:
             raise KernelTimeout(
-                f"Rank {self.rank}'s GPU was still busy after {limit_s:g} s. If it is only slow, raise --timeout."
+                f"Rank {self.rank}'s GPU was still busy after {limit_s:g} s. If it is only slow, raise the timeout."
             )
 
     def settle(self, what: str) -> None:

@@ -42,6 +42,22 @@ def _driver() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
+def bind_thread(device: torch.device) -> None:
+    """Autograd's thread may have no context yet, and Triton encodes descriptors before it makes one current."""
+    if (current := torch.cuda.current_device()) != device.index:
+        raise BadInput(
+            f"The workspace is on {device}, and the current GPU is {current}. Call torch.cuda.set_device."
+        )
+    driver, context, handle = _driver(), ctypes.c_void_p(), ctypes.c_int()
+    driver.cuCtxGetCurrent(ctypes.byref(context))
+    if not context and (
+        status := driver.cuDeviceGet(ctypes.byref(handle), device.index)
+        or driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), handle)
+        or driver.cuCtxSetCurrent(context)
+    ):
+        raise AggError(f"The driver refused this thread a context on {device}, with CUDA error {status}.")
+
+
 def copy_async(target: int, source: int, size_bytes: int, stream: int) -> None:
     """Between plain addresses: for a tensor on a peer's GPU, torch would make a context there."""
     arguments = map(ctypes.c_uint64, (target, source, size_bytes, stream))

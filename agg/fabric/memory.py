@@ -1,8 +1,12 @@
 """Recognising that memory has run out, which the libraries report in several ways."""
 
 import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
+
+from agg.fabric.control import Control
 
 _WORDS = ("out of memory", "can't allocate memory", "cannot allocate memory", "alloc_failed", "bad_alloc")
 
@@ -13,3 +17,14 @@ def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, OSError):
         return error.errno == errno.ENOMEM
     return isinstance(error, RuntimeError) and any(words in str(error).lower() for words in _WORDS)
+
+
+@contextmanager
+def sharing_lack_of_memory(control: Control) -> Iterator[None]:
+    """If one rank runs out in the body, every rank raises `GivenUp`."""
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        control.give_up(f"Rank {control.rank} ran out of memory.")

@@ -62,11 +62,14 @@ class Daemon:
 def join(folder: Path, world: int) -> None:
     """Make this process a client with 1/`world` of the SMs. Call it before anything touches CUDA."""
     _lock(folder, fcntl.LOCK_SH)
-    os.environ.update(_variables(folder))
-    # Rounded down: NVSHMEM refuses shares that add up to more than 100.
-    os.environ["CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"] = f"{10_000 // world / 100:g}"
+    os.environ.update(client_variables(folder, world))
     # The daemon has applied this already, and numbers what is left from 0.
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+
+
+def client_variables(folder: Path, world: int) -> dict[str, str]:
+    # Rounded down: NVSHMEM refuses shares that add up to more than 100.
+    return _variables(folder) | {"CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": f"{10_000 // world / 100:g}"}
 
 
 def has_clients(folder: Path) -> bool:

@@ -26,7 +26,7 @@ def import_nvshmem(placement: str) -> ModuleType:
     except ImportError as error:
         raise BadInput(
             f"The {placement} placement needs nvshmem4py ({error}). Install the gpu extra, with "
-            "pip install '.[gpu]' in agg's folder, or use --placement solo."
+            "pip install '.[gpu]' in agg's folder. A sweep can do without it, on --placement solo."
         ) from None
     return nvshmem.core
 
@@ -46,7 +46,7 @@ class NvshmemFabric(Fabric):
         self, control: Control, placement: str, link: Link, device: torch.device, spec: DeviceSpec
     ) -> None:
         super().__init__(control, control.size, link, device, spec)
-        self.placement = placement
+        self.placement, self.shares_device = placement, placement == "shared"
         self._held_bytes = self._most_held_bytes = 0
         self._modules: set[int] = set()
         os.environ.update(nvshmem_variables(control.on_one_machine, os.environ))
@@ -63,9 +63,9 @@ class NvshmemFabric(Fabric):
             raise
         except Exception as error:
             raise AggError(
-                f"NVSHMEM did not start on rank {self.rank}: {error}. Set NVSHMEM_DEBUG=INFO to see why, "
-                "or use --placement solo, which does without it. Between machines, NVSHMEM_REMOTE_TRANSPORT must "
-                "suit the network."
+                f"NVSHMEM did not start on rank {self.rank}: {error}. Set NVSHMEM_DEBUG=INFO to see why. Between "
+                "machines, NVSHMEM_REMOTE_TRANSPORT must suit the network. A sweep can do without NVSHMEM, on "
+                "--placement solo."
             ) from None
         if self.nodes > 1:
             with control.together("find NVSHMEM's device library"):
@@ -93,6 +93,13 @@ class NvshmemFabric(Fabric):
         device.set_current()
         with self.blocking("starting NVSHMEM"):
             self._nvshmem.init(device=device, uid=uid, rank=self.rank, nranks=self.world, initializer_method="uid")
+        # Where another library has started NVSHMEM, that call only counts one more user of its ranks.
+        with self.control.together("start NVSHMEM"):
+            if (found := (self._nvshmem.my_pe(), self._nvshmem.n_pes())) != (self.rank, self.world):
+                raise BadInput(
+                    f"NVSHMEM is already running in this process, as rank {found[0]} of {found[1]}, and this is "
+                    f"rank {self.rank} of {self.world}. Use the group that it was started on."
+                )
 
     def allocate(self, size_bytes: int) -> Symmetric:
         self.synchronize()
@@ -106,7 +113,8 @@ class NvshmemFabric(Fabric):
         self.control.barrier("allocate a buffer")
         try:
             with self.blocking("NVSHMEM's allocation"):
-                local = self._nvshmem.tensor((size_bytes,), dtype=torch.uint8)
+                # A program may end with its workspace open, which is then no error.
+                local = self._nvshmem.tensor((size_bytes,), dtype=torch.uint8, except_on_del=False)
         except self._nvshmem.NvshmemError:
             raise MemoryError from None
         self._held_bytes += size_bytes
@@ -124,7 +132,7 @@ class NvshmemFabric(Fabric):
         if not address:
             raise BadInput(
                 f"Rank {self.rank}'s GPU has no peer access to rank {peer}'s. Choose GPUs that have it "
-                "(nvidia-smi topo -p2p r) with CUDA_VISIBLE_DEVICES, or use --placement solo."
+                "(nvidia-smi topo -p2p r) with CUDA_VISIBLE_DEVICES. A sweep can use --placement solo."
             )
         return address
 

@@ -18,8 +18,6 @@ from agg.plan.job import Job
 
 
 class SharedFabric(NvshmemFabric):
-    shares_device = True
-
     def __init__(self, job: Job, control: Control) -> None:
         super().__init__(control, "shared", job.link, *take_share(job, control))
         with self.blocking("starting gloo"):

@@ -1,6 +1,5 @@
 """A fabric over a process group that is the user's own."""
 
-from collections import Counter
 from typing import Any
 
 import torch
@@ -14,9 +13,8 @@ from agg.fabric.cuda import describe_current_gpu
 from agg.fabric.nvshmem import NvshmemFabric
 from agg.plan.links import Link
 
-# NVSHMEM starts once in a process, so a group's workspaces on the GPU share a fabric.
-_ON_GPU: dict[dist.ProcessGroup, Fabric] = {}
-_WORKSPACES: Counter[Fabric] = Counter()
+# The fabrics of the open workspaces on the GPU. They share NVSHMEM, which serves one group at a time.
+_ON_GPU: dict[Fabric, dist.ProcessGroup] = {}
 
 
 def join_group(group: dist.ProcessGroup, device: torch.device, timeout_s: float, sizes: dict[str, Any]) -> Fabric:
@@ -27,24 +25,19 @@ def join_group(group: dist.ProcessGroup, device: torch.device, timeout_s: float,
     control.require_same(sizes | {"device": device.type}, "workspaces")
     if device.type == "cpu":
         return InterpretingFabric(control, Link("none"))
-    if group not in _ON_GPU:
-        if _ON_GPU:
-            raise BadInput(
-                "A workspace on another group is open, and NVSHMEM serves one at a time. Close it first."
-            )
-        _ON_GPU[group] = _on_gpus(control, device)
-    _WORKSPACES[_ON_GPU[group]] += 1
-    return _ON_GPU[group]
+    with control.together("join the group"):
+        if any(other is not group for other in _ON_GPU.values()):
+            raise BadInput("NVSHMEM serves one group at a time, and another has a workspace open. Close it first.")
+    fabric = next(iter(_ON_GPU)).with_control(control) if _ON_GPU else _on_gpus(control, device)
+    _ON_GPU[fabric] = group
+    return fabric
 
 
 def leave_group(fabric: Fabric) -> None:
     """Collective."""
-    if fabric in _WORKSPACES:
-        _WORKSPACES[fabric] -= 1
-        if not _WORKSPACES[fabric]:
-            _WORKSPACES.clear()
-            _ON_GPU.clear()
-            fabric.close()
+    _ON_GPU.pop(fabric, None)
+    if not _ON_GPU:
+        fabric.close()
 
 
 def count_nodes(machines: list[Any]) -> int:

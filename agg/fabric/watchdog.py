@@ -13,7 +13,7 @@ def watchdog(seconds: float, what: str) -> Iterator[None]:
 
     def expire() -> None:
         print(
-            f"agg: {what} took over {seconds:g} s. Raise --timeout if it is only slow.",
+            f"agg: {what} took over {seconds:g} s. Raise the timeout if it is only slow.",
             file=sys.stderr,
             flush=True,
         )

@@ -2,12 +2,14 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict
 
 import torch
 
 from agg.fabric.control import COMPILE_GRACE_S
 from agg.kernels.launch import KernelCall, Launch
+from agg.ops.baselines import prepare_copy
 from agg.ops.workspace import Workspace
 from agg.plan.options import KernelOptions, LaunchOptions, given_for
 from agg.plan.problem import Problem
@@ -33,22 +35,38 @@ def prepare(
     problem = describe()
     if isinstance(options, LaunchOptions):
         return workspace.remember(key, call(options).bind())
-    case = options, problem, operands[1].is_contiguous()
+    case = options, problem, (transposed := not operands[1].is_contiguous())
     if case in workspace.agreed:
         return workspace.remember(key, call(workspace.agreed[case]).bind())
-    agreed = _agree(workspace, options, problem)
+    agreed = _agree(workspace, options, problem, transposed)
     with workspace.fabric.control.together("compile its kernel", COMPILE_GRACE_S):
         launch = call(agreed).bind()
     workspace.agreed[case] = agreed
     return workspace.remember(key, launch)
 
 
-def _agree(workspace: Workspace, options: KernelOptions, problem: Problem) -> LaunchOptions:
-    """On a shape's first call the hosts meet, so that all use rank 0's tuning and none spins while one compiles."""
+def prepare_gather(shard: torch.Tensor, workspace: Workspace) -> Launch:
+    """For the all-gather alone, which has one kernel and no options."""
+    workspace.check()
+    key = shard.data_ptr(), shard.shape, shard.stride(), shard.dtype
+    if launch := workspace.launches.get(key):
+        return launch
+    meeting = workspace.fabric.control.together("compile its kernel", COMPILE_GRACE_S)
+    with nullcontext() if workspace.has_gathered else meeting:
+        launch = prepare_copy(shard, workspace)
+    workspace.has_gathered = True
+    return workspace.remember(key, launch)
+
+
+def _agree(workspace: Workspace, options: KernelOptions, problem: Problem, transposed: bool) -> LaunchOptions:
+    """On a shape's first call the hosts meet, so that all use rank 0's tuning and none spins while one compiles.
+
+    They must agree in all that makes a call a first one. Otherwise some would later meet without the others.
+    """
     control = workspace.fabric.control
-    travelling = problem.shape.n if problem.op == "gemm-rs" else problem.shape.k
-    call = {"the operator": problem.op, "M": problem.shape.m, "the width that travels": travelling}
-    control.require_same(call | {"options": repr(options)}, "calls")
+    call = {"the operator": problem.op, **dict(zip("MNK", problem.shape, strict=True)), "the dtype": problem.dtype}
+    layout = "transposed" if transposed else "contiguous"
+    control.require_same(call | {"the weight": layout, "options": repr(options)}, "calls")
     winner = look_up(problem, warnings.warn)
     with control.together("choose its options"):
         own = choose_options(problem, given_for(options, problem.device.arch), winner)[0]

@@ -51,7 +51,7 @@ class Workspace:
         row_bytes = self.widths[-1] * dtype.itemsize
         self.shard_bytes = max_rows // fabric.world * row_bytes
         self.agreed: dict[Hashable, LaunchOptions] = {}
-        self.closed = False
+        self.has_gathered = self.closed = False
         self.launches: dict[Hashable, Launch] = {}
         segments = min(MAX_SEGMENTS, ceil_div(row_bytes, STEP_BYTES))
         slots = protocol.ROWS_ARRIVED.value + ceil_div(max_rows, TILE_EDGES[0]) * segments

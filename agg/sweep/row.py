@@ -3,8 +3,7 @@
 import gc
 import math
 import pkgutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
@@ -12,7 +11,7 @@ import torch
 
 from agg.fabric.base import Fabric
 from agg.fabric.control import GivenUp
-from agg.fabric.memory import is_out_of_memory
+from agg.fabric.memory import sharing_lack_of_memory
 from agg.fabric.nvml import NvmlGpu
 from agg.measure.check import Verdict, check_back_to_back, check_impls
 from agg.measure.energy import measure_energy_mj
@@ -42,7 +41,7 @@ def run_row(
     held_before = fabric.held_bytes()
     workspace, spans, workspace_bytes = None, None, 0
     try:
-        with _sharing_lack_of_memory(fabric):
+        with sharing_lack_of_memory(fabric.control):
             workspace = pkgutil.resolve_name(OPERATORS[job.op].trial).open_workspace(
                 row, fabric.with_link(row.link)
             )
@@ -61,16 +60,6 @@ def run_row(
     memory = Memory(workspace_bytes=workspace_bytes, carried_over_bytes=carried_over)
     record = planned_record(job, row).model_copy(update=measured | {"memory": memory})
     return record.model_copy(update={"flags": find_flags(record) or None}), spans
-
-
-@contextmanager
-def _sharing_lack_of_memory(fabric: Fabric) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if not is_out_of_memory(error):
-            raise
-        fabric.control.give_up(f"Rank {fabric.rank} ran out of memory.")
 
 
 def _check_and_time(

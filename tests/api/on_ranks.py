@@ -2,6 +2,8 @@
 
 import sys
 import warnings
+from contextlib import nullcontext
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -49,6 +51,17 @@ with agg.Workspace(group, max_rows=24, k=16, n=40) as workspace:
     assert workspace._buffers.launched().comm_ctas == 3
     with pytest.raises(ValueError, match="M is 4 on rank 0 and 6 on rank 1"):
         agg.all_gather_matmul(integers(2 + rank, 16), weights[0, :, :16].contiguous(), workspace)
+    with pytest.raises(ValueError, match="N is 8 on rank 0 and 16 on rank 1"):
+        agg.all_gather_matmul(integers(2, 16), integers(8 + 8 * rank, 16), workspace)
+
+    torch.manual_seed(0)
+    parts = [None, None]
+    dist.all_gather_object(parts, agg.ColumnParallelLinear(16, 16, workspace).weight.detach().cpu(), group)
+    assert not torch.equal(*parts), "ranks with one seed must not start from the same weights"
+
+short_of_memory = patch.object(torch, "empty", side_effect=torch.OutOfMemoryError) if rank else nullcontext()
+with short_of_memory, pytest.raises(torch.OutOfMemoryError, match=r"Rank 1 ran out of memory.*max_rows"):
+    agg.Workspace(group, max_rows=8, k=8)
 
 torch.manual_seed(1)
 with agg.Workspace(group, max_rows=6, k=32, dtype=torch.float8_e4m3fn) as workspace:

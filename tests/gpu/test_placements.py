@@ -4,8 +4,9 @@ import json
 
 import pytest
 
+from agg.fabric.mps import Daemon, client_variables
 from agg.fabric.probe import count_gpus
-from tests.commands import agg, run, torchrun
+from tests.commands import ROOT, agg, run, torchrun
 from tests.sweep.outcome import rows_in
 
 pytestmark = pytest.mark.gpu
@@ -50,6 +51,25 @@ def test_shared_ranks_as_two_nodes_put_each_byte_across_once(tmp_path, world):
     for row in passed(agg("sweep", "--placement", "shared", *flags, *BRIEF, cwd=tmp_path), tmp_path):
         assert row["crossed_bytes"] == row["m"] * row["k"] * 2
         assert row["launched"]["inter_ctas"] > 0
+
+
+@pytest.mark.parametrize("placement", ["solo", "shared"])
+@pytest.mark.parametrize("kind", ["--op=gemm-rs", "--dtype=fp8", "--dtype=fp8-tensor"])
+def test_the_other_operators_and_their_baselines_are_right(tmp_path, placement, kind):
+    flags = ("--placement", placement, "--world", "3", kind, "--check-calls", "32", "--trace", *BRIEF)
+    rows = passed(agg("sweep", *flags, "--shapes", "387x3696x4112,3072x1024x8192", cwd=tmp_path), tmp_path)
+    assert len(rows[-1]["timings"]) == {"solo": 5, "shared": 6}[placement]
+
+
+@pytest.mark.parametrize("world", [2, 4])
+def test_the_example_matches_the_whole_block_under_mps(tmp_path, world):
+    daemon = Daemon()
+    try:
+        variables = client_variables(daemon.folder, world) | {"GLOO_SOCKET_IFNAME": "lo"}
+        done = run([*torchrun(world), ROOT / "examples" / "llama_mlp.py"], tmp_path, **variables)
+    finally:
+        daemon.quit()
+    assert (done.returncode, done.stdout.count("matches")) == (0, world), done.stdout + done.stderr
 
 
 def test_the_doctor_runs_its_case(tmp_path):

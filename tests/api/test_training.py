@@ -1,0 +1,90 @@
+"""Gradients and layers, on one rank."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import agg
+from agg.kernels import protocol
+from tests.one_rank import DEVICE, integers
+
+OPERATORS = [agg.all_gather_matmul, agg.matmul_reduce_scatter]
+
+
+def test_a_compiled_block_has_the_gradients_of_the_plain_one(workspace):
+    layers = [
+        torch.nn.Linear(*size, bias=False, device=DEVICE, dtype=torch.bfloat16) for size in ((16, 8), (8, 16))
+    ]
+    for layer in layers:
+        layer.weight.data = integers(*layer.weight.shape)
+    kinds = (agg.ColumnParallelLinear, agg.RowParallelLinear)
+    ours = torch.nn.Sequential(
+        *(kind.from_linear(layer, workspace) for kind, layer in zip(kinds, layers, strict=True))
+    )
+    found = []
+    for block in (torch.compile(ours, fullgraph=True, backend="aot_eager"), torch.nn.Sequential(*layers)):
+        x = torch.eye(4, 16, device=DEVICE, dtype=torch.bfloat16).requires_grad_()
+        y = block(x)
+        found.append([y, *torch.autograd.grad(y.sum(), [x, *block.parameters()])])
+    assert all(map(torch.equal, *found))
+
+
+@pytest.mark.parametrize("operator", OPERATORS)
+@pytest.mark.parametrize("wanted", [(True, True), (True, False), (False, True)])
+def test_the_gradients_that_are_wanted_are_those_of_linear(workspace, operator, wanted):
+    a, weight, grad = integers(6, 16).view(3, 2, 16), integers(24, 16), integers(6, 24).view(3, 2, 24)
+    inputs = [tensor.requires_grad_() for tensor, want in zip((a, weight), wanted, strict=True) if want]
+    ours = torch.autograd.grad(operator(a, weight, workspace), inputs, grad)
+    right = torch.autograd.grad(a.double() @ weight.double().T, inputs, grad.double())
+    assert all(map(torch.equal, ours, right))
+
+
+def test_a_reduce_scatters_two_gradients_take_one_gather(workspace):
+    a, weight = integers(4, 16).requires_grad_(), integers(24, 16).requires_grad_()
+    agg.matmul_reduce_scatter(a, weight, workspace).sum().backward()
+    assert workspace._buffers.state[protocol.EPOCH.value] == 2
+
+
+@pytest.mark.parametrize("operator", OPERATORS)
+@pytest.mark.parametrize("way", ["eager", "compiled", "checkpointed"])
+def test_under_autocast_float32_weights_train_as_they_do_in_linear(workspace, operator, way):
+    a, weight = (integers(rows, 16, torch.float32).requires_grad_() for rows in (4, 24))
+
+    def eager(a, weight):
+        return operator(a, weight, workspace)
+
+    ours = {
+        "eager": eager,
+        "compiled": torch.compile(eager, fullgraph=True, backend="aot_eager"),
+        "checkpointed": lambda *operands: checkpoint(eager, *operands, use_reentrant=False),
+    }[way]
+    found = []
+    for function in (ours, torch.nn.functional.linear):
+        with torch.autocast(DEVICE.type, torch.bfloat16):
+            out = function(a, weight)
+        found.append([out, *torch.autograd.grad(out.sum(), [a, weight])])
+    assert [tensor.dtype for tensor in found[0]] == [torch.bfloat16, torch.float32, torch.float32]
+    assert all(map(torch.equal, *found))
+
+
+def test_a_copy_of_a_layer_shares_its_workspace_and_pickling_names_the_remedy(workspace):
+    layer = agg.ColumnParallelLinear(16, 8, workspace)
+    twin, x = copy.deepcopy(layer), integers(2, 16)
+    assert twin.workspace is workspace and twin.weight is not layer.weight
+    assert torch.equal(twin(x), layer(x))
+    with pytest.raises(TypeError, match="state_dict"):
+        pickle.dumps(layer)
+
+
+def test_a_frozen_layer_stays_frozen(workspace):
+    frozen = torch.nn.Linear(8, 16, bias=False).requires_grad_(False)
+    assert not agg.RowParallelLinear.from_linear(frozen, workspace).weight.requires_grad
+
+
+def test_a_layer_on_an_fp8_workspace_is_refused(alone):
+    fp8 = agg.Workspace(max_rows=8, k=16, dtype=torch.float8_e4m3fn, device=DEVICE)
+    with fp8, pytest.raises(ValueError, match="FP8"):
+        agg.ColumnParallelLinear(16, 16, fp8)

@@ -1,0 +1,114 @@
+"""Making and closing the public workspace."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import agg
+from agg.errors import BadInput
+from agg.fabric import cuda, users
+from agg.fabric.cpu import InterpretingFabric
+from agg.fabric.users import count_nodes
+from agg.plan.links import Link
+from tests.commands import run, torchrun
+from tests.one_rank import integers
+
+
+@pytest.mark.parametrize("operator", [agg.all_gather_matmul, agg.matmul_reduce_scatter])
+@pytest.mark.parametrize("recorded", [False, True])
+def test_a_closed_workspace_is_refused(workspace, operator, recorded):
+    workspace.close()
+    with pytest.raises(ValueError, match="workspace is closed"):
+        operator(integers(4, 16).requires_grad_(recorded), integers(16, 16), workspace)
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        ({"max_rows": 0}, "max_rows"),
+        ({"k": 12}, "k cannot be 12"),
+        ({"n": "8"}, "n cannot"),
+        ({"dtype": torch.float32}, "float32"),
+        ({"timeout": 0}, "timeout"),
+        ({"device": "meta"}, "device"),
+    ],
+)
+def test_a_bad_workspace_is_refused_by_name(alone, change, said):
+    with pytest.raises(ValueError, match=said):
+        agg.Workspace(**{"max_rows": 8, "k": 8} | change)
+
+
+def test_a_workspace_needs_a_process_group():
+    with pytest.raises(ValueError, match="init_process_group"):
+        agg.Workspace(max_rows=8, k=8)
+
+
+def test_a_groups_nodes_follow_from_its_ranks_machines():
+    assert [count_nodes(list(machines)) for machines in ("aaaa", "aabb", "abcd")] == [1, 2, 4]
+    for machines in ("abab", "aaab"):
+        with pytest.raises(BadInput, match="node by node"):
+            count_nodes(list(machines))
+
+
+def test_workspaces_on_a_gpu_share_one_start_of_nvshmem_and_no_timeout_or_alarm(alone, monkeypatch):
+    events = []
+
+    class StandIn(InterpretingFabric):
+        def close(self):
+            events.append("close")
+
+    def start(control, device):
+        events.append("start")
+        return StandIn(control, Link("none"))
+
+    def join(group, timeout_s):
+        return users.join_group(group, torch.device("cuda"), timeout_s, {})
+
+    monkeypatch.setattr(users, "_on_gpus", start)
+    first, second, other_group = join(dist.group.WORLD, 1), join(dist.group.WORLD, 2), dist.new_group([0])
+    assert [fabric.alarm.kernel_arguments[2] for fabric in (first, second)] == [1000, 2000]
+    with pytest.raises(ValueError, match="one group at a time"):
+        join(other_group, 1)
+    users.leave_group(first)
+    assert events == ["start"]
+    users.leave_group(second)
+    users.leave_group(join(other_group, 1))
+    assert events == ["start", "close"] * 2
+
+
+@pytest.mark.parametrize(("current", "made_current"), [(0, [103]), (7, [])])
+def test_a_thread_without_a_context_gets_its_gpus_primary_one(monkeypatch, current, made_current):
+    def put(reference, value):
+        reference._obj.value = value
+        return 0
+
+    contexts = []
+    driver = SimpleNamespace(
+        cuCtxGetCurrent=lambda context: put(context, current),
+        cuDeviceGet=put,
+        cuDevicePrimaryCtxRetain=lambda context, device: put(context, 100 + device.value),
+        cuCtxSetCurrent=lambda context: contexts.append(context.value),
+    )
+    monkeypatch.setattr(cuda, "_driver", lambda: driver)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
+    cuda.bind_thread(torch.device("cuda", 3))
+    assert contexts == made_current
+    with pytest.raises(ValueError, match="on cuda:2, and the current GPU is 3"):
+        cuda.bind_thread(torch.device("cuda", 2))
+
+
+def test_a_program_that_never_closes_its_workspace_ends_well(tmp_path):
+    program = tmp_path / "unclosed.py"
+    program.write_text(
+        "import torch, agg\n"
+        "torch.distributed.init_process_group('gloo')\n"
+        "workspace = agg.Workspace(max_rows=2, k=8)\n"
+        "ones = torch.ones(8, 8, dtype=workspace.dtype, device=workspace.device)\n"
+        "assert (agg.all_gather_matmul(ones[:1], ones, workspace) == 8).all()\n"
+        "torch.distributed.barrier()\n"
+        "torch.distributed.destroy_process_group()\n"
+    )
+    done = run([*torchrun(2), program], tmp_path, GLOO_SOCKET_IFNAME="lo")
+    assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
