@@ -3,13 +3,13 @@
 import io
 import textwrap
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import matplotlib
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, NullLocator
 
 FORMATS = ("png", "svg")
 _SETTINGS = {"text.parse_math": False, "text.usetex": False, "svg.fonttype": "none", "svg.hashsalt": "agg"}
@@ -57,6 +57,19 @@ def use_log_scale(axes: Axes) -> None:
     axes.yaxis.set_major_locator(LogLocator(subs=steps, numticks=30))
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
     axes.yaxis.set_minor_formatter(NullFormatter())
+
+
+def use_log_counts(axes: Axes, counts: Iterable[int], label: str) -> None:
+    """An x axis with a tick at each count that has room for one."""
+    every = sorted(set(counts))
+    least_step, ticks = (every[-1] / every[0]) ** 0.09, every[:1]
+    for count in every[1:]:
+        if count >= ticks[-1] * least_step:
+            ticks.append(count)
+    axes.set_xscale("log", base=2)
+    axes.set_xticks(ticks, map(str, ticks))
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.set_xlabel(label)
 
 
 def tidy(axes: Axes) -> None:

@@ -1,7 +1,7 @@
 """Words and number formats that tables and plots share."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from agg.plan.links import LOGGED_LINK
@@ -76,6 +76,20 @@ def timed_impls(rows: Iterable[Row]) -> list[str]:
     present = dict.fromkeys(impl for row in rows for impl in row.timings or {})
     usual = [impl for row in rows[:1] if row.op in OPERATORS for impl in OPERATORS[row.op].impls]
     return [impl for impl in usual if impl in present] + [impl for impl in present if impl not in usual]
+
+
+def swept_options(rows: Sequence[Row]) -> list[str]:
+    """Besides the SM count, those that a user gave several values for one shape."""
+    values: dict[tuple[str, object], set[str]] = {}
+    for row in rows:
+        for name, source in row.option_sources.items():
+            if name != "num_comm_sms" and source not in ("default", "auto", "variant", "tuned"):
+                values.setdefault((name, row.shape), set()).add(str(row.options.get(name)))
+    return list(dict.fromkeys(name for (name, _), seen in values.items() if len(seen) > 1))
+
+
+def option_lines(row: Row, names: Iterable[str]) -> list[str]:
+    return [printable(f"{name} = {str(row.options.get(name)).lower()}") for name in names]
 
 
 def format_ms(value: float | None) -> str:

@@ -95,13 +95,19 @@ def _write_value(axes: Axes, value: float, above: tuple[float, float]) -> None:
     )
 
 
+def reference_ms(row: Row) -> float | None:
+    """The limit. Ranks that share a device have no link and so no limit, and get the GEMM alone instead."""
+    return row.median_ms("gemm") if row.link == "none" else row.limit_ms
+
+
+def reference_label(row: Row) -> str:
+    return "gemm alone" if row.link == "none" else "limit: max(gemm, link)"
+
+
 def draw_limit(axes: Axes, rows: Sequence[Row], quantity: Quantity) -> dict[str, Artist]:
-    """Ranks that share a device have no link, and so no limit. The GEMM alone is drawn instead."""
-    linked = rows[0].link != "none"
-    times_ms = [row.limit_ms if linked else row.median_ms("gemm") for row in rows]
-    limits = {slot: quantity.of(rows[slot], ms) for slot, ms in enumerate(times_ms) if ms}
+    limits = {slot: quantity.of(row, ms) for slot, row in enumerate(rows) if (ms := reference_ms(row))}
     if not limits:
         return {}
     slots = np.array(list(limits))
     lines = axes.hlines(list(limits.values()), slots - 0.46, slots + 0.46, "black", "dashed", linewidth=1)
-    return {"limit: max(gemm, link)" if linked else "gemm alone": lines}
+    return {reference_label(rows[0]): lines}

@@ -9,9 +9,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
 
 from agg.records.results import GATHERS, Row
+from agg.report.by_tokens import draw_by_tokens, token_sweeps
 from agg.report.console import printable
 from agg.report.figures import tidy, use_log_scale, write_legend, write_title
-from agg.report.labels import Setup, format_ratio, timed_impls
+from agg.report.labels import Setup, format_ratio, option_lines, swept_options, timed_impls
 from agg.report.marks import SPREAD_NOTE, Quantity, Series, draw_limit, draw_series
 
 _MOST_LABELS = 40
@@ -46,8 +47,11 @@ class Chart(NamedTuple):
 
 
 def draw(setup: Setup, rows: Sequence[Row], quantity: Quantity) -> Figure:
-    series = [Series.of(impl, rows) for impl in drawn_impls(rows, quantity)]
-    return draw_chart(Chart(setup.lines, list(map(_tick, rows)), series, rows), quantity)
+    impls, swept = drawn_impls(rows, quantity), swept_options(rows)
+    if len(rows) > _MOST_DETAILED and (sweeps := token_sweeps(rows)):
+        return draw_by_tokens(setup, sweeps, impls, quantity)
+    ticks = [_tick(row, swept) for row in rows]
+    return draw_chart(Chart(setup.lines, ticks, [Series.of(impl, rows) for impl in impls], rows), quantity)
 
 
 def draw_chart(chart: Chart, quantity: Quantity) -> Figure:
@@ -104,10 +108,10 @@ def _label_axes(axes: Axes, ticks: Sequence[str], bars: bool) -> None:
     tidy(axes)
 
 
-def _tick(row: Row) -> str:
+def _tick(row: Row, swept: Sequence[str]) -> str:
     if row.status != "ok":
         return f"{row.shape}\n{row.status}"
-    lines = [str(row.shape), *([printable(row.label)] if row.label else [])]
+    lines = [str(row.shape), *([printable(row.label)] if row.label else []), *option_lines(row, swept)]
     if row.launched and "comm_ctas" in row.launched:
         lines.append(f"{row.launched['comm_ctas']} comm SMs")
     if row.limit_ratio:

@@ -6,7 +6,15 @@ from agg.plan.links import LOGGED_LINK
 from agg.records.results import Results, Row, Timing
 from agg.report.console import print_report
 from agg.report.grid import ABSENT, Grid, Notes, Part, as_text
-from agg.report.labels import by_setup, format_error, format_ms, format_ratio, format_size, timed_impls
+from agg.report.labels import (
+    by_setup,
+    format_error,
+    format_ms,
+    format_ratio,
+    format_size,
+    swept_options,
+    timed_impls,
+)
 from agg.report.matching import chose_its_split
 from agg.report.notes import row_notes, where_fusing_pays
 
@@ -43,7 +51,7 @@ def _naming_columns(op: str, rows: Sequence[Row]) -> Columns:
     columns["comm", "SMs"] = _comm_sms
     if rows[0].nodes > 1:
         columns["of them", "inter"] = lambda row: str((row.launched or {}).get("inter_ctas", ABSENT))
-    for name in _swept_options(rows):
+    for name in swept_options(rows):
         columns[name,] = lambda row, name=name: str(row.options.get(name, ABSENT)).lower()  # type: ignore[misc]
     return columns
 
@@ -93,13 +101,3 @@ def _shown(value: float | None, form: str) -> str:
 def _comm_sms(row: Row) -> str:
     count = str((row.launched or {}).get("comm_ctas", ABSENT))
     return f"{row.option_sources['num_comm_sms']} {count}" if chose_its_split(row) else count
-
-
-def _swept_options(rows: Sequence[Row]) -> list[str]:
-    """Besides the SM count, those that a user gave several values for one shape."""
-    values: dict[tuple[str, object], set[str]] = {}
-    for row in rows:
-        for name, source in row.option_sources.items():
-            if name != "num_comm_sms" and source not in ("default", "auto", "variant", "tuned"):
-                values.setdefault((name, row.shape), set()).add(str(row.options.get(name)))
-    return list(dict.fromkeys(name for (name, _), seen in values.items() if len(seen) > 1))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
 
 from agg.records.results import Row
 from agg.records.trace import Span, comm_ctas
@@ -48,6 +49,8 @@ def draw_timeline(setup: Setup, row: Row, spans: Sequence[Span]) -> Figure:
             axes.add_collection(
                 PolyCollection(boxes, facecolors=colour, label=text, antialiased=False, rasterized=True)
             )
+    idle = Patch(facecolor="white", edgecolor="black", linewidth=0.5, label=f"idle {shares['idle']:.0%}")
+    entries = [*axes.collections, idle]
     roles = {"communication": (0, len(pullers)), "compute": (len(pullers), len(lines) - len(pullers))}
     ticks = {first + count / 2: f"{role}\n{count} SMs" for role, (first, count) in roles.items() if count}
     axes.set_yticks(list(ticks), list(ticks.values()))
@@ -57,8 +60,9 @@ def draw_timeline(setup: Setup, row: Row, spans: Sequence[Span]) -> Figure:
     bound = f"; bound: {printable(row.trace.bound)}" if row.trace else ""
     write_title(figure, [*setup.lines, f"{row.shape}, one traced call{bound}"])
     figure.legend(
+        handles=entries,
         loc="outside lower center",
-        ncols=6 if len(axes.collections) < 7 else 4,
+        ncols=len(entries) if len(entries) < 7 else 4,
         frameon=False,
         fontsize=9,
         title="share of the SMs' time",

@@ -62,3 +62,19 @@ def test_many_shapes_share_one_panel_of_bounded_size():
     [axes] = figure.axes
     assert len(axes.lines[0].get_xdata()) == 500
     assert figure.get_figwidth() <= 24
+
+
+def test_rows_of_one_shape_are_told_apart_by_the_option_that_was_swept():
+    rows = [
+        make_row(options={"fast_accum": on}, option_sources={"fast_accum": "sweep-file"}) for on in (False, True)
+    ]
+    ticks = [axes.get_xticklabels()[0].get_text().splitlines()[1] for axes in drawn(TIME, *rows).axes]
+    assert ticks == ["fast_accum = false", "fast_accum = true"]
+
+
+def test_many_numbers_of_tokens_make_a_panel_per_layer():
+    tokens = range(7, 0, -1)
+    rows = [make_row({"fused": m * n}, m=8 * m, n=n, label=f"layer {n}") for n in (8, 16) for m in tokens]
+    first, second = drawn(TIME, *rows).axes
+    assert second.get_title() == "layer 16: N = 16, K = 1000"
+    assert first.lines[0].get_xydata().tolist() == [[8 * m, 8 * m] for m in sorted(tokens)]

@@ -18,7 +18,8 @@ def test_a_traced_sweep_writes_a_trace_and_a_timeline_and_says_what_bounds_the_r
     assert "pipelined" in row["timings"]
     assert f"async-tp did not run: {row['skipped']['async-tp']}" in done.stdout
     assert agg("plot", "run.json", cwd=tmp_path).returncode == 0
-    assert "communication" in (tmp_path / "plots" / "run-timeline-1-32x16x32.svg").read_text()
+    timeline = (tmp_path / "plots" / "run-timeline-1-32x16x32.svg").read_text()
+    assert "communication" in timeline and "idle" in timeline
 
 
 def test_the_gather_alone_is_swept_and_reproduced(tmp_path):
