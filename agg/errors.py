@@ -17,6 +17,10 @@ class BadKernel(BadInput):
     """The compiler or the driver refused a kernel with these options."""
 
 
+class OutOfStep(BadInput):
+    """The ranks have made different calls on a workspace, which serves no more."""
+
+
 class PeerTimeout(AggError):
     """A wait on another rank passed its deadline."""
 

@@ -44,7 +44,7 @@ def time_block(order: Order, fabric: Any) -> dict[str, Any]:
     import torch
     import torch.distributed as dist
 
-    from agg.api.runtime import gather_matmul, matmul_scatter
+    from agg.api.session import Session
     from agg.measure.environment import describe
     from agg.measure.monitor import Monitor
     from agg.measure.stopwatch import make_stopwatch
@@ -64,18 +64,19 @@ def time_block(order: Order, fabric: Any) -> dict[str, Any]:
         return torch.nn.functional.silu(gate) * up
 
     def fused() -> torch.Tensor:
-        both = gather_matmul(workspace, x, gate_and_up, None, None, options)
-        return matmul_scatter(workspace, gated(both), down, options)
+        return session.matmul_scatter(gated(session.gather_matmul(x, gate_and_up, options)), down, options)
 
     def async_tp() -> torch.Tensor:
-        group = dist.group.WORLD.group_name
-        return torch.ops.symm_mem.fused_matmul_reduce_scatter(gated(first_half()[1]), down.T, "sum", 0, group)
+        operators, group = torch.ops.symm_mem, dist.group.WORLD.group_name
+        _, [both] = operators.fused_all_gather_matmul(x, [gate_and_up.T], 0, group, return_A=False)
+        return operators.fused_matmul_reduce_scatter(gated(both), down.T, "sum", 0, group)
 
     with Workspace(fabric, m, k, x.dtype, k) as workspace:
+        session = Session(workspace)
         calls, skipped, ours = {"fused": fused}, {}, fused().float()
         fabric.settle("run its first block")
         try:
-            first_half = prepare_async_tp(x, gate_and_up, fabric)
+            prepare_async_tp(x, gate_and_up, fabric)
             calls["async-tp"] = async_tp
             if not (difference := float((async_tp() - ours).norm() / ours.norm())) <= TOLERANCE:
                 raise AggError(f"The two blocks differ by {difference:.3g} on rank {fabric.rank}.")
@@ -93,11 +94,12 @@ def time_block(order: Order, fabric: Any) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--placement", default="shared", choices=["shared", "gpus", "cpu"])
-    parser.add_argument("--world", type=int, default=2)
-    parser.add_argument("--tokens", type=int, default=8192)
-    parser.add_argument("--hidden", type=int, default=4096)
-    parser.add_argument("--intermediate", type=int, default=14336)
+    flag = parser.add_argument
+    flag("--placement", default="shared", choices=["shared", "gpus", "cpu"], help="(%(default)s)")
+    flag("--world", type=int, default=2, help="ranks (%(default)s)")
+    flag("--tokens", type=int, default=8192, help="over all ranks (%(default)s)")
+    flag("--hidden", type=int, default=4096, help="the block's input and output features (%(default)s)")
+    flag("--intermediate", type=int, default=14336, help="its inner features, over all ranks (%(default)s)")
     flags = parser.parse_args()
     shape = f"{flags.tokens}x{2 * flags.intermediate // max(1, flags.world)}x{flags.hidden}"
     job, _ = make_job(Settings(placement=flags.placement, world=flags.world, shapes=[shape]), {}, count_gpus)

@@ -1,10 +1,13 @@
 """The two operators of a tensor-parallel layer."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from agg.api import library
-from agg.api.workspace import Workspace
+from agg.api.workspace import Workspace, by_handle
 from agg.errors import BadInput
 from agg.plan.options import KernelOptions
 
@@ -23,16 +26,17 @@ def all_gather_matmul(
 ) -> Tensor:
     """`linear(all_gather(a_shard), weight)`, gathered along the first dimension. Collective.
 
-    `weight` is N × K, contiguous or transposed. FP8 operands need both scales, each one float32 or one per row,
-    and give bf16.
+    `weight` is N × K, contiguous or transposed. FP8 operands give bf16, and need both scales: float32 tensors of
+    one value, or one per row.
     """
-    options = _checked(a_shard, weight, workspace, options)
+    tensors = {"a_shard": a_shard, "weight": weight}
     for name, scale in (("scale_a", scale_a), ("scale_weight", scale_weight)):
-        if scale is not None and not isinstance(scale, Tensor):
-            raise BadInput(f"{name} is a {type(scale).__name__}. Pass a float32 Tensor on the workspace's device.")
+        if scale is not None:
+            tensors[name] = scale
+    options = _checked(workspace, options, tensors)
     a_shard, weight = _autocast(a_shard), _autocast(weight)
     if _is_plain(a_shard, weight):
-        return workspace._runtime.gather_matmul(workspace._buffers, a_shard, weight, scale_a, scale_weight, options)
+        return by_handle(workspace._handle).gather_matmul(a_shard, weight, options, scale_a, scale_weight)
     code = library.encode(options, workspace._arch)
     return library.all_gather_matmul(
         a_shard, weight, workspace._handle, workspace.world_size, code, scale_a, scale_weight
@@ -46,21 +50,39 @@ def matmul_reduce_scatter(
 
     `weight` is N × K, contiguous or transposed. The result repeats bit for bit.
     """
-    options = _checked(a, weight, workspace, options)
+    options = _checked(workspace, options, {"a": a, "weight": weight})
     a, weight = _autocast(a), _autocast(weight)
     if _is_plain(a, weight):
-        return workspace._runtime.matmul_scatter(workspace._buffers, a, weight, options)
+        return by_handle(workspace._handle).matmul_scatter(a, weight, options)
     code = library.encode(options, workspace._arch)
     return library.matmul_reduce_scatter(a, weight, workspace._handle, workspace.world_size, code)
 
 
-def _checked(a: Tensor, weight: Tensor, workspace: Workspace, options: KernelOptions | None) -> KernelOptions:
-    options = _OPEN_OPTIONS if options is None else options
-    given = (("the input", a, Tensor), ("weight", weight, Tensor), ("workspace", workspace, Workspace))
-    for name, value, kind in (*given, ("options", options, KernelOptions)):
-        if not isinstance(value, kind):
-            raise BadInput(f"{name} is a {type(value).__name__}. Pass a {kind.__name__}.")
-    return options
+def _checked(workspace: Workspace, options: KernelOptions | None, tensors: dict[str, Any]) -> KernelOptions:
+    if not isinstance(workspace, Workspace):
+        raise BadInput(f"workspace is a {type(workspace).__name__}. Pass an agg.Workspace.")
+    if refusal := _refusal(options, tensors):
+        if not torch.compiler.is_compiling():
+            by_handle(workspace._handle).count_refusal()
+        raise BadInput(refusal)
+    return _OPEN_OPTIONS if options is None else options
+
+
+def _refusal(options: object, tensors: dict[str, Any]) -> str | None:
+    if options is not None and not isinstance(options, KernelOptions):
+        return f"options is a {type(options).__name__}. Pass an agg.KernelOptions."
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, Tensor):
+            return f"{name} is a {type(tensor).__name__}. Pass a Tensor."
+    if torch.compiler.is_compiling():
+        return None
+    # A tangent would be dropped without a word.
+    if torch._C._are_functorch_transforms_active() or (
+        forward_ad._current_level >= 0
+        and any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors.values())
+    ):
+        return "agg's operators support neither forward-mode AD nor torch.func. Use backward() or autograd.grad."
+    return None
 
 
 def _autocast(operand: Tensor) -> Tensor:

@@ -41,32 +41,26 @@ def all_gather_matmul(
     scale_a: Tensor | None = None,
     scale_weight: Tensor | None = None,
 ) -> Tensor:
-    workspace = by_handle(handle)
-    return workspace._runtime.gather_matmul(
-        workspace._buffers, a_shard, weight, scale_a, scale_weight, _decode(*options)
-    )
+    return by_handle(handle).gather_matmul(a_shard, weight, _decode(*options), scale_a, scale_weight)
 
 
 @torch.library.custom_op("agg::matmul_reduce_scatter", mutates_args=())
 def matmul_reduce_scatter(a: Tensor, weight: Tensor, handle: int, world: int, options: list[int]) -> Tensor:
-    workspace = by_handle(handle)
-    return workspace._runtime.matmul_scatter(workspace._buffers, a, weight, _decode(*options))
+    return by_handle(handle).matmul_scatter(a, weight, _decode(*options))
 
 
 @torch.library.custom_op("agg::times_gathered", mutates_args=())
-def _times_gathered(left: Tensor, shard: Tensor, handle: int) -> Tensor:
+def _times_gathered(left: Tensor, shard: Tensor, handle: int, world: int) -> Tensor:
     """leftᵀ · all_gather(shard)."""
-    workspace = by_handle(handle)
-    return left.flatten(0, -2).T @ workspace._runtime.gather(workspace._buffers, shard)
+    return left.flatten(0, -2).T @ by_handle(handle).gather(shard)
 
 
 @torch.library.custom_op("agg::scatter_gradients", mutates_args=())
 def _scatter_gradients(grad: Tensor, a: Tensor, weight: Tensor, handle: int) -> tuple[Tensor, Tensor]:
     """One gather serves both: the weight's gradient reads the rows that the input's left in the workspace."""
-    workspace = by_handle(handle)
-    runtime, buffers = workspace._runtime, workspace._buffers
-    grad_a = runtime.gather_matmul(buffers, grad, weight.T, None, None, _decode())
-    return grad_a, runtime.gathered(buffers, grad).T @ a.flatten(0, -2)
+    session = by_handle(handle)
+    grad_a = session.gather_matmul(grad, weight.T, _decode())
+    return grad_a, session.gathered(grad).T @ a.flatten(0, -2)
 
 
 @all_gather_matmul.register_fake
@@ -81,7 +75,7 @@ def _(a: Tensor, weight: Tensor, handle: int, world: int, options: list[int]) ->
 
 
 @_times_gathered.register_fake
-def _(left: Tensor, shard: Tensor, handle: int) -> Tensor:
+def _(left: Tensor, shard: Tensor, handle: int, world: int) -> Tensor:
     return left.new_empty(left.shape[-1], shard.shape[-1])
 
 
@@ -93,27 +87,34 @@ def _(grad: Tensor, a: Tensor, weight: Tensor, handle: int) -> tuple[Tensor, Ten
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     """Only a shard of A is kept, and gathered again for the weight's gradient."""
     ctx.save_for_backward(*inputs[:2])
-    ctx.handle, ctx.world = inputs[2:4]
+    ctx.peers = inputs[2:4]
 
 
 def _gather_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     (a_shard, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
     if a_shard.dtype.itemsize == 1:
         raise BadInput("The FP8 operator has no backward pass. Call it under torch.no_grad().")
-    grad_a = matmul_reduce_scatter(grad, weight.T, ctx.handle, ctx.world, []) if wanted[0] else None
-    grad_weight = _times_gathered(grad, a_shard, ctx.handle) if wanted[1] else None
+    grad_a = matmul_reduce_scatter(grad, weight.T, *ctx.peers, []) if wanted[0] else None
+    grad_weight = _times_gathered(grad, a_shard, *ctx.peers) if wanted[1] else None
     return grad_a, grad_weight, *_no_gradients(wanted[2:])
 
 
 def _scatter_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     (a, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
-    if wanted[0] and wanted[1]:
-        grad_a, grad_weight = _scatter_gradients(grad, a, weight, ctx.handle)
-    elif wanted[0]:
-        grad_a, grad_weight = all_gather_matmul(grad, weight.T, ctx.handle, ctx.world, []), None
+    # Under `create_graph` grad mode is on, and each gradient must come from an operator with a backward of its own.
+    if wanted[0] and wanted[1] and not torch.is_grad_enabled():
+        grad_a, grad_weight = _scatter_gradients(grad, a, weight, ctx.peers[0])
     else:
-        grad_a, grad_weight = None, _times_gathered(a, grad, ctx.handle).T
+        grad_a = all_gather_matmul(grad, weight.T, *ctx.peers, []) if wanted[0] else None
+        grad_weight = _times_gathered(a, grad, *ctx.peers).T if wanted[1] else None
     return grad_a, grad_weight, *_no_gradients(wanted[2:])
+
+
+def _times_gathered_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    (left, shard), wanted, weight = ctx.saved_tensors, ctx.needs_input_grad, grad.contiguous()
+    grad_left = all_gather_matmul(shard, weight, *ctx.peers, []) if wanted[0] else None
+    grad_shard = matmul_reduce_scatter(left, weight.T, *ctx.peers, []) if wanted[1] else None
+    return grad_left, grad_shard, None, None
 
 
 def _no_gradients(wanted: tuple[Any, ...]) -> list[Any]:
@@ -123,3 +124,4 @@ def _no_gradients(wanted: tuple[Any, ...]) -> list[Any]:
 
 all_gather_matmul.register_autograd(_gather_backward, setup_context=_save)
 matmul_reduce_scatter.register_autograd(_scatter_backward, setup_context=_save)
+_times_gathered.register_autograd(_times_gathered_backward, setup_context=_save)

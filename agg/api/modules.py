@@ -24,12 +24,15 @@ class _ParallelLinear(torch.nn.Module):
             raise BadInput("The workspace is for FP8, and the layers have no scales. Use one in bf16 or fp16.")
         self.in_features, self.out_features = in_features, out_features
         self.workspace, self.options = workspace, options
-        size, unit = [out_features, in_features], 8 * workspace.world_size
-        if size[self._split] % unit:
-            name = ("out_features", "in_features")[self._split]
-            raise BadInput(f"{name} cannot be {size[self._split]}. Use a multiple of {unit}, which is 8 per rank.")
+        names, size = ("out_features", "in_features"), [out_features, in_features]
+        divided, whole, unit = size[self._split], size[1 - self._split], 8 * workspace.world_size
+        if type(divided) is not int or divided <= 0 or divided % unit:
+            raise BadInput(f"{names[self._split]} cannot be {divided!r}. Use a multiple of {unit}: 8 per rank.")
+        if whole not in (workspace.k, workspace.n):
+            raise BadInput(f"{names[1 - self._split]} is {whole!r}. Use a workspace with that as its k or n.")
         size[self._split] //= workspace.world_size
-        self.weight = torch.nn.Parameter(torch.empty(size, dtype=workspace.dtype, device=workspace.device))
+        device = "meta" if torch.get_default_device().type == "meta" else workspace.device
+        self.weight = torch.nn.Parameter(torch.empty(size, dtype=workspace.dtype, device=device))
         self.reset_parameters()
 
     @torch.no_grad()
@@ -46,9 +49,11 @@ class _ParallelLinear(torch.nn.Module):
         """With a copy of this rank's part of a whole layer's weight."""
         if linear.bias is not None:
             raise BadInput("The layer has a bias, and this one has none. Add it to the output yourself.")
-        layer = cls(linear.in_features, linear.out_features, workspace, options=options)
-        with torch.no_grad():
-            layer.weight.copy_(linear.weight.chunk(workspace.world_size, cls._split)[workspace.rank])
+        with torch.device("meta"):  # draws no random numbers
+            layer = cls(linear.in_features, linear.out_features, workspace, options=options)
+        if not linear.weight.is_meta:
+            part = linear.weight.detach().chunk(workspace.world_size, cls._split)[workspace.rank]
+            layer.to_empty(device=workspace.device).weight.detach().copy_(part)
         return layer.requires_grad_(linear.weight.requires_grad)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:

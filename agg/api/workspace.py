@@ -1,23 +1,24 @@
 """The memory and the peers that the operators need, over the user's own process group."""
 
 import itertools
-from types import ModuleType, TracebackType
+from types import TracebackType
 from typing import TYPE_CHECKING, NoReturn, Self
 
 import torch
 import torch.distributed as dist
+from torch.distributed.distributed_c10d import _get_default_group
 
 from agg.errors import BadInput
 from agg.plan.names import MAX_WORLD
 from agg.plan.request import check_timeout
 
 if TYPE_CHECKING:
-    from agg.ops.workspace import Workspace as Buffers
+    from agg.api.session import Session
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float8_e4m3fn)
 # By handle, since a custom operator takes no objects. A workspace stays here until it is closed: freeing it is
 # collective, and so no task for the garbage collector.
-_OPEN: dict[int, "Workspace"] = {}
+_OPEN: dict[int, "Session"] = {}
 _HANDLES = itertools.count()
 
 
@@ -37,7 +38,7 @@ class Workspace:
         k: int,
         n: int | None = None,
         dtype: torch.dtype = torch.bfloat16,
-        device: torch.device | str | None = None,
+        device: torch.device | str | int | None = None,
         timeout: float = 60.0,
     ) -> None:
         if not dist.is_initialized():
@@ -46,11 +47,10 @@ class Workspace:
         self.max_rows, self.k, self.n, self.dtype = max_rows, k, k if n is None else n, dtype
         self.device = _chosen_device(device)
         self._check_arguments(timeout)
-        self._runtime = _runtime(self.device)
-        self._buffers: Buffers = self._runtime.open_buffers(self, group or dist.group.WORLD, timeout)
-        self._arch = self._buffers.fabric.spec.arch
-        self._handle = next(_HANDLES)
-        _OPEN[self._handle] = self
+        with torch.device("cpu"):  # whatever the default device, tensors that name none are for the host
+            session = _import_session(self.device).open(self, group or _get_default_group(), timeout)
+        self._arch, self._handle = session.buffers.fabric.spec.arch, next(_HANDLES)
+        _OPEN[self._handle] = session
 
     def _check_arguments(self, timeout: float) -> None:
         if not 1 <= self.world_size <= MAX_WORLD:
@@ -67,14 +67,13 @@ class Workspace:
         check_timeout(timeout)
 
     def check(self) -> None:
-        """Wait for the calls on the current stream, and raise if a wait on a peer has expired."""
-        self._buffers.check()
-        self._buffers.fabric.synchronize()
+        """Wait for the calls on the current stream, and raise if a wait has expired or the ranks differ."""
+        by_handle(self._handle).check()
 
     def close(self) -> None:
-        """Collective. Also raises if a wait has expired."""
-        if _OPEN.pop(self._handle, None):
-            self._runtime.close_buffers(self._buffers)
+        """Collective. Also raises what `check` would."""
+        if session := _OPEN.pop(self._handle, None):
+            session.close()
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         """A copy of a model shares the workspace."""
@@ -92,14 +91,19 @@ class Workspace:
             self.close()
 
 
-def by_handle(handle: int) -> Workspace:
+def by_handle(handle: int) -> "Session":
     if handle not in _OPEN:
         raise BadInput("The workspace is closed. Make a new one.")
     return _OPEN[handle]
 
 
-def _chosen_device(device: torch.device | str | None) -> torch.device:
-    chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+def _chosen_device(device: torch.device | str | int | None) -> torch.device:
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        chosen = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    except (RuntimeError, TypeError):
+        raise BadInput(f"device cannot be {device!r}. Use cpu or cuda.") from None
     if chosen.type == "cpu":
         return torch.device("cpu")
     if chosen.type != "cuda" or not torch.cuda.is_available():
@@ -109,14 +113,14 @@ def _chosen_device(device: torch.device | str | None) -> torch.device:
     return torch.device("cuda", current)
 
 
-def _runtime(device: torch.device) -> ModuleType:
+def _import_session(device: torch.device) -> type["Session"]:
     """Triton chooses between compiling and interpreting as a kernel is defined. The user's own are left alone."""
     import triton
 
     with triton.knobs.runtime.scope():
         triton.knobs.runtime.interpret = device.type == "cpu"
-        from agg.api import runtime
+        from agg.api.session import Session
         from agg.kernels.instructions import INTERPRETED
     if (device.type == "cpu") != INTERPRETED:
         raise BadInput(f"This process has used agg on another kind of device than {device}. Use one kind in each.")
-    return runtime
+    return Session

@@ -39,6 +39,10 @@ class HostAlarm:
     def kernel_arguments(self) -> tuple[torch.Tensor, torch.Tensor, int]:
         return self._raised, self._report, round(self._timeout_s * 1000)
 
+    def is_raised(self) -> torch.Tensor:
+        """On the device, in stream order."""
+        return self._raised != 0
+
     def rearm(self, timeout_s: float) -> None:
         """Only while every rank's device is idle. A workspace that saw the alarm must not be used again."""
         self._timeout_s = timeout_s

@@ -165,7 +165,11 @@ class Control:
     def require_same(self, value: dict[str, Any], what: str) -> None:
         """Refuse on every rank, naming the first difference from rank 0."""
         first, *others = self.exchange(value, f"report its {what}", START_GRACE_S)
-        for rank, other in enumerate(others, start=1):
+        for rank, other in enumerate((first, *others)):
+            if not isinstance(other, dict):
+                raise BadInput(
+                    f"Rank {rank} is at another step, such as closing. Make the same calls on every rank."
+                )
             for key in first | other:
                 if first.get(key) != other.get(key):
                     raise RefusedTogether(

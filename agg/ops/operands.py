@@ -26,11 +26,11 @@ def copy_arguments(
 def check_shard(shard: torch.Tensor, workspace: Workspace) -> int:
     """Returns M."""
     workspace.check()
-    check_width(f"shard has {shard.shape[-1]} columns", shard.shape[-1], workspace)
-    check_matrix("shard", shard, (len(shard), shard.shape[-1]), workspace)
+    check_width(f"a_shard has {shard.shape[-1]} columns", shard.shape[-1], workspace)
+    check_matrix("a_shard", shard, (len(shard), shard.shape[-1]), workspace)
     most = workspace.max_rows // workspace.fabric.world
     if len(shard) > most:
-        raise BadInput(f"shard has {len(shard)} rows, and the workspace holds {most} per rank. Make a larger one.")
+        raise BadInput(f"a_shard has {len(shard)} rows, and the workspace holds {most} per rank. Raise max_rows.")
     return len(shard) * workspace.fabric.world
 
 

@@ -88,5 +88,5 @@ def _method(settings: Settings) -> Method:
 
 
 def check_timeout(timeout_s: float) -> None:
-    if not 0.1 <= timeout_s <= MAX_TIMEOUT_S:
-        raise BadInput(f"timeout cannot be {timeout_s}. Use 0.1 to {MAX_TIMEOUT_S} seconds.")
+    if not isinstance(timeout_s, int | float) or not 0.1 <= timeout_s <= MAX_TIMEOUT_S:
+        raise BadInput(f"timeout cannot be {timeout_s!r}. Use 0.1 to {MAX_TIMEOUT_S} seconds.")

@@ -4,6 +4,7 @@ import pytest
 import torch.distributed as dist
 
 import agg
+from agg.api.workspace import by_handle
 from agg.kernels.instructions import INTERPRETED
 from tests.one_rank import DEVICE
 
@@ -21,5 +22,6 @@ def alone(monkeypatch):
 def workspace(alone):
     with agg.Workspace(max_rows=16, k=16, n=24, device=DEVICE) as workspace:
         if INTERPRETED:  # few CTAs interpret quickly
-            workspace._buffers.fabric.spec = replace(workspace._buffers.fabric.spec, sm_count=4)
+            fabric = by_handle(workspace._handle).buffers.fabric
+            fabric.spec = replace(fabric.spec, sm_count=4)
         yield workspace

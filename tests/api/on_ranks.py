@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 import agg
+from agg.api.workspace import by_handle
 
 warnings.simplefilter("error", UserWarning)
 dist.init_process_group("gloo")
@@ -48,7 +49,7 @@ with agg.Workspace(group, max_rows=24, k=16, n=40) as workspace:
         backend="aot_eager",
     )
     same(compiled(a[rank], weights[rank]), total.chunk(2)[rank])
-    assert workspace._buffers.launched().comm_ctas == 3
+    assert by_handle(workspace._handle).buffers.launched().comm_ctas == 3
     with pytest.raises(ValueError, match="M is 4 on rank 0 and 6 on rank 1"):
         agg.all_gather_matmul(integers(2 + rank, 16), weights[0, :, :16].contiguous(), workspace)
     with pytest.raises(ValueError, match="N is 8 on rank 0 and 16 on rank 1"):

@@ -1,6 +1,7 @@
 """The public operators: on real ranks, and as PyTorch's own checks see them."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -8,11 +9,16 @@ import torch
 import agg
 from agg.api import library
 from tests.commands import ROOT, run, torchrun
-from tests.one_rank import integers
+from tests.one_rank import DEVICE, integers
 
 
 def test_on_two_ranks_of_a_subgroup(tmp_path):
     done = run([*torchrun(3), "-m", "tests.api.on_ranks"], tmp_path, GLOO_SOCKET_IFNAME="lo")
+    assert (done.returncode, done.stdout.count("passed")) == (0, 2), done.stderr
+
+
+def test_ranks_that_part_ways_get_an_error_or_nan_and_never_a_wrong_number(tmp_path):
+    done = run([*torchrun(2), "-m", "tests.api.out_of_step"], tmp_path, GLOO_SOCKET_IFNAME="lo")
     assert (done.returncode, done.stdout.count("passed")) == (0, 2), done.stderr
 
 
@@ -53,6 +59,8 @@ def test_they_replay_in_a_cuda_graph(workspace):
         (agg.all_gather_matmul, integers(17, 16), integers(8, 16), "17 rows, and the workspace holds 16"),
         (agg.all_gather_matmul, integers(4, 32), integers(8, 32), "32 columns, and the workspace is for 16 or 24"),
         (agg.all_gather_matmul, integers(4, 16), integers(8, 24), r"weight has shape \(8, 24\)"),
+        (agg.all_gather_matmul, integers(4, 16), integers(16, 24), "Pass weight.T"),
+        (agg.all_gather_matmul, integers(4, 16), integers(12, 16), "weight has 12 rows"),
         (agg.all_gather_matmul, integers(4, 16)[0], integers(8, 16), "two or more dimensions"),
         (agg.all_gather_matmul, integers(4, 16), [[1]], "weight is a list"),
         (agg.matmul_reduce_scatter, integers(17, 8), integers(16, 8), "max_rows = 16"),
@@ -94,3 +102,24 @@ def test_they_run_on_a_thread_that_has_made_no_cuda_call(workspace):
     expected = agg.all_gather_matmul(a, weight, workspace).cpu()
     with ThreadPoolExecutor(1) as pool:
         assert torch.equal(pool.submit(agg.all_gather_matmul, a, weight, workspace).result().cpu(), expected)
+
+
+@pytest.mark.parametrize(
+    ("a_shape", "weight_shape", "wrong"),
+    [
+        ((4, 4, 1), (1, 16), None),
+        ((4, 4), (16, 1), None),
+        ((16,), (), None),
+        ((1, 16), (16,), "scale_a"),
+        ((2, 8, 1), (16,), "scale_a"),
+        ((), (4, 4), "scale_weight"),
+    ],
+)
+def test_scales_are_taken_by_their_shape_and_not_their_count(alone, a_shape, weight_shape, wrong):
+    a, weight = (integers(16, 16).to(torch.float8_e4m3fn) for _ in range(2))
+    two = torch.tensor(2.0, device=DEVICE)
+    scales = {"scale_a": two.expand(a_shape), "scale_weight": two.expand(weight_shape)}
+    refusal = pytest.raises(ValueError, match=f"{wrong} has shape") if wrong else nullcontext()
+    with agg.Workspace(max_rows=16, k=16, dtype=a.dtype, device=DEVICE) as workspace, refusal:
+        out = agg.all_gather_matmul(a.view(4, 4, 16), weight, workspace, **scales)
+        assert torch.equal(out.view(16, 16).double(), 4 * a.double() @ weight.double().T)

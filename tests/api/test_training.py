@@ -5,9 +5,11 @@ import pickle
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import agg
+from agg.api.workspace import by_handle
 from agg.kernels import protocol
 from tests.one_rank import DEVICE, integers
 
@@ -45,7 +47,7 @@ def test_the_gradients_that_are_wanted_are_those_of_linear(workspace, operator, 
 def test_a_reduce_scatters_two_gradients_take_one_gather(workspace):
     a, weight = integers(4, 16).requires_grad_(), integers(24, 16).requires_grad_()
     agg.matmul_reduce_scatter(a, weight, workspace).sum().backward()
-    assert workspace._buffers.state[protocol.EPOCH.value] == 2
+    assert by_handle(workspace._handle).buffers.state[protocol.EPOCH.value] == 2
 
 
 @pytest.mark.parametrize("operator", OPERATORS)
@@ -88,3 +90,42 @@ def test_a_layer_on_an_fp8_workspace_is_refused(alone):
     fp8 = agg.Workspace(max_rows=8, k=16, dtype=torch.float8_e4m3fn, device=DEVICE)
     with fp8, pytest.raises(ValueError, match="FP8"):
         agg.ColumnParallelLinear(16, 16, fp8)
+
+
+@pytest.mark.parametrize("operator", OPERATORS)
+def test_second_derivatives_are_those_of_linear(workspace, operator):
+    a, weight = integers(4, 16).requires_grad_(), integers(24, 16).requires_grad_()
+    grad, probes = integers(4, 24).requires_grad_(), (integers(4, 16), integers(24, 16))
+    found = []
+    for out in (operator(a, weight, workspace), torch.nn.functional.linear(a, weight)):
+        first = torch.autograd.grad(out, [a, weight], grad, create_graph=True)
+        found.append(torch.autograd.grad(first, [a, weight, grad], probes))
+    assert all(map(torch.equal, *found))
+
+
+@pytest.mark.parametrize("operator", OPERATORS)
+def test_a_tangent_or_a_transform_is_refused_and_not_dropped(workspace, operator):
+    a, weight = integers(4, 16), integers(16, 16)
+    with forward_ad.dual_level(), pytest.raises(ValueError, match="forward-mode"):
+        operator(forward_ad.make_dual(a, a), weight, workspace)
+    with pytest.raises(ValueError, match=r"torch\.func"):
+        torch.vmap(lambda one: operator(one, weight, workspace))(a.view(2, 2, 16))
+
+
+def test_a_model_can_be_built_on_the_meta_device_and_filled_later(alone):
+    with torch.device("meta"), agg.Workspace(max_rows=4, k=16, device=DEVICE) as workspace:
+        whole = torch.nn.Linear(16, 8, bias=False)
+        layers = agg.ColumnParallelLinear(16, 8, workspace), agg.ColumnParallelLinear.from_linear(whole, workspace)
+    for layer in layers:
+        assert layer.weight.is_meta
+        layer.to_empty(device=DEVICE).reset_parameters()
+        assert 0 < layer.weight.abs().max() <= 0.25
+
+
+@pytest.mark.parametrize(
+    ("features", "said"),
+    [((16, 0), "out_features cannot be 0"), ((16, 12), "of 8"), ((32, 8), "in_features is 32")],
+)
+def test_a_layer_that_cannot_run_is_refused_when_it_is_made(workspace, features, said):
+    with pytest.raises(ValueError, match=said):
+        agg.ColumnParallelLinear(*features, workspace)

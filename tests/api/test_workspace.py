@@ -32,7 +32,10 @@ def test_a_closed_workspace_is_refused(workspace, operator, recorded):
         ({"n": "8"}, "n cannot"),
         ({"dtype": torch.float32}, "float32"),
         ({"timeout": 0}, "timeout"),
+        ({"timeout": None}, "timeout cannot be None"),
         ({"device": "meta"}, "device"),
+        ({"device": "gpu"}, "device cannot be 'gpu'"),
+        ({"device": 99}, "device"),
     ],
 )
 def test_a_bad_workspace_is_refused_by_name(alone, change, said):

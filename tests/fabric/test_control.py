@@ -33,6 +33,13 @@ def test_one_ranks_refusal_stops_all_with_its_message():
     assert [(type(error), str(error)) for error in on_ranks(3, body)] == [(RefusedTogether, "No room.")] * 3
 
 
+def test_a_rank_at_another_step_is_named():
+    def body(control):
+        return control.require_same({}, "calls") if control.rank else control.barrier("close")
+
+    assert "Rank 0 is at another step" in str(on_ranks(2, body)[1])
+
+
 def test_a_setting_that_only_one_rank_has_is_named_on_all():
     errors = on_ranks(3, lambda control: control.require_same({"sms": 8} if control.rank == 2 else {}, "options"))
     assert all("sms is not set on rank 0 and 8 on rank 2" in str(error) for error in errors)

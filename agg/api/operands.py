@@ -1,0 +1,47 @@
+"""From the tensors that a model has to those that the kernels read."""
+
+import torch
+from torch import Tensor
+
+from agg.errors import BadInput
+from agg.ops.all_gather_gemm import Scales
+
+
+def as_rows(name: str, tensor: Tensor) -> Tensor:
+    """A matrix with contiguous, aligned rows; a copy if need be."""
+    if tensor.dim() < 2 or not tensor.numel():
+        raise BadInput(
+            f"{name} has shape {tuple(tensor.shape)}. It needs two or more dimensions, none of them empty."
+        )
+    rows = tensor if tensor.dim() == 2 else tensor.flatten(0, -2)
+    if rows.stride() != (rows.shape[1], 1) or rows.data_ptr() % 16:
+        return rows.clone(memory_format=torch.contiguous_format)
+    return rows
+
+
+def output_width(weight: Tensor, k: int) -> int:
+    shape = weight.shape
+    if len(shape) != 2 or shape[1] != k:
+        remedy = "Pass weight.T" if len(shape) == 2 and shape[0] == k else f"It must be N rows of {k}"
+        raise BadInput(f"weight has shape {tuple(shape)}. {remedy}, as torch.nn.Linear stores it.")
+    if shape[0] % 8:
+        raise BadInput(f"weight has {shape[0]} rows. Use a multiple of 8, for 16-byte rows of output.")
+    return shape[0]
+
+
+def as_scales(
+    a_shard: Tensor, weight: Tensor, scale_a: Tensor | None, scale_weight: Tensor | None
+) -> Scales | None:
+    if scale_a is None and scale_weight is None:
+        return None
+    if scale_a is None or scale_weight is None:
+        raise BadInput("scale_a and scale_weight go together. Give both for FP8, and otherwise neither.")
+    leading, n = tuple(a_shard.shape[:-1]), weight.shape[0]
+    rows = a_shard.shape[:-1].numel()
+    for name, scale, shapes in (
+        ("scale_a", scale_a, [(*leading, 1), leading, (rows, 1), (rows,)]),
+        ("scale_weight", scale_weight, [(n,), (n, 1), (1, n)]),
+    ):
+        if scale.numel() != 1 and scale.shape not in shapes:
+            raise BadInput(f"{name} has shape {tuple(scale.shape)}. Give one value, or one per row: {shapes[0]}.")
+    return Scales(scale_a.contiguous(), scale_weight.contiguous())
