@@ -25,7 +25,7 @@ def parse_flags() -> argparse.Namespace:
     flag("--warmup", type=int, help="untimed calls (until the clock is steady)")
     flag("--iters", type=int, help="timed calls (until the median is tight)")
     flag("--num-comm-sms", default="64", help="SMs that copy, or auto, where SMS_PER_SHAPE is silent (64)")
-    flag("--num-intra-comm-sms", default="0", help="of those, the SMs for peers in this node (0: all)")
+    flag("--num-intra-comm-sms", default="0", help="of those, the SMs for peers in this node (0: left to agg)")
     flag("--node-idx", type=int, help="this node's index, which must be torchrun's")
     flag("--save-json", metavar="FILE", help="merge the times into this file, by size")
     flag("--compare-to", metavar="FILE", help="fail a size that is over 5%% slower than in this file, or not in it")

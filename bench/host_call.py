@@ -1,13 +1,17 @@
-"""The host's time for one call of the fused kernel from Python, beside that of torch.mm. Needs a GPU."""
+"""The host's time for one call from Python: as a sweep makes it, as a model does, and of torch.mm. Needs a GPU."""
 
+import argparse
 import json
+import os
 import statistics
 import sys
 import time
 from collections.abc import Callable
 
 import torch
+import torch.distributed as dist
 
+import agg
 from agg.fabric.control import Control
 from agg.fabric.probe import describe_gpu
 from agg.fabric.solo import SoloFabric
@@ -37,6 +41,7 @@ def median_us(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     if not torch.cuda.is_available():
         sys.exit("agg: this benchmark times launches on a GPU, and torch finds none.")
     link, spec, device = choose_link("solo", "nvlink4"), describe_gpu(0), torch.device("cuda", 0)
@@ -45,15 +50,20 @@ def main() -> None:
     m, n, k = SHAPE
     a, weight, out = (torch.randn(size, dtype=torch.bfloat16, device=device) for size in ((m, k), (n, k), (m, n)))
     shard, transposed = a[: m // WORLD], weight.T
-    with Workspace(fabric, m, k, a.dtype) as workspace:
+    # The host's work does not depend on the number of ranks, so the public operator runs on one.
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    with Workspace(fabric, m, k, a.dtype) as workspace, agg.Workspace(max_rows=m, k=k) as public:
         fabric.play_peers(workspace.buffer, a)
         host_us = median_us(
             {
                 "fused": lambda: all_gather_gemm(shard, weight, out, workspace, options),
+                "all_gather_matmul": lambda: agg.all_gather_matmul(shard, weight, public),
                 "gemm": lambda: torch.mm(a, transposed, out=out),
             }
         )
         fabric.synchronize()
+    dist.destroy_process_group()
     setup = {"shape": str(SHAPE), "world": WORLD, "placement": "solo", "link": link.name}
     print(json.dumps({"environment": describe(fabric), **setup, "host_us_per_call": host_us}, indent=2))
 

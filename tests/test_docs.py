@@ -1,6 +1,8 @@
 """The docs agree with the code and with results/."""
 
+import ast
 import re
+import tomllib
 
 import pytest
 
@@ -37,3 +39,9 @@ def test_the_published_runs_open_and_passed(run):
 def test_the_published_search_opens_and_finished():
     path = ROOT / "results" / "tuned.json"
     assert {search.status for search in store.as_tuning(store.read_document(path), path).searches} == {"finished"}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_are_valid_toml_or_python(page):
+    for language, text in re.findall(r"```(toml|python)\n(.*?)```", page.read_text(), re.DOTALL):
+        assert tomllib.loads(text) if language == "toml" else ast.parse(text).body

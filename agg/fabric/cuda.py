@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import threading
 
 import torch
 
@@ -9,6 +10,8 @@ from agg.errors import AggError, BadInput
 from agg.fabric.probe import check_gpu_count, count_gpus
 from agg.plan.device import DeviceSpec
 from agg.plan.job import Job
+
+_THREAD = threading.local()
 
 
 def take_gpu(job: Job, index: int) -> tuple[torch.device, DeviceSpec]:
@@ -48,6 +51,8 @@ def bind_thread(device: torch.device) -> None:
         raise BadInput(
             f"The workspace is on {device}, and the current GPU is {current}. Call torch.cuda.set_device."
         )
+    if getattr(_THREAD, "has_context", False):
+        return
     driver, context, handle = _driver(), ctypes.c_void_p(), ctypes.c_int()
     driver.cuCtxGetCurrent(ctypes.byref(context))
     if not context and (
@@ -56,6 +61,7 @@ def bind_thread(device: torch.device) -> None:
         or driver.cuCtxSetCurrent(context)
     ):
         raise AggError(f"The driver refused this thread a context on {device}, with CUDA error {status}.")
+    _THREAD.has_context = True
 
 
 def copy_async(target: int, source: int, size_bytes: int, stream: int) -> None:

@@ -24,12 +24,12 @@ def _axes(name: str, operator: Operator) -> list[dict[str, Any]]:
     cases = [_axis("shapes", "S or MxNxK")]
     if not operator.fused:
         cases = [_axis("sizes", "a size such as 256MiB"), _choice("variant", list(VARIANTS))]
+    nodes = [_axis("nodes", "a divisor of world"), _axis("inter_link", "on solo: a rate", "--inter-link")]
     return [
         *cases,
         _choice("dtype", [dtype for dtype in DTYPES if name == "ag-gemm" or operand_bytes(dtype) > 1]),
         _axis("world", f"a whole number from 1 to {MAX_WORLD}", min=1, max=MAX_WORLD),
-        _axis("nodes", "a divisor of world"),
-        _axis("inter_link", "on solo: a rate", "--inter-link"),
+        *([] if name == "gemm-rs" else nodes),
         _choice("placement", list(PLACEMENTS)),
         _axis("link", "on solo: nvlink4, hbm, host, a rate or a log"),
         *(_option(option) for option in options if option not in unused),

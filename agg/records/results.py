@@ -91,7 +91,10 @@ class TraceSummary(Record):
 
     file: str = Field(description="The Chrome trace, from the results file's folder.")
     bound: str = Field(description="What bounds the call.")
-    sm_time_shares: dict[str, float] = Field(description="The SMs' time by activity.")
+    sm_time_shares: dict[str, float] = Field(
+        description="The SMs' time by activity: `stage`, `copy`, `put`, `compute`, `sum`, `idle`, and the waits "
+        "`link` (for the paced link), `wait` (for data) and `align` (for the wave)."
+    )
 
 
 class Row(Record):
@@ -101,9 +104,9 @@ class Row(Record):
     label: str | None = _optional("The model and layer that the shape came from.")
     op: str = Field(description="`ag-gemm`, `gemm-rs` or `gather`.")
     variant: str | None = _optional("The gather's variant.")
-    m: Extent = Field(description="Rows of A over all ranks.")
+    m: Extent = Field(description="Rows of A over all ranks; for `gemm-rs`, of the ranks' outputs together.")
     n: Extent = Field(description="Columns of one rank's output.")
-    k: Extent = Field(description="Columns of A.")
+    k: Extent = Field(description="Columns of A; for `gemm-rs`, of one rank's slice.")
     dtype: str = Field(description="`bf16`, `fp16`, `fp8` or `fp8-tensor`.")
     world: Extent = Field(description="The number of ranks.")
     nodes: Extent = Field(default=1, description="The nodes that they are on, real or declared.")
@@ -111,7 +114,9 @@ class Row(Record):
     link: str = Field(description="As `--link` names it; `nccl-tests` for a log, `p2p` on `gpus`, else `none`.")
     link_bytes_per_s: Annotated[float, Field(ge=1e-3, le=1e21)] | None = _optional("A paced link's rate.")
     inter_bytes_per_s: Positive | None = _optional("One GPU's rate on a modelled network between nodes.")
-    options: dict[str, Any] = Field(description="Every option's value, with `auto` resolved.")
+    options: dict[str, Any] = Field(
+        description="Every option's value, with `auto` resolved. One that the operator ignores has a fixed value."
+    )
     option_sources: dict[str, str] = Field(description="Where each came from.")
     method: RowMethod = Field(default=RowMethod(), description="A RowMethod.")
     status: Literal["planned", "ok", "failed"] = Field(description="`ok`, `failed`, or `planned` in a dry run.")
@@ -160,7 +165,7 @@ class Row(Record):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def link_ms(self) -> float | None:
-        """Bytes received over the rate on a paced link, at its slower level; else the fastest gather measured."""
+        """Bytes received over the rate of a paced link's slower level, or a real link's fastest gather."""
         if self.link == "none" or self.status != "ok":
             return None
         if self.link_bytes_per_s:
@@ -217,7 +222,7 @@ class Row(Record):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def algbw_gb_per_s(self) -> dict[str, float] | None:
-        """The gathered size over the time, for each gather, as nccl-tests defines it."""
+        """As nccl-tests defines it: the size of A, or of a partial product, over each collective's time."""
         return {impl: self.gb_per_s_at(ms) for impl, ms in self._medians_ms(gathers=True).items()} or None
 
     @computed_field  # type: ignore[prop-decorator]

@@ -29,7 +29,7 @@ def check_resumable(earlier: Results, path: Path, job: Job, rows: Sequence[Plann
         if row.status == "ok":
             wanted = planned_record(job, planned[row.id])
             run, asked = _as_run(row), _as_asked(wanted, job)
-            for name in _left_to_tuning(row, wanted):
+            for name in (*_left_to_tuning(row, wanted), *_newer_options(row, wanted)):
                 run[name] = asked[name] = None
             _require_same(path, run, asked, f" in row {row.id}")
 
@@ -52,6 +52,13 @@ def _left_to_tuning(*rows: Row) -> list[str]:
         return []
     is_open = ("tuned", "auto", "default")
     return [name for name in rows[0].options if all(row.option_sources.get(name) in is_open for row in rows)]
+
+
+def _newer_options(row: Row, wanted: Row) -> list[str]:
+    """Those that agg gained after the row was stored, unless this run sets them."""
+    return [
+        name for name, source in wanted.option_sources.items() if source == "default" and name not in row.options
+    ]
 
 
 def _fields(row: Row, names: Sequence[str]) -> dict[str, Any]:

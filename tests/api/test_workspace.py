@@ -1,5 +1,6 @@
 """Making and closing the public workspace."""
 
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -94,6 +95,7 @@ def test_a_thread_without_a_context_gets_its_gpus_primary_one(monkeypatch, curre
         cuDevicePrimaryCtxRetain=lambda context, device: put(context, 100 + device.value),
         cuCtxSetCurrent=lambda context: contexts.append(context.value),
     )
+    monkeypatch.setattr(cuda, "_THREAD", threading.local())
     monkeypatch.setattr(cuda, "_driver", lambda: driver)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
     cuda.bind_thread(torch.device("cuda", 3))

@@ -26,6 +26,7 @@ def test_an_operator_lists_every_option_among_its_axes():
     assert {"shapes", "dtype", *OPTION_NAMES} <= set(axes)
     assert (axes["opt_level"]["min"], axes["opt_level"]["max"], axes["num_warps"]["values"]) == (0, 3, [4, 8])
     assert "variant" in [axis["name"] for axis in benches["gather"]["axes"]]
+    assert "nodes" in axes and "nodes" not in [axis["name"] for axis in benches["gemm-rs"]["axes"]]
 
 
 def test_a_listing_of_devices_reads_back(monkeypatch):

@@ -62,6 +62,12 @@ def test_only_missing_and_failed_rows_run_and_the_rest_stay_as_they_were(path):
     ]
 
 
+def test_a_file_from_before_an_option_existed_is_resumed(path):
+    edit(path, lambda document: [row["options"].pop("fast_accum") for row in document["rows"]])
+    done = agg(*SWEEP, "--shapes", "16,24", "--out", path, cwd=path.parent)
+    assert done.returncode == 0, done.stderr
+
+
 def test_a_file_from_other_software_is_refused_and_kept(path):
     before = edit(path, lambda document: document["environment"].update(triton="0.1"))
     done = agg(*SWEEP, *SHAPES, "--out", path, cwd=path.parent)
