@@ -1,4 +1,8 @@
-"""The operators in `torch.library`, for autograd and `torch.compile`. Each is the other's backward."""
+"""The operators in `torch.library`, for autograd and `torch.compile`. Each is the other's backward.
+
+Exported programs and `torch.compile`'s cache store these operators' names, signatures and options' numbers, so
+those of a release must stay, the private operators' too.
+"""
 
 import functools
 from typing import Any

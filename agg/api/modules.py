@@ -20,6 +20,8 @@ class _ParallelLinear(torch.nn.Module):
     ) -> None:
         """The features are those of the whole layer."""
         super().__init__()
+        if not isinstance(workspace, Workspace):
+            raise BadInput(f"workspace is a {type(workspace).__name__}. Pass an agg.Workspace.")
         if workspace.dtype.itemsize == 1:
             raise BadInput("The workspace is for FP8, and the layers have no scales. Use one in bf16 or fp16.")
         self.in_features, self.out_features = in_features, out_features

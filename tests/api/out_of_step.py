@@ -8,6 +8,7 @@ import agg
 
 dist.init_process_group("gloo")
 rank, device = dist.get_rank(), "cuda" if torch.cuda.is_available() else "cpu"
+agg.Workspace(max_rows=2, k=8)  # so that NVSHMEM need not start within the others' short timeout
 
 
 def ones(rows, dtype=torch.bfloat16):

@@ -8,6 +8,7 @@ import torch
 
 import agg
 from agg.api import library
+from agg.plan.option_values import OPTION_NAMES
 from tests.commands import ROOT, run, torchrun
 from tests.one_rank import DEVICE, integers
 
@@ -33,6 +34,15 @@ def test_they_pass_opcheck(workspace, operator, options):
     a, weight = integers(6, 16).view(3, 2, 16).requires_grad_(), integers(24, 16).requires_grad_()
     results = torch.library.opcheck(operator, (a, weight, workspace._handle, 1, library.encode(options, 90)))
     assert set(results.values()) == {"SUCCESS"}
+
+
+def test_the_options_keep_the_numbers_that_exported_programs_store():
+    stored = (
+        "num_comm_sms num_intra_comm_sms chunk_kib block_m block_n block_k group_m num_stages num_warps "
+        "opt_level split_tiles split_parts stage_helpers rejoin taper_parts lockstep fast_accum "
+    )
+    assert " ".join([*OPTION_NAMES, ""]).startswith(stored)
+    assert library.encode(agg.KernelOptions(num_comm_sms=5, fast_accum=True), 90) == [0, 5, 16, 1]
 
 
 @pytest.mark.gpu

@@ -129,3 +129,8 @@ def test_a_model_can_be_built_on_the_meta_device_and_filled_later(alone):
 def test_a_layer_that_cannot_run_is_refused_when_it_is_made(workspace, features, said):
     with pytest.raises(ValueError, match=said):
         agg.ColumnParallelLinear(*features, workspace)
+
+
+def test_a_layer_needs_a_workspace():
+    with pytest.raises(ValueError, match="workspace is a NoneType"):
+        agg.RowParallelLinear(8, 8, None)
