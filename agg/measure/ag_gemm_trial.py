@@ -21,6 +21,7 @@ from agg.plan.resolve import PlannedRow
 from agg.records.results import GATHERS
 
 TOLERANCES = {torch.bfloat16: 4e-3, torch.float16: 1e-3, torch.float8_e4m3fn: 6e-3}
+_UNALIGNED_SCALES = "cuBLAS needs each shard's scales 16-byte aligned, which takes a multiple of 4 rows per rank"
 
 
 class AgGemmTrial(GatheringTrial, FusedTrial):
@@ -75,6 +76,10 @@ class AgGemmTrial(GatheringTrial, FusedTrial):
             "pipelined": lambda: prepare_pipelined(shard, self._multiply, workspace),
             "copy": lambda: prepare_copy(shard, workspace),
         }
+        if self.per_row and len(shard) % 4 and self.fabric.world > 1:
+            by_shard = [name for name in names if name in ("pipelined", "async-tp")]
+            self.skipped |= dict.fromkeys(by_shard, _UNALIGNED_SCALES)
+            names = tuple(name for name in names if name not in by_shard)
         self.make(makers, names)
         self.wait_for_compilers()
         self.make(

@@ -53,10 +53,10 @@ def test_what_they_cannot_do_is_refused(asked, message):
 
 @pytest.mark.parametrize(
     ("asked", "travelling_bytes"),
-    [(SCATTER, 40 * 48 * 2), ({"dtype": "fp8"}, 40 * 32), ({"dtype": "fp8-tensor"}, 40 * 32)],
+    [(SCATTER, 80 * 48 * 2), ({"dtype": "fp8"}, 80 * 32), ({"dtype": "fp8-tensor"}, 80 * 32)],
 )
 def test_against_played_peers_every_implementation_is_right(asked, travelling_bytes):
-    job = job_for(**asked, world=4, shapes=["40x48x32"], iters=1, check_calls=3, trace=True)
+    job = job_for(**asked, world=4, shapes=["80x48x32"], iters=1, check_calls=3, trace=True)
     fabric = AnyRank(4, link="nvlink4")
     row, spans = run_row(job, plan_rows(job, SPEC, None)[0], fabric, make_stopwatch(fabric), print)
     assert (row.status, list(row.skipped), len(row.timings)) == ("ok", ["async-tp"], 5), row.error
@@ -71,6 +71,7 @@ def test_on_real_ranks_they_run_and_plot(tmp_path, flags):
     assert done.returncode == 0, done.stdout + done.stderr
     [row] = rows_in(tmp_path / "run.json")
     assert row["rel_error"] < 6e-3 and row["options"]["fast_accum"] is False
+    assert ("4 rows per rank" in row["skipped"].get("pipelined", "")) == ("fp8" in flags)
     assert invoke("plot", tmp_path / "run.json", "--out", tmp_path).out.count(".png") == 3
     if "gemm-rs" in flags:
         assert agg("repro", "run.json", cwd=tmp_path).returncode == 0
