@@ -27,3 +27,8 @@ class PeerTimeout(AggError):
 
 class KernelTimeout(PeerTimeout):
     """That wait was in a kernel, or for one."""
+
+
+def first_line(error: BaseException) -> str:
+    """Of a library's message, which may go on with a stack trace."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

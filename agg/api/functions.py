@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from agg.api import library
-from agg.api.workspace import Workspace, by_handle
+from agg.api.workspace import Workspace, by_handle, check_is_workspace
 from agg.errors import BadInput
 from agg.plan.options import KernelOptions
 
@@ -59,8 +59,7 @@ def matmul_reduce_scatter(
 
 
 def _checked(workspace: Workspace, options: KernelOptions | None, tensors: dict[str, Any]) -> KernelOptions:
-    if not isinstance(workspace, Workspace):
-        raise BadInput(f"workspace is a {type(workspace).__name__}. Pass an agg.Workspace.")
+    check_is_workspace(workspace)
     if refusal := _refusal(options, tensors):
         if not torch.compiler.is_compiling():
             by_handle(workspace._handle).count_refusal()

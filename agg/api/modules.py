@@ -6,7 +6,7 @@ from typing import ClassVar, Self
 import torch
 
 from agg.api.functions import all_gather_matmul, matmul_reduce_scatter
-from agg.api.workspace import Workspace
+from agg.api.workspace import Workspace, check_is_workspace
 from agg.errors import BadInput
 from agg.plan.options import KernelOptions
 
@@ -20,8 +20,7 @@ class _ParallelLinear(torch.nn.Module):
     ) -> None:
         """The features are those of the whole layer."""
         super().__init__()
-        if not isinstance(workspace, Workspace):
-            raise BadInput(f"workspace is a {type(workspace).__name__}. Pass an agg.Workspace.")
+        check_is_workspace(workspace)
         if workspace.dtype.itemsize == 1:
             raise BadInput("The workspace is for FP8, and the layers have no scales. Use one in bf16 or fp16.")
         self.in_features, self.out_features = in_features, out_features

@@ -7,13 +7,17 @@ from agg.errors import BadInput
 from agg.ops.all_gather_gemm import Scales
 
 
+def flat(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dim() == 2 else tensor.flatten(0, -2)
+
+
 def as_rows(name: str, tensor: Tensor) -> Tensor:
     """A matrix with contiguous, aligned rows; a copy if need be."""
     if tensor.dim() < 2 or not tensor.numel():
         raise BadInput(
             f"{name} has shape {tuple(tensor.shape)}. It needs two or more dimensions, none of them empty."
         )
-    rows = tensor if tensor.dim() == 2 else tensor.flatten(0, -2)
+    rows = flat(tensor)
     if rows.stride() != (rows.shape[1], 1) or rows.data_ptr() % 16:
         return rows.clone(memory_format=torch.contiguous_format)
     return rows

@@ -91,6 +91,11 @@ class Workspace:
             self.close()
 
 
+def check_is_workspace(given: object) -> None:
+    if not isinstance(given, Workspace):
+        raise BadInput(f"workspace is a {type(given).__name__}. Pass an agg.Workspace.")
+
+
 def by_handle(handle: int) -> "Session":
     if handle not in _OPEN:
         raise BadInput("The workspace is closed. Make a new one.")

@@ -4,6 +4,8 @@ import json
 from collections.abc import Callable
 from typing import Any
 
+from agg.errors import first_line
+
 
 def _torch() -> dict[str, Any]:
     import torch
@@ -44,5 +46,5 @@ if __name__ == "__main__":
         try:
             facts = probe()
         except Exception as error:
-            facts = {"error": str(error).strip().partition("\n")[0] or type(error).__name__}
+            facts = {"error": first_line(error)}
         print("\n" + json.dumps({"library": name, **facts}), flush=True)

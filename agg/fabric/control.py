@@ -12,9 +12,10 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from agg.errors import AggError, BadInput, PeerTimeout
+from agg.errors import AggError, BadInput, PeerTimeout, first_line
 from agg.fabric.heartbeat import Heartbeat
 from agg.fabric.launcher import tell_shape
+from agg.plan.device import DeviceSpec
 
 T = TypeVar("T")
 
@@ -59,7 +60,7 @@ class Control:
         try:
             store, rank, size = next(dist.rendezvous("env://", timeout=patience))
         except dist.DistError as error:
-            reason = str(error).partition("\n")[0]
+            reason = first_line(error)
             raise PeerTimeout(f"This rank could not reach torchrun: {reason}") from None
         store = dist.PrefixStore(f"agg/{attempt}", store)
         control = cls(rank, size, timeout_s, store)
@@ -161,6 +162,9 @@ class Control:
                 f"The {placement} placement needs all its ranks on one machine, and torchrun spread them over "
                 "several. Use --placement gpus, or one machine and --nodes."
             )
+
+    def require_same_device(self, spec: DeviceSpec) -> None:
+        self.require_same({"the model": spec.name, "the SM count": spec.sm_count}, "devices")
 
     def require_same(self, value: dict[str, Any], what: str) -> None:
         """Refuse on every rank, naming the first difference from rank 0."""

@@ -5,7 +5,7 @@ import os
 import torch
 import torch.distributed as dist
 
-from agg.errors import AggError
+from agg.errors import AggError, first_line
 from agg.fabric.base import Fabric, Gather
 from agg.fabric.control import Control
 from agg.fabric.groups import group_gather, start_group
@@ -46,7 +46,7 @@ class InterpretingFabric(Fabric):
         except RuntimeError as error:
             if is_out_of_memory(error):
                 raise
-            reason = str(error).partition("\n")[0] if os.path.exists(path) else "that rank has stopped"
+            reason = first_line(error) if os.path.exists(path) else "that rank has stopped"
             raise AggError(f"Rank {self.rank} cannot map rank {peer}'s buffer: {reason}.") from None
 
 

@@ -8,7 +8,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from agg.errors import PeerTimeout
+from agg.errors import PeerTimeout, first_line
 from agg.fabric.control import START_GRACE_S, Control
 
 
@@ -50,5 +50,5 @@ def _in_plain_words(what: str, rank: int) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        reason = str(error).partition("\n")[0]
+        reason = first_line(error)
         raise PeerTimeout(f"{what} failed on rank {rank}: {reason}") from None

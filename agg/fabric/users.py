@@ -51,7 +51,7 @@ def count_nodes(machines: list[Any]) -> int:
 def _on_gpus(control: Control, device: torch.device) -> Fabric:
     with control.together("describe its GPU"):
         spec = describe_current_gpu(device)
-    control.require_same({"the model": spec.name, "the SM count": spec.sm_count}, "devices")
+    control.require_same_device(spec)
     own = machine_name(), str(torch.cuda.get_device_properties(device).uuid)
     machines, uuids = zip(*control.exchange(own, "name its GPU"), strict=True)
     shared = len(set(uuids)) < len(uuids)

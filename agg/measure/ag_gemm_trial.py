@@ -13,7 +13,7 @@ from agg.measure.tracing import empty_marks
 from agg.measure.trial import Finding, GatheringTrial, vary
 from agg.ops.all_gather_gemm import Scales, all_gather_gemm, all_gather_gemm_call, prepare_all_gather_gemm
 from agg.ops.async_tp import prepare_async_tp
-from agg.ops.baselines import multiply, multiply_scaled, prepare_copy, prepare_fastest_gather
+from agg.ops.baselines import Unavailable, multiply, multiply_scaled, prepare_copy, prepare_fastest_gather
 from agg.ops.pipelined import prepare_pipelined
 from agg.ops.workspace import Workspace
 from agg.plan.options import LaunchOptions
@@ -21,7 +21,6 @@ from agg.plan.resolve import PlannedRow
 from agg.records.results import GATHERS
 
 TOLERANCES = {torch.bfloat16: 4e-3, torch.float16: 1e-3, torch.float8_e4m3fn: 6e-3}
-_UNALIGNED_SCALES = "cuBLAS needs each shard's scales 16-byte aligned, which takes a multiple of 4 rows per rank"
 
 
 class AgGemmTrial(GatheringTrial, FusedTrial):
@@ -68,28 +67,31 @@ class AgGemmTrial(GatheringTrial, FusedTrial):
             prepare_all_gather_gemm(*operands)
             return partial(all_gather_gemm, *operands)
 
+        def pipelined() -> Launch:
+            self._check_shards_scales()
+            return prepare_pipelined(shard, self._multiply, workspace)
+
+        def async_tp() -> Launch:
+            self._check_shards_scales()
+            return prepare_async_tp(shard, self.weight, self.fabric, scales, self.options.fast_accum)
+
         makers: dict[str, Callable[[], Launch]] = {
             "fused": prepare_fused,
             "gemm": lambda: partial(self._multiply, self.a, None),
             "gather": lambda: gather,
             "serial": lambda: serial,
-            "pipelined": lambda: prepare_pipelined(shard, self._multiply, workspace),
+            "pipelined": pipelined,
             "copy": lambda: prepare_copy(shard, workspace),
         }
-        if self.per_row and len(shard) % 4 and self.fabric.world > 1:
-            by_shard = [name for name in names if name in ("pipelined", "async-tp")]
-            self.skipped |= dict.fromkeys(by_shard, _UNALIGNED_SCALES)
-            names = tuple(name for name in names if name not in by_shard)
         self.make(makers, names)
         self.wait_for_compilers()
-        self.make(
-            {
-                "async-tp": lambda: prepare_async_tp(
-                    shard, self.weight, self.fabric, scales, self.options.fast_accum
-                )
-            },
-            names,
-        )
+        self.make({"async-tp": async_tp}, names)
+
+    def _check_shards_scales(self) -> None:
+        if self.per_row and len(self.shard) % 4 and self.fabric.world > 1:
+            raise Unavailable(
+                "cuBLAS needs each shard's scales 16-byte aligned, which takes a multiple of 4 rows per rank"
+            )
 
     def fused_call(self, options: LaunchOptions, marks: torch.Tensor | None = None) -> KernelCall:
         scales = self._scales(self._rows_of(self.fabric.rank))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from agg.errors import first_line
 from agg.fabric.base import Fabric
 from agg.ops.baselines import Unavailable
 
@@ -65,7 +66,7 @@ def _prepare(run: Callable[[Any, str], Any], fabric: Fabric) -> Callable[[], Any
         with fabric.blocking("setting up PyTorch's symmetric memory"):
             run(torch.ops.symm_mem, group)
     except (RuntimeError, AttributeError) as error:
-        refusal = str(error).partition("\n")[0]
+        refusal = first_line(error)
     for rank, reason in enumerate(fabric.control.exchange(refusal, "set up async-tp")):
         if reason:
             raise Unavailable(f"PyTorch refused on rank {rank}: {reason}")

@@ -26,15 +26,15 @@ def prepare(
     describe: Callable[[], Problem],
     call: Callable[[LaunchOptions], KernelCall],
 ) -> Launch:
-    """`describe` checks the operands, of which the second is the weight."""
+    """`describe` and `call` both check the operands, of which the second is the weight."""
     workspace.check()
     # All that the checks and the launch read of a tensor. An address belongs to one device.
     key = (options, *((one.data_ptr(), one.shape, one.stride(), one.dtype) for one in operands))
     if launch := workspace.launches.get(key):
         return launch
-    problem = describe()
     if isinstance(options, LaunchOptions):
         return workspace.remember(key, call(options).bind())
+    problem = describe()
     case = options, problem, (transposed := not operands[1].is_contiguous())
     if case in workspace.agreed:
         return workspace.remember(key, call(workspace.agreed[case]).bind())

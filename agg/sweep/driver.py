@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 import torch
 
-from agg.errors import AggError, PeerTimeout
+from agg.errors import AggError, PeerTimeout, first_line
 from agg.fabric.base import Fabric
 from agg.fabric.control import Control
 from agg.fabric.max_clock import find_max_clock
@@ -74,7 +74,7 @@ def explain(error: Exception, control: Control) -> str:
     """Why the ranks cannot go on."""
     if isinstance(error, AggError):
         return str(error) + (control.blame() if isinstance(error, PeerTimeout) else "")
-    what = "ran out of memory" if is_out_of_memory(error) else f"failed with {str(error).splitlines()[0]}"
+    what = "ran out of memory" if is_out_of_memory(error) else f"failed with {first_line(error)}"
     return f"Rank {control.rank} {what}."
 
 
@@ -91,7 +91,7 @@ def _max_clock(order: Order, fabric: Fabric) -> MaxClock | None:
 def plan_together(job: Job, fabric: Fabric) -> tuple[PlannedRow, ...]:
     """Every rank plans from the same facts, so all get the same options or the same refusal."""
     control, spec = fabric.control, fabric.spec
-    control.require_same({"the model": spec.name, "the SM count": spec.sm_count}, "devices")
+    control.require_same_device(spec)
     memory_bytes = min(control.exchange(spec.memory_bytes, "measure its memory"))
     found = control.from_rank_zero(lambda: tuned_for(job, spec), "read the tuning cache")
     tuned = {shape: Winner(*winner) for shape, winner in found.items()}

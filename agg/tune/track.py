@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from agg.errors import AggError, BadKernel, KernelTimeout
+from agg.errors import AggError, BadKernel, KernelTimeout, first_line
 from agg.fabric.base import Fabric
 from agg.fabric.control import COMPILE_GRACE_S
 from agg.kernels.instructions import INTERPRETED
@@ -144,7 +144,7 @@ class Track:
         except AggError:
             raise
         except Exception as error:  # after most errors, CUDA serves this process no more
-            reason = str(error).strip().partition("\n")[0] or type(error).__name__
+            reason = first_line(error)
             fault = Fault(f"Rank {self._fabric.rank} crashed: {reason}.", fatal=True)
         own = value, vars(fault) if fault else None
         values, reports = zip(*self._fabric.control.exchange(own, what, grace_s), strict=True)
