@@ -40,10 +40,10 @@ def test_each_variant_is_compiled_or_rejected_with_its_reason(compiled):
     found = {(one["options"]["num_stages"], one["options"]["opt_level"]): one for one in tuning["variants"]}
     assert len(found) == 8
     assert {key for key, variant in found.items() if variant["status"] == "ok"} == {(4, 0), (4, 3)}
-    assert 100_000 < found[4, 0]["shared_bytes"] <= LISTED["shared_bytes"]
+    assert 4 * (64 + 128) * 128 * 2 <= found[4, 0]["shared_bytes"] <= LISTED["shared_bytes"]
     assert "Register allocation failed" in found[4, 1]["reason"]
     assert "The compiler crashed" in found[4, 2]["reason"]
-    assert "bytes of shared memory, and Some GPU has 232,448" in found[16, 3]["reason"]
+    assert "needs 794,752 bytes of shared memory, and Some GPU has 232,448" in found[16, 3]["reason"]
 
 
 def test_opt_level_reaches_the_assembler_and_changes_the_binary(compiled):
