@@ -94,7 +94,7 @@ def _targets(archs: list[str] | None, listing: Path | None, compile_only: bool) 
 
 def _job(settings: Settings, compiles_only: bool) -> Job:
     """The base is the default, so no variable overrides it. A shape is searched once."""
-    if settings.op and (operator := OPERATORS.get(settings.op.strip().lower())) and not operator.fused:
+    if settings.op and (operator := OPERATORS.get(settings.op.strip().lower())) and not operator.gemm:
         raise BadInput(f"--op {settings.op} has nothing to tune. Sweep its SM count with agg sweep.")
     environ = {name: value for name, value in os.environ.items() if not name.startswith(ENVIRONMENT_PREFIX)}
     job, warnings = make_job(settings, environ, (lambda: max(1, count_gpus())) if compiles_only else count_gpus)

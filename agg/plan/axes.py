@@ -7,29 +7,31 @@ from agg.plan.names import DTYPES, MAX_WORLD, PLACEMENTS, operand_bytes
 from agg.plan.operators import OPERATORS, Operator
 from agg.plan.option_values import accepted_values, describe_accepted
 from agg.plan.options import GatherOptions, LaunchOptions
-from agg.plan.tiles import ONLY_GATHERING
 from agg.plan.variants import VARIANTS
 
 
 def describe_benches() -> list[dict[str, Any]]:
     return [
-        {"name": name, "summary": op.summary, "impls": list(op.impls), "tunable": op.fused, "axes": _axes(name, op)}
+        {"name": name, "summary": op.summary, "impls": list(op.impls), "tunable": bool(op.gemm), "axes": _axes(op)}
         for name, op in OPERATORS.items()
     ]
 
 
-def _axes(name: str, operator: Operator) -> list[dict[str, Any]]:
-    unused = ("fast_accum", *ONLY_GATHERING) if name == "gemm-rs" else ()
-    options = [field.name for field in fields(LaunchOptions if operator.fused else GatherOptions)]
+def _axes(operator: Operator) -> list[dict[str, Any]]:
+    unused = [
+        *(operator.gemm.unused_options if operator.gemm else ()),
+        *(() if operator.takes_fp8 else ["fast_accum"]),
+    ]
+    options = [field.name for field in fields(LaunchOptions if operator.gemm else GatherOptions)]
     cases = [_axis("shapes", "S or MxNxK")]
-    if not operator.fused:
+    if not operator.gemm:
         cases = [_axis("sizes", "a size such as 256MiB"), _choice("variant", list(VARIANTS))]
     nodes = [_axis("nodes", "a divisor of world"), _axis("inter_link", "on solo: a rate", "--inter-link")]
     return [
         *cases,
-        _choice("dtype", [dtype for dtype in DTYPES if name == "ag-gemm" or operand_bytes(dtype) > 1]),
+        _choice("dtype", [dtype for dtype in DTYPES if operator.takes_fp8 or operand_bytes(dtype) > 1]),
         _axis("world", f"a whole number from 1 to {MAX_WORLD}", min=1, max=MAX_WORLD),
-        *([] if name == "gemm-rs" else nodes),
+        *(nodes if operator.spans_nodes else []),
         _choice("placement", list(PLACEMENTS)),
         _axis("link", "on solo: nvlink4, hbm, host, a rate or a log"),
         *(_option(option) for option in options if option not in unused),

@@ -7,6 +7,7 @@ from agg.plan.chunks import FEWEST_PUT_BYTES, MAX_PUTS, ceil_div
 from agg.plan.device import DeviceSpec
 from agg.plan.estimate import COPY_BYTES_PER_US, GROUP_M, Estimate, copy_bytes_per_us
 from agg.plan.links import Link
+from agg.plan.problem import Problem
 from agg.plan.shapes import Shape
 from agg.plan.tiles import MAX_TILE_ELEMENTS, most_split_parts, tile_shared_bytes
 
@@ -23,6 +24,11 @@ _SPLIT_PARTS = (2, 3, 4, 6)
 _SHORT_TILE_US = 40
 # A smaller gain from splitting is within the model's error.
 _LEAST_SPLIT_GAIN = 0.005
+
+
+def ag_gemm_defaults(problem: Problem, given: dict[str, int]) -> dict[str, int]:
+    choose = _fp8_options if problem.is_fp8 else default_options
+    return choose(problem.shape, problem.world, problem.link, problem.device, given)
 
 
 def default_options(
@@ -49,7 +55,7 @@ def default_options(
         "group_m": _group_m(estimate),
         "split_tiles": split_tiles,
         "split_parts": split_parts,
-        "taper_parts": not estimate.follows_link,
+        "taper_parts": not estimate.follows_link or _trails_link(estimate),
         "stage_helpers": helpers,
         "lockstep": _in_lockstep(estimate),
     }
@@ -61,13 +67,15 @@ def tile_options(tile: _Tile, device: DeviceSpec) -> dict[str, int]:
     return {**tile._asdict(), "num_stages": max(fitting, default=1), "num_warps": warps, "opt_level": 3}
 
 
-def fp8_options(shape: Shape, world: int, link: Link, device: DeviceSpec, given: dict[str, int]) -> dict[str, int]:
+def _fp8_options(shape: Shape, world: int, link: Link, device: DeviceSpec, given: dict[str, int]) -> dict[str, int]:
     """FP8 moves as many bytes, and takes as long, as 16-bit operands with half the K."""
     halved = shape._replace(k=shape.k // 2)
     given = given | ({"block_k": given["block_k"] // 2} if "block_k" in given else {})
     values = default_options(halved, world, link, device, given)
-    if not given.get("fast_accum") and values["block_m"] * values["block_n"] >= MAX_TILE_ELEMENTS // 2:
-        # Promoting each step's sum takes a second accumulator.
+    # Promoting takes a second accumulator. On Hopper the largest tile makes do with one for half of it.
+    elements = values["block_m"] * values["block_n"]
+    by_halves = device.arch == 90 and elements == MAX_TILE_ELEMENTS
+    if not given.get("fast_accum") and elements >= MAX_TILE_ELEMENTS // 2 and not by_halves:
         values = default_options(halved, world, link, device, {"block_m": 128, "block_n": 128} | given)
         values["num_warps"] = 8
     return values | {"block_k": 2 * values["block_k"]}
@@ -143,8 +151,13 @@ def _chunk_kib(estimate: Estimate, comm_ctas: int) -> int:
 
 def _group_m(estimate: Estimate) -> int:
     """Tall groups reuse the weight in L2, but a group's later waves can start only once all of it is there."""
+    return GROUP_M // 2 if _trails_link(estimate) else GROUP_M
+
+
+def _trails_link(estimate: Estimate) -> bool:
+    """Whether the last rows to arrive leave whole waves of tiles to do."""
     waves = GROUP_M * ceil_div(estimate.shape.n, estimate.block_n) / estimate.sm_count
-    return GROUP_M // 2 if estimate.follows_link and waves > 2 else GROUP_M
+    return estimate.follows_link and waves > 2
 
 
 def _stage_helpers(estimate: Estimate, comm_ctas: int) -> int:
@@ -167,7 +180,7 @@ def _split(
         return min(most, estimate.sm_count) // parts if parts > 1 else 0, parts
     if estimate.follows_link:
         # The last tiles then start late, and long ones end sooner in three parts.
-        tiles = min(estimate.tiles, min(most, _wave(estimate)) // 3)
+        tiles = min(estimate.tiles, min(most, _wave(estimate) * (1 + _trails_link(estimate))) // 3)
         return (tiles, 3) if tiles and estimate.tile_us > _SHORT_TILE_US else (0, 1)
     # The copy may be a little faster or slower than the model has it.
     rejoin = bool(given.get("rejoin", True))

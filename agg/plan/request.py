@@ -30,11 +30,11 @@ def make_job(
     world = choose_world(settings.world, placement, count_gpus, torchrun)
     op = choose("op", "ag-gemm" if settings.op is None else settings.op, OPERATORS)
     operator = OPERATORS[op]
-    if settings.trace and not operator.fused:
+    if settings.trace and not operator.gemm:
         raise BadInput(f"--op {op} has no trace. Leave --trace out, or use --op ag-gemm.")
     dtype = choose("dtype", DTYPES[0] if settings.dtype is None else settings.dtype, DTYPES)
     settings = replace(settings, op=op, dtype=dtype)
-    cases = operator.cases(settings, placement, world)
+    cases = operator.cases.load()(settings, placement, world)
     nodes = choose_nodes(settings.nodes, world, placement, torchrun)
     link = across_nodes(choose_link(placement, settings.link), placement, nodes, settings.inter_link)
     job = Job(
@@ -47,7 +47,7 @@ def make_job(
         method=_method(settings),
         rows=request_rows(cases, op, dtype, world, settings, environ),
         trace=bool(settings.trace),
-        tuned=operator.fused and settings.tuned is not False,
+        tuned=operator.gemm is not None and settings.tuned is not False,
     )
     shapes = [case.shape for case in cases]
     warnings = unused_overrides(shapes, world, settings, environ)

@@ -45,7 +45,7 @@ def plan_rows(
 
 def _plan_row(job: Job, row: RowRequest, device: DeviceSpec, winner: Winner | None) -> PlannedRow:
     row = replace(row, given={name: given.on(device.arch) for name, given in row.given.items()})
-    resolved = OPERATORS[job.op].resolve(job, row, device, winner)
+    resolved = OPERATORS[job.op].resolve.load()(job, row, device, winner)
     return PlannedRow(row.id, row.shape, job.dtype, row.variant, row.label, job.link_for(row.shape), *resolved)
 
 

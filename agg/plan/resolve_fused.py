@@ -5,24 +5,19 @@ from contextlib import suppress
 from typing import Any
 
 from agg.errors import BadInput
-from agg.plan.defaults import default_options, fp8_options
 from agg.plan.device import DeviceSpec
 from agg.plan.job import Job, RowRequest
+from agg.plan.operators import gemm_of
 from agg.plan.option_values import AUTO
 from agg.plan.options import LaunchOptions
 from agg.plan.problem import Problem, Winner
-from agg.plan.scatter_defaults import scatter_defaults
 
 
 def fill_options(problem: Problem, given: Mapping[str, Any]) -> LaunchOptions:
     """`given`, and defaults that suit it. Not yet checked."""
     # A J of 0 asks for the budget to be divided.
     given = {name: value for name, value in given.items() if value or name != "num_intra_comm_sms"}
-    if problem.op == "gemm-rs":
-        return LaunchOptions(**scatter_defaults(problem, {**given}) | {**given})
-    defaults = fp8_options if problem.is_fp8 else default_options
-    values: dict[str, Any] = defaults(problem.shape, problem.world, problem.link, problem.device, {**given})
-    return LaunchOptions(**values | {**given})
+    return LaunchOptions(**gemm_of(problem.op).defaults.load()(problem, {**given}) | {**given})
 
 
 def choose_options(

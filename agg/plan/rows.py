@@ -10,10 +10,11 @@ from agg.errors import BadInput
 from agg.plan.job import Given, RowRequest
 from agg.plan.models import load_model
 from agg.plan.names import choose, operand_bytes
+from agg.plan.operators import OPERATORS
 from agg.plan.options import check_branches
 from agg.plan.overrides import given_options
 from agg.plan.settings import Settings
-from agg.plan.shapes import ROW_ALIGNMENT, Shape, check_shape, parse_extent, parse_shape
+from agg.plan.shapes import ROW_ALIGNMENT, Shape, check_shape, layer_shape, parse_extent, parse_shape
 from agg.plan.variants import VARIANTS, parse_size
 
 MAX_ROWS = 100_000
@@ -50,8 +51,8 @@ def _written_cases(written: Sequence[str], settings: Settings, world: int) -> li
 
 
 def _model_cases(settings: Settings, world: int) -> list[Case]:
-    model, scatters = load_model(str(settings.model)), settings.op == "gemm-rs"
-    widths = model.row_parallel_widths if scatters else model.widths
+    model, op = load_model(str(settings.model)), str(settings.op)
+    widths = model.row_parallel_widths if OPERATORS[op].divides == "k" else model.widths
     written = _not_empty(
         _DEFAULT_TOKENS if settings.tokens is None else settings.tokens, "tokens", "--tokens 4096,8192"
     )
@@ -65,11 +66,7 @@ def _model_cases(settings: Settings, world: int) -> list[Case]:
                 f"Use a world size that divides {width / ROW_ALIGNMENT:g}, or --shapes."
             )
         for tokens in (parse_extent(text, "number of tokens", "--tokens 4096,8k") for text in written):
-            shape = (
-                Shape(tokens, model.hidden, width // world)
-                if scatters
-                else Shape(tokens, width // world, model.hidden)
-            )
+            shape = layer_shape(op, tokens, model.hidden, width // world)
             check_shape(shape, world, f"{shape} ({label})", str(settings.dtype))
             cases.append(Case(shape, label=label, warnings=warnings))
     return cases

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from agg.errors import BadInput
 from agg.plan.names import ELEMENT_BYTES, operand_bytes
+from agg.plan.operators import operator_of
 
 # The kernel's tile coordinates are 32-bit, with room to round up.
 MAX_EXTENT = 2**30
@@ -28,13 +29,18 @@ class Shape(NamedTuple):
 
     def gathered_bytes(self, op: str, dtype: str) -> int:
         """Of the matrix that travels: A, the N columns of it that the gather alone takes, or a partial product."""
-        return self.m * (self.k if op == "ag-gemm" else self.n) * operand_bytes(dtype)
+        return self.m * getattr(self, operator_of(op).travels) * operand_bytes(dtype)
 
     def shard_bytes(self, world: int) -> int:
         return self.m // world * self.k * ELEMENT_BYTES
 
     def received_bytes(self, world: int) -> int:
         return (world - 1) * self.shard_bytes(world)
+
+
+def layer_shape(op: str, m: int, whole: int, part: int) -> Shape:
+    """`part` is one rank's share of the extent that the ranks divide."""
+    return Shape(m, whole, part) if operator_of(op).divides == "k" else Shape(m, part, whole)
 
 
 def parse_shape(text: str, world: int, op: str = "ag-gemm") -> Shape:
@@ -48,7 +54,7 @@ def parse_shape(text: str, world: int, op: str = "ag-gemm") -> Shape:
     extents = list(map(_extent, found))
     if len(extents) == 1:
         [size] = extents
-        return Shape(size, size, size // world) if op == "gemm-rs" else Shape(size, size // world, size)
+        return layer_shape(op, size, size, size // world)
     return Shape(*extents)
 
 

@@ -9,12 +9,13 @@ from typing import Any
 
 from agg.errors import BadInput
 from agg.plan.job import Given
+from agg.plan.operators import gemm_of
 from agg.plan.option_values import AUTO, OPTION_NAMES
 from agg.plan.options import TILE_OPTIONS, LaunchOptions
 from agg.plan.problem import Problem
 from agg.plan.settings import give
 from agg.plan.sweep_file import as_toml, read_toml
-from agg.plan.tiles import ONLY_GATHERING, most_split_parts
+from agg.plan.tiles import most_split_parts
 
 MAX_VARIANTS = 10_000
 
@@ -83,7 +84,7 @@ _DEFAULT_STEPS = (_copy, _last_wave, _order, _start, _tiles, _code, _copy, _last
 
 def _where_it_applies(step: Step) -> Step:
     def changes(problem: Problem, best: LaunchOptions) -> list[Change]:
-        unused = ONLY_GATHERING if problem.op == "gemm-rs" else ()
+        unused = gemm_of(problem.op).unused_options
         return [{name: its for name, its in change.items() if name not in unused} for change in step(problem, best)]
 
     return changes

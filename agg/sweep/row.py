@@ -2,7 +2,6 @@
 
 import gc
 import math
-import pkgutil
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
@@ -42,9 +41,7 @@ def run_row(
     workspace, spans, workspace_bytes = None, None, 0
     try:
         with sharing_lack_of_memory(fabric.control):
-            workspace = pkgutil.resolve_name(OPERATORS[job.op].trial).open_workspace(
-                row, fabric.with_link(row.link)
-            )
+            workspace = OPERATORS[job.op].trial.load().open_workspace(row, fabric.with_link(row.link))
             workspace_bytes = workspace.size_bytes
             measured, spans = _check_and_time(job, row, workspace, stopwatch, announce)
     except GivenUp as reason:
@@ -68,7 +65,7 @@ def _check_and_time(
     operator = OPERATORS[job.op]
     own = operator.impls[0]
     announce("compiling")
-    trial: Trial = pkgutil.resolve_name(operator.trial)(row, workspace)
+    trial: Trial = operator.trial.load()(row, workspace)
     trial.bind(tuple(dict.fromkeys((*job.impls, own))))
     measured: dict[str, Any] = {"skipped": trial.skipped or None}
     spans = None

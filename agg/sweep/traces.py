@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from agg.files import check_output, write_atomically
+from agg.plan.operators import gemm_of
 from agg.records.results import Row, TraceSummary
 from agg.records.trace import Span, dump_trace
-from agg.report.bound import find_bound, find_scatter_bound, time_shares
+from agg.report.bound import time_shares
 from agg.report.labels import setup_of
 
 
@@ -21,7 +22,7 @@ def save_trace(row: Row, spans: Sequence[Span], device: str, results_file: Path)
     path, setup = trace_path(results_file, row.id), setup_of(row, device)
     summary = TraceSummary(
         file=f"{path.parent.name}/{path.name}",
-        bound=(find_scatter_bound if row.op == "gemm-rs" else find_bound)(spans, row.link_ms),
+        bound=gemm_of(row.op).bound.load()(spans, row.link_ms),
         sm_time_shares=time_shares(spans),
     )
     row = row.model_copy(update={"trace": summary})

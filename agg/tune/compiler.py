@@ -8,7 +8,6 @@ import json
 import multiprocessing
 import os
 import pickle
-import pkgutil
 import signal
 import sys
 import time
@@ -59,7 +58,7 @@ def small_trial(problem: Problem, options: LaunchOptions) -> FusedTrial:
     if link.nodes > 1 and problem.placement in ("gpus", "shared"):
         fabric.library = DeviceLibrary(find_bitcode(problem.device.arch), lambda module: None)
     row = PlannedRow("", shape, problem.dtype, None, None, link, options, {})
-    kind = pkgutil.resolve_name(OPERATORS[problem.op].trial)
+    kind = OPERATORS[problem.op].trial.load()
     return kind(row, kind.open_workspace(row, fabric))
 
 

@@ -1,7 +1,6 @@
 """Checking and timing variants on the ranks, so that a bad one leaves them in step."""
 
 import math
-import pkgutil
 import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -57,7 +56,7 @@ class Track:
         self._open()
 
     def _open(self) -> None:
-        job, kind = self._job, pkgutil.resolve_name(OPERATORS[self._job.op].trial)
+        job, kind = self._job, OPERATORS[self._job.op].trial.load()
         self._fabric.alarm.rearm(job.method.timeout_s * _KERNEL_SHARE_OF_TIMEOUT)
         self._workspace = kind.open_workspace(self._row, self._fabric)
         self._trial: FusedTrial = kind(self._row, self._workspace)
