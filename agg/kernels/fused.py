@@ -56,7 +56,7 @@ def all_gather_gemm_kernel(
     comm_ctas: tl.tensor, stage_ctas: tl.tensor, rejoin: tl.tensor, lockstep: tl.tensor,
     marks: tl.tensor | None, end_slot: tl.tensor,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, TMA: tl.constexpr,
-    COPY_STAGES: tl.constexpr, NVSHMEM: tl.constexpr, TRANSPOSED: tl.constexpr, PROMOTE: tl.constexpr,
+    COPY_STAGES: tl.constexpr, NVSHMEM: tl.constexpr, TRANSPOSED: tl.constexpr, SUMS: tl.constexpr,
 ) -> None:  # fmt: skip
     mark(marks, tl.program_id(0), WAITING)
     alarm = make_alarm(raised, report, timeout_ms)
@@ -88,7 +88,7 @@ def all_gather_gemm_kernel(
         split = Split(split_tiles, split_parts, taper_parts != 0, partial_sums)
         compute_tiles(
             call, product, split, lockstep != 0, ticket < comm_ctas, marks,
-            BLOCK_M, BLOCK_N, BLOCK_K, TMA, TRANSPOSED, PROMOTE,
+            BLOCK_M, BLOCK_N, BLOCK_K, TMA, TRANSPOSED, SUMS,
         )  # fmt: skip
     mark(marks, end_slot + tl.program_id(0), DONE)
     leave(call, cdiv(world * rows_per_rank, BLOCK_M))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import triton.language as tl
 
 from agg.kernels.flags import finish_add
+from agg.kernels.fp8 import BANK_DEPTH, BANKED, BY_HALVES, PLAIN, PROMOTED, banked_steps, steps_by_halves, withdraw
 from agg.kernels.instructions import cdiv, device_function, loop_bound, narrow
 from agg.kernels.marks import ALIGNING, COMPUTING, PER_CHUNK, PER_TILE, SUMMING, WAITING, mark
 from agg.kernels.operands import TILES_PER_DRAIN, halves, multiply_step
@@ -22,7 +23,7 @@ from agg.kernels.protocol import (
     release_part,
     wait_for_wave,
 )
-from agg.kernels.scales import Scales, scale_tile
+from agg.kernels.scales import Scales, column_scales, row_scales
 from agg.kernels.spanning import arriving_block
 
 
@@ -55,7 +56,7 @@ def multiply_tile(
     BLOCK_K: tl.constexpr,
     TMA: tl.constexpr,
     TRANSPOSED: tl.constexpr,
-    PROMOTE: tl.constexpr,
+    SUMS: tl.constexpr,
 ) -> tl.tuple:
     """A tile's sum from `depth` to `end` along K, following its rows as they arrive; NaN if they never do.
 
@@ -72,6 +73,12 @@ def multiply_tile(
     else:
         a, a_row = product.gathered, row
     total = tl.full((BLOCK_M, BLOCK_N), 0, tl.float32)
+    if product.scales is not None:
+        # Loaded before the steps, which hide their latency.
+        by_row = tl.full((BLOCK_M,), 0, tl.float32)
+        by_column = column_scales(product.scales, column, product.n, BLOCK_N)
+    if SUMS == BANKED:
+        bank = tl.full((BLOCK_M, BLOCK_N // 2), 0, tl.uint32)
     healthy = tl.full((), True, tl.int1)
     while healthy & (depth < end):
         stop = end
@@ -82,12 +89,26 @@ def multiply_tile(
             stop = tl.minimum(end, tl.minimum(arrived, call.segments) * product.segment_depth)
             healthy = stop > depth
         mark(marks, slot + 1, COMPUTING)
-        for step in range(loop_bound(depth), loop_bound(stop), BLOCK_K):
-            rows_step = a.load([a_row, step])
-            total = multiply_step(rows_step, product.weight, column, step, total, TRANSPOSED, PROMOTE)
+        if product.scales is not None:
+            by_row = row_scales(call, product.scales, row, BLOCK_M)
+        if SUMS == BY_HALVES:
+            total = steps_by_halves(a, a_row, product.weight, column, depth, stop, total)
+        elif SUMS == BANKED:
+            total, bank = banked_steps(a, a_row, product.weight, column, depth, stop, total, bank)
+        else:
+            for step in range(loop_bound(depth), loop_bound(stop), BLOCK_K):
+                rows_step = a.load([a_row, step])
+                total = multiply_step(rows_step, product.weight, column, step, total, TRANSPOSED, SUMS == PROMOTED)
         depth, slot = stop, slot + 2
+    if SUMS == BANKED:
+        if end > BANK_DEPTH:
+            total = withdraw(total, bank)
     # Poisoned here and not through the initial sum, which would make ptxas serialise wgmma.
-    return tl.where(healthy, total, float("nan")), all_arrived
+    if product.scales is not None:
+        total = total * by_column[None, :] * tl.where(healthy, by_row, float("nan"))[:, None]
+    else:
+        total = tl.where(healthy, total, float("nan"))
+    return total, all_arrived
 
 
 @device_function
@@ -127,7 +148,7 @@ def compute_tiles(
     BLOCK_K: tl.constexpr,
     TMA: tl.constexpr,
     TRANSPOSED: tl.constexpr,
-    PROMOTE: tl.constexpr,
+    SUMS: tl.constexpr,
 ) -> None:
     """Claims whole tiles; then the split tiles' parts, in the order that K arrives; then their strips to sum."""
     whole = cdiv(call.world * call.rows_per_rank, BLOCK_M) * cdiv(product.n, BLOCK_N) - split.tiles
@@ -138,11 +159,12 @@ def compute_tiles(
         wait_for_wave(call, 0, whole)
     item = claim(call, NEXT_TILE)
     while item < first_strip:
-        for _ in range(TILES_PER_DRAIN):
+        # FP8 has no registers to spare for what would be hoisted.
+        for _ in tl.range(TILES_PER_DRAIN, disable_licm=SUMS != PLAIN):
             if item < first_strip:
                 item, all_arrived = _compute_item(
                     call, product, split, whole, item, all_arrived, lockstep,
-                    marks, first_slot + item * PER_TILE, BLOCK_M, BLOCK_N, BLOCK_K, TMA, TRANSPOSED, PROMOTE,
+                    marks, first_slot + item * PER_TILE, BLOCK_M, BLOCK_N, BLOCK_K, TMA, TRANSPOSED, SUMS,
                 )  # fmt: skip
     while item < first_strip + split.tiles * STRIPS:
         _sum_strip(
@@ -167,7 +189,7 @@ def _compute_item(
     BLOCK_K: tl.constexpr,
     TMA: tl.constexpr,
     TRANSPOSED: tl.constexpr,
-    PROMOTE: tl.constexpr,
+    SUMS: tl.constexpr,
 ) -> tl.tuple:
     """A whole tile or one part of a split one. Returns the next item, claimed while this one is stored."""
     tile, part, depth, end = item, item * 0, item * 0, product.k
@@ -177,10 +199,8 @@ def _compute_item(
     row, column = _place_tile(call, product, tile, BLOCK_M, BLOCK_N)
     total, all_arrived = multiply_tile(
         call, product, row, column, depth, end, all_arrived, marks, slot,
-        BLOCK_M, BLOCK_N, BLOCK_K, TMA, TRANSPOSED, PROMOTE,
+        BLOCK_M, BLOCK_N, BLOCK_K, TMA, TRANSPOSED, SUMS,
     )  # fmt: skip
-    if product.scales is not None:
-        total = scale_tile(call, product.scales, total, row, column, product.n, depth < end)
     if lockstep & (item < whole):
         mark(marks, slot + PER_TILE - 2, ALIGNING)
         wait_for_wave(call, 1, whole)

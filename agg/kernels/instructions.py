@@ -10,6 +10,22 @@ import triton.language as tl
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 # The most threads in a CTA.
 LANES = tl.constexpr(256)
+# A thread's share of half the largest tile.
+HALF_SHARE = tl.constexpr(64)
+
+
+def _add_to_either_ptx(share: int) -> tuple[str, str]:
+    """Code and constraints. The operands are both halves as outputs and as inputs, the part, and the choice."""
+    left, right = (
+        "".join(f"add.f32 ${first + i}, ${first + i}, ${4 * share + i};" for i in range(share))
+        for first in (0, share)
+    )
+    choice = f".reg .pred p; setp.ne.b32 p, ${5 * share}, 0; @p bra.uni RIGHT;"
+    constraints = ["=f"] * 2 * share + list(map(str, range(2 * share))) + ["f"] * share + ["r"] * share
+    return f"{{ {choice} {left} bra.uni END; RIGHT: {right} END: }}", ",".join(constraints)
+
+
+_ADD_TO_EITHER, _EITHER_OPERANDS = map(tl.constexpr, _add_to_either_ptx(HALF_SHARE.value))
 
 if not INTERPRETED:
     device_function = triton.jit
@@ -74,12 +90,20 @@ if not INTERPRETED:
 
     @triton.jit
     def accumulate(a: tl.tensor, b: tl.tensor, total: tl.tensor, PROMOTE: tl.constexpr) -> tl.tensor:
-        """total + a · b. Hopper sums FP8 in fewer bits than fp32 has, unless each step is PROMOTEd."""
+        """total + a · b. With PROMOTE, FP8's product is added in fp32 and not by the tensor cores."""
         if PROMOTE:  # noqa: SIM108 (decided when compiling)
             total = tl.dot(a, b, total, max_num_imprecise_acc=a.shape[1])
         else:
             total = tl.dot(a, b, total)
         return total
+
+    @triton.jit
+    def add_to_either(left: tl.tensor, right: tl.tensor, part: tl.tensor, to_right: tl.tensor) -> tl.tuple:
+        """Triton would move an `if` to the end of a loop, and keep `part` in its registers until then."""
+        operands = [left, right, part, to_right.to(tl.int32)]
+        return tl.inline_asm_elementwise(
+            _ADD_TO_EITHER, _EITHER_OPERANDS, operands, (tl.float32, tl.float32), False, HALF_SHARE
+        )
 
     @triton.jit
     def widen(x: tl.tensor) -> tl.tensor:
@@ -146,6 +170,9 @@ else:
     def accumulate(a: tl.tensor, b: tl.tensor, total: tl.tensor, PROMOTE: bool) -> tl.tensor:
         """The interpreter's dot would multiply the bit patterns of bf16."""
         return tl.dot(widen(a), widen(b), total, input_precision="ieee")
+
+    def add_to_either(left: tl.tensor, right: tl.tensor, part: tl.tensor, to_right: tl.tensor) -> tl.tuple:
+        return (left, right + part) if to_right else (left + part, right)
 
     def narrow(total: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
         """The interpreter's cast to bf16 truncates; a GPU rounds to the nearest even."""

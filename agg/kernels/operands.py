@@ -27,3 +27,10 @@ def halves(tile: tl.tensor) -> tl.tuple:
     height: tl.constexpr = tile.shape[0]
     half: tl.constexpr = tile.shape[1] // 2
     return tl.split(tl.permute(tl.reshape(tile, (height, 2, half)), (0, 2, 1)))
+
+
+@device_function
+def joined(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    height: tl.constexpr = left.shape[0]
+    width: tl.constexpr = 2 * left.shape[1]
+    return tl.reshape(tl.permute(tl.join(left, right), (0, 2, 1)), (height, width))

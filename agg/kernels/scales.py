@@ -56,16 +56,16 @@ def pull_scales(scales: Scales, source: tl.tensor, first_row: tl.tensor, rows: t
 
 
 @device_function
-def scale_tile(
-    call: Call, scales: Scales, total: tl.tensor, row: tl.tensor, column: tl.tensor, n: tl.tensor, summed: tl.tensor
-) -> tl.tensor:
-    """An empty part of a split tile has not `summed` anything, nor acquired its scales."""
-    rows, columns = row + tl.arange(0, total.shape[0]), column + tl.arange(0, total.shape[1])
+def row_scales(call: Call, scales: Scales, row: tl.tensor, BLOCK_M: tl.constexpr) -> tl.tensor:
+    """Of a tile that has acquired its rows' first segment."""
+    rows = row + tl.arange(0, BLOCK_M)
     own_rows = rows - call.rank * call.rows_per_rank
     own = (own_rows >= 0) & (own_rows < call.rows_per_rank)
     places = tl.where(own, scales.shard + own_rows * scales.shard_stride, scales.gathered + rows)
-    by_row = tl.load(
-        places, mask=rows < tl.where(summed, call.world * call.rows_per_rank, 0), other=0, cache_modifier=".cg"
-    )
-    by_column = tl.load(scales.weight + columns * scales.weight_stride, mask=columns < n, other=0)
-    return total * by_row[:, None] * by_column[None, :]
+    return tl.load(places, mask=rows < call.world * call.rows_per_rank, other=0, cache_modifier=".cg")
+
+
+@device_function
+def column_scales(scales: Scales, column: tl.tensor, n: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tensor:
+    columns = column + tl.arange(0, BLOCK_N)
+    return tl.load(scales.weight + columns * scales.weight_stride, mask=columns < n, other=0)

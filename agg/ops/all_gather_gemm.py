@@ -6,7 +6,9 @@ import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from agg.errors import BadInput
+from agg.kernels import fp8
 from agg.kernels.fused import all_gather_gemm_kernel
+from agg.kernels.instructions import HALF_SHARE
 from agg.kernels.launch import KernelCall, Launch, assembler, copy_constants, row_vectors
 from agg.ops.launching import Options, prepare
 from agg.ops.operands import check_matrix, check_shard, check_weight, copy_arguments, weight_tiles
@@ -92,24 +94,34 @@ def all_gather_gemm_call(
     # With helpers enough, the communication CTAs are left free to pull the head of the first shard.
     pieces = stage_ctas - roles.comm_ctas if 2 * stage_ctas >= 5 * roles.comm_ctas else stage_ctas
     tiles = ceil_div(m, options.block_m) * ceil_div(n, options.block_n)
-    a_tile = [options.block_m, options.block_k]
+    a_tile, sums = [options.block_m, options.block_k], _way_to_sum(problem, options)
     scaling = [part for scale in scales for part in (scale, int(scale.numel() > 1))] if scales else [None] * 4
     return KernelCall(
         all_gather_gemm_kernel, spec.sm_count,
         *copy_arguments(shard, workspace, roles, pieces, chunks, group_chunks),
         TensorDescriptor.from_tensor(shard, a_tile),
         TensorDescriptor.from_tensor(workspace.gathered(m, k), a_tile),
-        weight_tiles(weight, options),
+        weight_tiles(weight, options.block_n // (2 if sums == fp8.BY_HALVES.value else 1), options.block_k),
         TensorDescriptor.from_tensor(out, [options.block_m, options.block_n // 2]),
         out, row_vectors(out), options.group_m, *scaling,
         min(options.split_tiles, tiles), options.split_parts, int(options.taper_parts), workspace.partial_sums,
         roles.comm_ctas, stage_ctas, int(options.rejoin), int(options.lockstep),
         marks, 0 if marks is None else len(marks) - spec.sm_count,
         *options.tile, *copy_constants(spec), bool(fabric.library),
-        not weight.is_contiguous(), workspace.is_fp8 and not options.fast_accum,
+        not weight.is_contiguous(), sums,
         library=fabric.library, num_warps=options.num_warps, num_stages=options.num_stages,
         **assembler(options.opt_level),
     )  # fmt: skip
+
+
+def _way_to_sum(problem: Problem, options: LaunchOptions) -> int:
+    if not problem.is_fp8:
+        return fp8.PLAIN.value
+    on_hopper = problem.device.arch == 90
+    if options.fast_accum:
+        return (fp8.BANKED if on_hopper else fp8.PLAIN).value
+    fills_registers = options.block_m * options.block_n == 2 * HALF_SHARE.value * 32 * options.num_warps
+    return (fp8.BY_HALVES if on_hopper and fills_registers else fp8.PROMOTED).value
 
 
 def chunks_of(shard: torch.Tensor, options: LaunchOptions) -> Chunks:

@@ -66,7 +66,7 @@ def gemm_reduce_scatter_call(
         gemm_reduce_scatter_kernel, fabric.spec.sm_count,
         *workspace.protocol_arguments, len(out), words(flags.local), flags.addresses, workspace.buffer.addresses,
         TensorDescriptor.from_tensor(a, [options.block_m, options.block_k]),
-        weight_tiles(weight, options),
+        weight_tiles(weight, options.block_n, options.block_k),
         TensorDescriptor.from_tensor(slots, [1, options.block_m, options.block_n // 2]),
         a.shape[1], out, row_vectors(out), max(1, options.group_m // fabric.world),
         options.num_comm_sms, int(options.rejoin), marks, 0 if marks is None else len(marks) - fabric.spec.sm_count,

@@ -7,7 +7,6 @@ from agg.errors import BadInput
 from agg.kernels.launch import row_vectors, words
 from agg.ops.workspace import Workspace
 from agg.plan.chunks import Chunks, ceil_div
-from agg.plan.options import LaunchOptions
 from agg.plan.roles import Roles
 
 
@@ -53,10 +52,10 @@ def check_weight(weight: torch.Tensor, shape: tuple[int, int], workspace: Worksp
         check_matrix("weight", weight, shape, workspace)
 
 
-def weight_tiles(weight: torch.Tensor, options: LaunchOptions) -> TensorDescriptor:
+def weight_tiles(weight: torch.Tensor, block_n: int, block_k: int) -> TensorDescriptor:
     if weight.is_contiguous():
-        return TensorDescriptor.from_tensor(weight, [options.block_n, options.block_k])
-    return TensorDescriptor.from_tensor(weight.T, [options.block_k, options.block_n])
+        return TensorDescriptor.from_tensor(weight, [block_n, block_k])
+    return TensorDescriptor.from_tensor(weight.T, [block_k, block_n])
 
 
 def check_matrix(

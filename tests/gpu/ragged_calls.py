@@ -1,7 +1,8 @@
-"""Small ragged calls, on one node and on two, for compute-sanitizer to watch."""
+"""Small ragged calls of each kernel, for compute-sanitizer to watch."""
 
 from agg.ops.baselines import prepare_copy
-from tests.one_rank import assert_exact, integers, make_workspace, offer
+from tests.kernels import test_fp8, test_scatter
+from tests.one_rank import assert_exact, integers, make_workspace, offer, scatter_workspace
 
 for nodes in (1, 2):
     for rank, rows_per_rank, n, k in ((0, 1, 8, 8), (3, 129, 264, 1544), (1, 127, 136, 328)):
@@ -11,4 +12,7 @@ for nodes in (1, 2):
         shard = offer(workspace, integers(4 * rows_per_rank, k))
         prepare_copy(shard, workspace)()
         workspace.fabric.synchronize()
+test_scatter.assert_exact(scatter_workspace(3, 129, 136, rank=1, timeout_s=120), 129, 24)
+test_fp8.test_each_row_keeps_its_own_scale(1, 45, 136, 48, True, {})
+test_fp8.test_the_largest_tile_promotes_each_half_to_its_own_columns(2064, {})
 print("all calls were right")

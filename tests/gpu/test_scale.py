@@ -10,6 +10,7 @@ from agg.ops.all_gather_gemm import all_gather_gemm
 from agg.plan.defaults import default_options
 from agg.plan.options import LaunchOptions
 from agg.plan.shapes import Shape
+from tests.kernels.test_fp8 import FP8, product
 from tests.one_rank import DEVICE, SPEC, assert_exact, make_workspace
 
 pytestmark = pytest.mark.gpu
@@ -38,6 +39,16 @@ def test_an_operand_may_have_over_2_to_the_31_elements(m, n, k):
     all_gather_gemm(a[: m // 8], weight, out, workspace, defaults(workspace, n, split_tiles=8, split_parts=2))
     assert not differs(workspace.gathered(m), a)
     assert rel_error(out, reference_product(a, weight)) < 4e-3
+
+
+@pytest.mark.parametrize(("fast_accum", "most"), [(False, 2e-3), (True, 5e-3)])
+def test_fp8s_error_does_not_grow_with_k(fast_accum, most):
+    """Rounding to bf16 alone is 1.7e-3, and the tensor cores' own sums reach 5.8e-3 at a quarter of this K."""
+    k, one = 2**17, torch.ones(1, 1, device=DEVICE)
+    a, weight = (torch.randn(256, k, device=DEVICE).to(FP8) for _ in range(2))
+    options = {"block_m": 128, "block_n": 256, "num_warps": 8, "fast_accum": fast_accum}
+    out = product(make_workspace(2, 128, k, FP8), a, weight, one, one, **options)
+    assert rel_error(out.float(), reference_product(a, weight)) < most
 
 
 def test_a_call_allocates_nothing_and_keeps_no_operand_alive():

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from agg.kernels.fp8 import BANK_DEPTH
 from agg.ops.all_gather_gemm import Scales, all_gather_gemm
 from tests.one_rank import DEVICE, OPTIONS, integers, make_workspace, offer
 
@@ -49,3 +50,25 @@ def test_every_finite_value_is_read_exactly():
     values = torch.arange(256, device=DEVICE).to(torch.uint8).view(FP8).float().nan_to_num(0).view(16, 16)
     one, identity = torch.ones(1, 1, device=DEVICE), torch.eye(16, device=DEVICE).to(FP8)
     assert torch.equal(product(make_workspace(2, 8, 16, FP8), values.to(FP8), identity, one, one), values.double())
+
+
+@pytest.mark.parametrize("options", [{}, {"chunk_kib": 4, "split_tiles": 1, "split_parts": 3}])
+@pytest.mark.parametrize("k", [128, 2064, 2192])
+def test_the_largest_tile_promotes_each_half_to_its_own_columns(k, options):
+    """Over odd and even numbers of steps, from odd and even first ones."""
+    a, weight, one = integers(6, k).to(FP8), integers(392, k).to(FP8), torch.ones(1, 1, device=DEVICE)
+    tile = {"block_m": 128, "block_n": 256, "num_warps": 8}
+    out = product(make_workspace(2, 3, k, FP8), a, weight, one, one, **tile, **options)
+    assert torch.equal(out, a.double() @ weight.double().T)
+
+
+def test_fast_accum_loses_nothing_when_it_banks_its_sums():
+    """Each sum passes through a value that 16 bits cannot hold, twice banked, and ends at one that they can."""
+    k = 2 * BANK_DEPTH.value + 512
+    a, weight = torch.zeros(2, k, device=DEVICE), torch.zeros(128, k, device=DEVICE)
+    a[:, :2], a[:, -1] = torch.tensor([[16.0], [-16]]), torch.tensor([-16.0, 16])
+    weight[:, 0] = weight[:, -1] = 256
+    weight[:, 1] = torch.arange(128) % 7 / 16
+    one, options = torch.ones(1, 1, device=DEVICE), {"fast_accum": True, "block_k": 256}
+    out = product(make_workspace(2, 1, k, FP8), a.to(FP8), weight.to(FP8), one, one, **options)
+    assert torch.equal(out, a.double() @ weight.double().T)
