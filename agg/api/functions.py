@@ -30,9 +30,10 @@ def all_gather_matmul(
     one value, or one per row.
     """
     tensors = {"a_shard": a_shard, "weight": weight}
-    for name, scale in (("scale_a", scale_a), ("scale_weight", scale_weight)):
-        if scale is not None:
-            tensors[name] = scale
+    if scale_a is not None:
+        tensors["scale_a"] = scale_a
+    if scale_weight is not None:
+        tensors["scale_weight"] = scale_weight
     options = _checked(workspace, options, tensors)
     a_shard, weight = _autocast(a_shard), _autocast(weight)
     if _is_plain(a_shard, weight):

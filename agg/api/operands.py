@@ -1,10 +1,25 @@
 """From the tensors that a model has to those that the kernels read."""
 
+import functools
+import math
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from agg.errors import BadInput
 from agg.ops.all_gather_gemm import Scales
+
+
+def fresh(size: tuple[int, ...], dtype: torch.dtype, on_gpu: bool) -> Tensor:
+    """As Inductor allocates, past the dispatcher, which would be a tenth of a call's cost to the host."""
+    guards: Any = torch._C._dynamo.guards
+    return (guards._empty_strided_cuda if on_gpu else guards._empty_strided_cpu)(size, _strides(size), dtype)
+
+
+@functools.lru_cache(maxsize=1024)
+def _strides(size: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(size[after:]) for after in range(1, len(size) + 1))
 
 
 def flat(tensor: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from agg.api.operands import as_rows, as_scales, flat, output_width
+from agg.api.operands import as_rows, as_scales, flat, fresh, output_width
 from agg.errors import AggError, BadInput, OutOfStep, PeerTimeout
 from agg.fabric.control import GivenUp
 from agg.fabric.cuda import bind_thread
@@ -83,7 +83,7 @@ class Session:
         def prepare() -> _Prepared:
             shard, shape = as_rows("a_shard", a_shard), a_shard.shape
             n, scales = output_width(weight, shape[-1]), as_scales(a_shard, weight, scale_a, scale_weight)
-            out = shard.new_empty((self._fabric.world * shape[0], *shape[1:-1], n), dtype=self.buffers.out_dtype)
+            out = fresh((self._fabric.world * shape[0], *shape[1:-1], n), self.buffers.out_dtype, self._on_gpu)
             launch = prepare_all_gather_gemm(shard, weight, flat(out), self.buffers, options, scales)
             return _Prepared(launch, out, (_GATHER_MATMUL, shape, n), (shard, scales))
 
@@ -94,7 +94,8 @@ class Session:
             rows, shape, world = as_rows("a", a), a.shape, self._fabric.world
             if shape[0] % world:
                 raise BadInput(f"a has shape {tuple(shape)}. Its first dimension must divide among {world} ranks.")
-            out = a.new_empty((shape[0] // world, *shape[1:-1], n := output_width(weight, shape[-1])))
+            n = output_width(weight, shape[-1])
+            out = fresh((shape[0] // world, *shape[1:-1], n), self.buffers.out_dtype, self._on_gpu)
             launch = prepare_gemm_reduce_scatter(rows, weight, flat(out), self.buffers, options)
             # Here the ranks' tiles must be alike too.
             return _Prepared(launch, out, (_MATMUL_SCATTER, shape, n, _digest(options)), rows)

@@ -1,13 +1,13 @@
 """Taking a GPU for this rank, and the driver calls that torch lacks."""
 
 import ctypes
-import functools
 import threading
 
 import torch
 
 from agg.errors import AggError, BadInput
 from agg.fabric.probe import check_gpu_count, count_gpus
+from agg.kernels.replay import load_driver
 from agg.plan.device import DeviceSpec
 from agg.plan.job import Job
 
@@ -40,20 +40,15 @@ def describe_current_gpu(device: torch.device) -> DeviceSpec:
     return spec
 
 
-@functools.cache
-def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
-
-
 def bind_thread(device: torch.device) -> None:
     """Autograd's thread may have no context yet, and Triton encodes descriptors before it makes one current."""
-    if (current := torch.cuda.current_device()) != device.index:
+    if (current := torch._C._cuda_getDevice()) != device.index:
         raise BadInput(
             f"The workspace is on {device}, and the current GPU is {current}. Call torch.cuda.set_device."
         )
     if getattr(_THREAD, "has_context", False):
         return
-    driver, context, handle = _driver(), ctypes.c_void_p(), ctypes.c_int()
+    driver, context, handle = load_driver(), ctypes.c_void_p(), ctypes.c_int()
     driver.cuCtxGetCurrent(ctypes.byref(context))
     if not context and (
         status := driver.cuDeviceGet(ctypes.byref(handle), device.index)
@@ -67,5 +62,5 @@ def bind_thread(device: torch.device) -> None:
 def copy_async(target: int, source: int, size_bytes: int, stream: int) -> None:
     """Between plain addresses: for a tensor on a peer's GPU, torch would make a context there."""
     arguments = map(ctypes.c_uint64, (target, source, size_bytes, stream))
-    if status := _driver().cuMemcpyAsync(*arguments):
+    if status := load_driver().cuMemcpyAsync(*arguments):
         raise AggError(f"The driver refused a copy of {size_bytes:,} bytes, with CUDA error {status}.")

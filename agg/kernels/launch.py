@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 import triton
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from agg.errors import BadKernel
 from agg.kernels.instructions import INTERPRETED
+from agg.kernels.replay import Replay
 from agg.plan.chunks import STEP_BYTES, STEP_ROWS
 from agg.plan.device import DeviceSpec
 
@@ -60,6 +60,7 @@ class KernelCall:
 
     def compile(self) -> Any:
         """Triton's compiled kernel, for the active target."""
+        settle_key(self._kernel)
         with _refusing():
             return self._kernel.warmup(*self._arguments, grid=(self._ctas,), **self._settings)
 
@@ -72,12 +73,20 @@ class KernelCall:
             run = compiled[(self._ctas, 1, 1)]
         if self._library:
             self._library.register(compiled.module)
-        addresses = [_address(argument) for argument in self._arguments]
-        return lambda: run(*addresses)
+        addresses = [one.data_ptr() if isinstance(one, torch.Tensor) else one for one in self._arguments]
+        return Replay(lambda stream: run(*addresses, stream=stream))
 
 
 def bind(kernel: Any, ctas: int, *arguments: object, **settings: Any) -> Launch:
     return KernelCall(kernel, ctas, *arguments, **settings).bind()
+
+
+def settle_key(function: Any) -> object:
+    """Hash its callees first. Triton 3.6's cache key otherwise depends on which kernels it has seen before."""
+    for name in () if function.hash else function.fn.__code__.co_names:
+        if isinstance(callee := function.fn.__globals__.get(name), triton.JITFunction):
+            settle_key(callee)
+    return function.cache_key
 
 
 @contextmanager
@@ -95,18 +104,3 @@ def _refusing() -> Iterator[None]:
         raise BadKernel(
             f"Triton {triton.__version__} could not build the kernel: {reason}. Try other options."
         ) from error
-
-
-class _Base:
-    """All that a descriptor needs of its tensor."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.dtype, self.data_ptr = tensor.dtype, tensor.data_ptr().__int__
-
-
-def _address(argument: object) -> object:
-    if isinstance(argument, torch.Tensor):
-        return argument.data_ptr()
-    if isinstance(argument, TensorDescriptor):
-        return TensorDescriptor(_Base(argument.base), argument.shape, argument.strides, argument.block_shape)
-    return argument

@@ -29,7 +29,7 @@ def prepare(
     """`describe` and `call` both check the operands, of which the second is the weight."""
     workspace.check()
     # All that the checks and the launch read of a tensor. An address belongs to one device.
-    key = (options, *((one.data_ptr(), one.shape, one.stride(), one.dtype) for one in operands))
+    key = (options, *[(one.data_ptr(), one.shape, one.stride(), one.dtype) for one in operands])
     if launch := workspace.launches.get(key):
         return launch
     if isinstance(options, LaunchOptions):

@@ -96,8 +96,8 @@ def test_a_thread_without_a_context_gets_its_gpus_primary_one(monkeypatch, curre
         cuCtxSetCurrent=lambda context: contexts.append(context.value),
     )
     monkeypatch.setattr(cuda, "_THREAD", threading.local())
-    monkeypatch.setattr(cuda, "_driver", lambda: driver)
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
+    monkeypatch.setattr(cuda, "load_driver", lambda: driver)
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 3, raising=False)
     cuda.bind_thread(torch.device("cuda", 3))
     assert contexts == made_current
     with pytest.raises(ValueError, match="on cuda:2, and the current GPU is 3"):

@@ -50,10 +50,33 @@ def test_wgmma_is_not_serialised(compiled, kernel):
     assert "WARPGROUP.DEPBAR.LE gsb0, 0x1" in compiled[90][kernel]["sass"]
 
 
-@pytest.mark.parametrize("kernel", ["fused", "nodes", "scatter", "fp8"])
+@pytest.mark.parametrize("kernel", ["fused", "nodes", "scatter", "fp8-fast"])
 def test_the_default_kernels_spill_nothing_on_hopper(compiled, kernel):
     assert "GMMA" in compiled[90][kernel]["sass"]
     assert not re.search(r"\b(STL|LDL)\b", compiled[90][kernel]["sass"])
+
+
+def test_promoted_fp8_spills_nothing_in_its_steps_and_waits_once_in_each(compiled):
+    """Its sums take 192 registers, and some Tritons keep a few scalars on the stack between tiles."""
+    sass = compiled[90]["fp8"]["sass"]
+    begin = sass.rindex("SYNCS.PHASECHK", 0, sass.index("GMMA"))
+    step = sass[begin : sass.rindex("UTMALDG")]
+    assert (step.count("GMMA"), step.count("WARPGROUP.DEPBAR")) == (8, 1)
+    assert not re.search(r"\b(STL|LDL)\b", step)
+
+
+def test_a_kernels_key_in_tritons_cache_does_not_depend_on_what_was_compiled_before():
+    """Otherwise a worker would compile again all that the tuner has."""
+    code = (
+        "from agg.kernels import fused, launch, start_line\n"
+        "for kernel in ({} fused.all_gather_gemm_kernel,): key = launch.settle_key(kernel)\n"
+        "print(key)"
+    )
+    alone, second = (
+        run([sys.executable, "-c", code.format(first)], ROOT, TRITON_INTERPRET="0").stdout
+        for first in ("", "start_line.start_line_kernel,")
+    )
+    assert alone == second != ""
 
 
 @pytest.mark.parametrize("arch", [90, 100])
