@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import dataclass
 from types import ModuleType
 
 import numpy as np
@@ -41,13 +42,21 @@ def nvshmem_variables(one_machine: bool, environ: Mapping[str, str]) -> dict[str
     return variables
 
 
+@dataclass
+class _Heap:
+    """Shared by the copies of a fabric."""
+
+    held_bytes: int = 0
+    most_held_bytes: int = 0
+
+
 class NvshmemFabric(Fabric):
     def __init__(
         self, control: Control, placement: str, link: Link, device: torch.device, spec: DeviceSpec
     ) -> None:
         super().__init__(control, control.size, link, device, spec)
         self.placement, self.shares_device = placement, placement == "shared"
-        self._held_bytes = self._most_held_bytes = 0
+        self._heap = _Heap()
         self._modules: set[int] = set()
         os.environ.update(nvshmem_variables(control.on_one_machine, os.environ))
         with control.together("import NVSHMEM"):
@@ -104,7 +113,7 @@ class NvshmemFabric(Fabric):
     def allocate(self, size_bytes: int) -> Symmetric:
         self.synchronize()
         # NVSHMEM's heap keeps what was freed, and ends the process if it cannot grow on one rank.
-        growth_bytes = self._held_bytes + size_bytes - self._most_held_bytes
+        growth_bytes = self._heap.held_bytes + size_bytes - self._heap.most_held_bytes
         if (
             growth_bytes > 0
             and growth_bytes * (self.world if self.shares_device else 1) > torch.cuda.mem_get_info()[0]
@@ -117,8 +126,8 @@ class NvshmemFabric(Fabric):
                 local = self._nvshmem.tensor((size_bytes,), dtype=torch.uint8, except_on_del=False)
         except self._nvshmem.NvshmemError:
             raise MemoryError from None
-        self._held_bytes += size_bytes
-        self._most_held_bytes = max(self._most_held_bytes, self._held_bytes)
+        self._heap.held_bytes += size_bytes
+        self._heap.most_held_bytes = max(self._heap.most_held_bytes, self._heap.held_bytes)
         addresses = [self._address(local, peer) for peer in self.node_ranks]
         return Symmetric(local, torch.tensor(addresses, device=self.device))
 
@@ -138,12 +147,12 @@ class NvshmemFabric(Fabric):
 
     def free(self, buffer: Symmetric) -> None:
         super().free(buffer)
-        self._held_bytes -= buffer.local.nbytes
+        self._heap.held_bytes -= buffer.local.nbytes
         with self.blocking("NVSHMEM's free"):
             self._nvshmem.free_tensor(buffer.local)
 
     def held_bytes(self) -> int:
-        return (super().held_bytes() or 0) + self._held_bytes
+        return (super().held_bytes() or 0) + self._heap.held_bytes
 
     def versions(self) -> dict[str, str]:
         version = self._nvshmem.get_version()

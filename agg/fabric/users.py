@@ -1,5 +1,6 @@
 """A fabric over a process group that is the user's own."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,8 +14,17 @@ from agg.fabric.cuda import describe_current_gpu
 from agg.fabric.nvshmem import NvshmemFabric
 from agg.plan.links import Link
 
-# The fabrics of the open workspaces on the GPU. They share NVSHMEM, which serves one group at a time.
-_ON_GPU: dict[Fabric, dist.ProcessGroup] = {}
+
+@dataclass
+class _Nvshmem:
+    """The process's one. Even once finalised, it keeps the ranks that it first started on."""
+
+    started_on: tuple[list[int], torch.device] | None = None
+    fabric: Fabric | None = None
+    workspaces: int = 0
+
+
+_NVSHMEM = _Nvshmem()
 
 
 def join_group(group: dist.ProcessGroup, device: torch.device, timeout_s: float, sizes: dict[str, Any]) -> Fabric:
@@ -25,19 +35,28 @@ def join_group(group: dist.ProcessGroup, device: torch.device, timeout_s: float,
     control.require_same(sizes | {"device": device.type}, "workspaces")
     if device.type == "cpu":
         return InterpretingFabric(control, Link("none"))
+    place = dist.get_process_group_ranks(group), device
     with control.together("join the group"):
-        if any(other is not group for other in _ON_GPU.values()):
-            raise BadInput("NVSHMEM serves one group at a time, and another has a workspace open. Close it first.")
-    fabric = next(iter(_ON_GPU)).with_control(control) if _ON_GPU else _on_gpus(control, device)
-    _ON_GPU[fabric] = group
-    return fabric
+        if (first := _NVSHMEM.started_on or place) != place:
+            raise BadInput(
+                f"NVSHMEM serves one group in a process, and was started for ranks {first[0]} on {first[1]}. "
+                "Use those for every workspace."
+            )
+    if not _NVSHMEM.fabric:
+        _NVSHMEM.fabric, _NVSHMEM.started_on = _on_gpus(control, device), place
+    _NVSHMEM.workspaces += 1
+    return _NVSHMEM.fabric.with_control(control)
 
 
 def leave_group(fabric: Fabric) -> None:
     """Collective."""
-    _ON_GPU.pop(fabric, None)
-    if not _ON_GPU:
-        fabric.close()
+    if fabric.placement != "cpu":
+        _NVSHMEM.workspaces -= 1
+        # NVSHMEM 3.4.5 crashes at exit if it was restarted and left open; with a network, if left open at all.
+        if _NVSHMEM.workspaces or fabric.control.on_one_machine:
+            return
+        _NVSHMEM.fabric = None
+    fabric.close()
 
 
 def count_nodes(machines: list[Any]) -> int:

@@ -72,7 +72,6 @@ with agg.Workspace(group, max_rows=6, k=32, dtype=torch.float8_e4m3fn) as worksp
     by_rank = torch.tensor([1, 1, 1, 2, 2, 2], device=device)[:, None]
     same(out, a.double() @ weight.double().T * by_rank * scale_weight)
 
-agg.Workspace(group, max_rows=2, k=8)  # so that NVSHMEM need not start within the next one's short timeout
 workspace = agg.Workspace(group, max_rows=2, k=8, timeout=2)
 a, weight = integers(1, 8), integers(8, 8)
 agg.all_gather_matmul(a, weight, workspace)

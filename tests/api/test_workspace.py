@@ -10,6 +10,7 @@ import torch.distributed as dist
 import agg
 from agg.errors import BadInput
 from agg.fabric import cuda, users
+from agg.fabric.control import Control
 from agg.fabric.cpu import InterpretingFabric
 from agg.fabric.users import count_nodes
 from agg.plan.links import Link
@@ -56,10 +57,13 @@ def test_a_groups_nodes_follow_from_its_ranks_machines():
             count_nodes(list(machines))
 
 
-def test_workspaces_on_a_gpu_share_one_start_of_nvshmem_and_no_timeout_or_alarm(alone, monkeypatch):
+@pytest.mark.parametrize(("one_machine", "expected"), [(True, ["start"]), (False, ["start", "close"] * 2)])
+def test_workspaces_on_a_gpu_share_nvshmem_and_no_timeout_or_alarm(alone, monkeypatch, one_machine, expected):
     events = []
 
     class StandIn(InterpretingFabric):
+        placement = "gpus"
+
         def close(self):
             events.append("close")
 
@@ -71,15 +75,19 @@ def test_workspaces_on_a_gpu_share_one_start_of_nvshmem_and_no_timeout_or_alarm(
         return users.join_group(group, torch.device("cuda"), timeout_s, {})
 
     monkeypatch.setattr(users, "_on_gpus", start)
-    first, second, other_group = join(dist.group.WORLD, 1), join(dist.group.WORLD, 2), dist.new_group([0])
+    monkeypatch.setattr(users, "_NVSHMEM", users._Nvshmem())
+    monkeypatch.setattr(Control, "on_one_machine", one_machine)
+    monkeypatch.setattr(Control, "require_one_machine", lambda *arguments: None)
+    first, second = join(dist.group.WORLD, 1), join(dist.group.WORLD, 2)
     assert [fabric.alarm.kernel_arguments[2] for fabric in (first, second)] == [1000, 2000]
-    with pytest.raises(ValueError, match="one group at a time"):
-        join(other_group, 1)
     users.leave_group(first)
     assert events == ["start"]
     users.leave_group(second)
-    users.leave_group(join(other_group, 1))
-    assert events == ["start", "close"] * 2
+    users.leave_group(join(dist.new_group([0]), 1))
+    assert events == expected
+    monkeypatch.setattr(dist, "get_process_group_ranks", lambda group: [3])
+    with pytest.raises(ValueError, match=r"one group in a process, and was started for ranks \[0\]"):
+        join(dist.group.WORLD, 1)
 
 
 @pytest.mark.parametrize(("current", "made_current"), [(0, [103]), (7, [])])
@@ -104,11 +112,12 @@ def test_a_thread_without_a_context_gets_its_gpus_primary_one(monkeypatch, curre
         cuda.bind_thread(torch.device("cuda", 2))
 
 
-def test_a_program_that_never_closes_its_workspace_ends_well(tmp_path):
+def test_a_program_that_never_closes_its_second_workspace_ends_well(tmp_path):
     program = tmp_path / "unclosed.py"
     program.write_text(
         "import torch, agg\n"
         "torch.distributed.init_process_group('gloo')\n"
+        "agg.Workspace(max_rows=2, k=8).close()\n"
         "workspace = agg.Workspace(max_rows=2, k=8)\n"
         "ones = torch.ones(8, 8, dtype=workspace.dtype, device=workspace.device)\n"
         "assert (agg.all_gather_matmul(ones[:1], ones, workspace) == 8).all()\n"
