@@ -108,7 +108,7 @@ def _comm_sms(estimate: Estimate, bytes_per_us: float) -> int:
     ahead_of_gemm = max(ahead_of_gemm, estimate.sm_count - estimate.own_tiles)
     needed = estimate.link_bytes_per_us / bytes_per_us
     # A slow link's latency is hidden by few SMs, so it gets two to spare.
-    filling_link = max(needed, min(needed + 2, 12))
+    filling_link = max(needed, min(needed + 2, 11))
     if estimate.follows_link:
         # Every moment that the link idles is then added to the call.
         filling_link += 2
