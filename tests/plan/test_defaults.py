@@ -60,6 +60,17 @@ def test_a_few_tiles_over_a_whole_number_of_waves_are_split_and_full_waves_are_n
     assert chosen("15360x2560x16384", world=1, options=options).split_tiles == 0
 
 
+def test_where_whole_waves_trail_a_slow_link_two_waves_of_tapered_parts_end_the_call():
+    options = chosen("8192x13312x16384", "host")
+    assert (options.split_tiles * options.split_parts, options.taper_parts) == (240, True)
+
+
+@pytest.mark.parametrize(("arch", "block_n"), [(90, 256), (100, 128)])
+def test_only_on_hopper_does_promoted_fp8_get_the_largest_tile(arch, block_n):
+    options = chosen("32768", dtype="fp8", device=replace(NOMINAL_H100, arch=arch))
+    assert (options.tile, options.num_warps) == ((128, block_n, 128), 8)
+
+
 def test_the_last_wave_worked_by_hand():
     """5 tiles on 2 SMs take 3 tiles' time. With the fifth split 2 : 1, 2⅔, and the cost of splitting."""
     estimate = Estimate(Shape(640, 256, 65536), 1, 2, math.inf, 128, 256)
