@@ -59,6 +59,8 @@ _CELLS: dict[str, Callable[[Row], str]] = {
     "comm SMs": lambda row: f"{'auto ' if chose_its_split(row) else ''}{comm_sms(row)}",
     "limit ratio": lambda row: f"{row.limit_ratio:.3f}",
     "speedup": lambda row: f"{row.speedup:.2f}",
+    "fast_accum": lambda row: _written(row.options["fast_accum"]),
+    "rel_error": lambda row: f"{row.rel_error:.4f}",
     "bound": lambda row: row.trace.bound if row.trace else "-",
 }
 
@@ -106,6 +108,15 @@ def _alone() -> str:
 def _host_call() -> str:
     times_us = json.loads((ROOT / "results" / "host-call.json").read_text())["host_us_per_call"]
     return _markdown(["call", "host µs"], [[name, str(us)] for name, us in times_us.items()])
+
+
+def _mlp_block() -> str:
+    cells = []
+    for world in (2, 4):
+        timings = json.loads((ROOT / "results" / f"mlp-block-{world}.json").read_text())["timings"]
+        fused_ms, rival_ms = (timings[name]["median_ms"] for name in ("fused", "async-tp"))
+        cells.append([str(world), format_ms(fused_ms), format_ms(rival_ms), f"{fused_ms / rival_ms:.3f}"])
+    return _markdown(["world", "fused ms", "async-tp ms", "fused / async-tp"], cells)
 
 
 def _shared_split() -> str:
@@ -193,6 +204,12 @@ _BLOCKS: dict[str, Callable[[], str]] = {
     "shared": lambda: _table(
         _rows("shared-2", "shared-4", "shared-8"), f"M x N x K,world,comm SMs,{_BASELINES},async-tp ms"
     ),
+    "gemm-rs": lambda: _table(
+        _rows("gemm-rs"),
+        "M x N x K,comm SMs,fused ms,gemm ms,reduce-scatter ms,serial ms,pipelined ms,limit ratio,rel_error",
+    ),
+    "fp8": lambda: _table(_rows("fp8"), f"M x N x K,fast_accum,{_BASELINES},limit ratio,rel_error"),
+    "mlp-block": _mlp_block,
     "split": _auto_against_fixed,
     "gather": _gather,
     "alone": _alone,

@@ -12,7 +12,8 @@ from scripts.write_docs import current_files
 from tests.commands import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-RUNS = sorted(path for path in (ROOT / "results").glob("*.json") if path.stem not in ("host-call", "tuned"))
+NOT_SWEEPS = ("host-call", "mlp-block", "tuned")
+RUNS = sorted(path for path in (ROOT / "results").glob("*.json") if not path.stem.startswith(NOT_SWEEPS))
 
 
 def test_what_is_generated_is_current():
