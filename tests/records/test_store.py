@@ -90,4 +90,4 @@ def test_a_damaged_field_is_named(path, field, value):
 def test_a_search_of_format_1_opens_whole():
     path = FORMAT_1.with_name("tuning-format-1.json")
     document = store.read_document(path)
-    assert json.loads(store.dumps(store.as_tuning(document, path))) == document
+    assert holds(json.loads(store.dumps(store.as_tuning(document, path))), document)
