@@ -22,7 +22,7 @@ class Part:
 class Gemm:
     """Of an operator with a GEMM in its kernel, which can then be traced and tuned."""
 
-    defaults: Part  # from a `Problem` and the given options to all of them
+    defaults: Part  # from a `Problem` and the given options to all that it uses
     bound: Part  # from a trace and the link's time to what bounds the call
     least_tile_edge: int = TILE_EDGES[0]
     unused_options: Mapping[str, int] = field(default_factory=dict)  # at the values that its rows store

@@ -17,7 +17,8 @@ def fill_options(problem: Problem, given: Mapping[str, Any]) -> LaunchOptions:
     """`given`, and defaults that suit it. Not yet checked."""
     # A J of 0 asks for the budget to be divided.
     given = {name: value for name, value in given.items() if value or name != "num_intra_comm_sms"}
-    return LaunchOptions(**gemm_of(problem.op).defaults.load()(problem, {**given}) | {**given})
+    gemm = gemm_of(problem.op)
+    return LaunchOptions(**{**gemm.unused_options, **gemm.defaults.load()(problem, given), **given})
 
 
 def choose_options(

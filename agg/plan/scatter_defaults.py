@@ -7,7 +7,6 @@ from agg.plan.chunks import ceil_div
 from agg.plan.defaults import candidate_tiles, tile_options
 from agg.plan.estimate import GROUP_M, Estimate
 from agg.plan.problem import Problem
-from agg.plan.tiles import ONLY_GATHERING
 
 # What one SM pulls and adds beside a GEMM on an H100, a little under the 32 GB/s of its traces.
 _REDUCE_BYTES_PER_US = 30_000
@@ -27,4 +26,4 @@ def scatter_defaults(problem: Problem, given: dict[str, int]) -> dict[str, Any]:
         plans[tile] = max(ceil_div(tiles, max(1, sm_count - count)) * tile_us, tile_us + link_us), count
     tile = min(plans, key=lambda tile: plans[tile][0])
     chosen = {"num_comm_sms": plans[tile][1], "rejoin": True, "group_m": GROUP_M}
-    return ONLY_GATHERING | tile_options(tile, problem.device) | chosen
+    return tile_options(tile, problem.device) | chosen
