@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
+import triton
 
 from agg.errors import BadInput
 from agg.fabric.bitcode import find_bitcode
@@ -57,12 +58,12 @@ def test_the_default_kernels_spill_nothing_on_hopper(compiled, kernel):
 
 
 def test_promoted_fp8_spills_nothing_in_its_steps_and_waits_once_in_each(compiled):
-    """Its sums take 192 registers, and some Tritons keep a few scalars on the stack between tiles."""
+    """Its sums take 192 registers, and Tritons after 3.6 may keep a few scalars on the stack between tiles."""
     sass = compiled[90]["fp8"]["sass"]
     begin = sass.rindex("SYNCS.PHASECHK", 0, sass.index("GMMA"))
     step = sass[begin : sass.rindex("UTMALDG")]
     assert (step.count("GMMA"), step.count("WARPGROUP.DEPBAR")) == (8, 1)
-    assert not re.search(r"\b(STL|LDL)\b", step)
+    assert not re.search(r"\b(STL|LDL)\b", sass if triton.__version__.startswith("3.6.") else step)
 
 
 def test_a_kernels_key_in_tritons_cache_does_not_depend_on_what_was_compiled_before():
