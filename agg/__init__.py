@@ -3,9 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from agg.config.options import KernelOptions
+from agg.config.targets import ByTarget
 from agg.errors import PeerTimeout
-from agg.plan.options import KernelOptions
-from agg.plan.targets import ByTarget
 
 if TYPE_CHECKING:
     from agg.api.functions import all_gather_matmul, matmul_reduce_scatter

@@ -32,3 +32,7 @@ class KernelTimeout(PeerTimeout):
 def first_line(error: BaseException) -> str:
     """Of a library's message, which may go on with a stack trace."""
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+class Unavailable(Exception):
+    """An implementation cannot run here. The message says why, and is the same on every rank."""

@@ -12,16 +12,16 @@ import torch
 import torch.distributed as dist
 
 import agg
-from agg.fabric.control import Control
-from agg.fabric.probe import describe_gpu
-from agg.fabric.solo import SoloFabric
-from agg.measure.environment import describe
-from agg.ops.all_gather_gemm import all_gather_gemm
+from agg.benchmark.measure.environment import describe
+from agg.benchmark.placements.solo import SoloFabric
+from agg.benchmark.plan.links import choose_link
+from agg.comm.bootstrap import Bootstrap
+from agg.comm.topology import describe_gpu
+from agg.config.options import LaunchOptions
+from agg.config.shape import Shape
+from agg.ops.ag_gemm.defaults import default_options
+from agg.ops.ag_gemm.launch import all_gather_gemm
 from agg.ops.workspace import Workspace
-from agg.plan.defaults import default_options
-from agg.plan.links import choose_link
-from agg.plan.options import LaunchOptions
-from agg.plan.shapes import Shape
 
 SHAPE, WORLD = Shape(4096, 512, 4096), 8
 # A batch fits in the driver's launch queue, so the host never waits for the GPU within one.
@@ -45,7 +45,7 @@ def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("agg: this benchmark times launches on a GPU, and torch finds none.")
     link, spec, device = choose_link("solo", "nvlink4"), describe_gpu(0), torch.device("cuda", 0)
-    fabric = SoloFabric(Control.alone(60), WORLD, link, device, spec)
+    fabric = SoloFabric(Bootstrap.alone(60), WORLD, link, device, spec)
     options = LaunchOptions(**default_options(SHAPE, WORLD, link, spec, {}))
     m, n, k = SHAPE
     a, weight, out = (torch.randn(size, dtype=torch.bfloat16, device=device) for size in ((m, k), (n, k), (m, n)))
@@ -54,7 +54,7 @@ def main() -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     with Workspace(fabric, m, k, a.dtype) as workspace, agg.Workspace(max_rows=m, k=k) as public:
-        fabric.play_peers(workspace.buffer, a)
+        fabric.emulate_peers(workspace.buffer, a)
         host_us = median_us(
             {
                 "fused": lambda: all_gather_gemm(shard, weight, out, workspace, options),

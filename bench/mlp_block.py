@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
+from agg.benchmark.plan.job import Job
+from agg.benchmark.plan.request import make_job
+from agg.benchmark.plan.settings import Settings
+from agg.benchmark.sweep.order import job_facts
+from agg.benchmark.sweep.start import launch
 from agg.cli.main import run_command
+from agg.comm.topology import count_gpus
+from agg.config.options import KernelOptions
 from agg.errors import AggError
-from agg.fabric.probe import count_gpus
-from agg.plan.job import Job
-from agg.plan.options import KernelOptions
-from agg.plan.request import make_job
-from agg.plan.settings import Settings
-from agg.sweep.order import job_facts
-from agg.sweep.start import launch
 
 TOLERANCE = 1e-2
 
@@ -44,13 +44,13 @@ def time_block(order: Order, fabric: Any) -> dict[str, Any]:
     import torch
     import torch.distributed as dist
 
-    from agg.api.session import Session
-    from agg.measure.environment import describe
-    from agg.measure.monitor import Monitor
-    from agg.measure.stopwatch import make_stopwatch
-    from agg.measure.timing import measure
-    from agg.ops.async_tp import prepare_async_tp
-    from agg.ops.baselines import Unavailable
+    from agg.api.open_workspace import OpenWorkspace
+    from agg.benchmark.measure.environment import describe
+    from agg.benchmark.measure.monitor import Monitor
+    from agg.benchmark.measure.stopwatch import make_stopwatch
+    from agg.benchmark.measure.timing import measure
+    from agg.benchmark.operators.async_tp import prepare_async_tp
+    from agg.errors import Unavailable
     from agg.ops.workspace import Workspace
 
     m, n, k = shape = order.job.rows[0].shape
@@ -72,7 +72,7 @@ def time_block(order: Order, fabric: Any) -> dict[str, Any]:
         return operators.fused_matmul_reduce_scatter(gated(both), down.T, "sum", 0, group)
 
     with Workspace(fabric, m, k, x.dtype, k) as workspace:
-        session = Session(workspace)
+        session = OpenWorkspace(workspace)
         calls, skipped, ours = {"fused": fused}, {}, fused().float()
         fabric.settle("run its first block")
         try:
@@ -83,7 +83,7 @@ def time_block(order: Order, fabric: Any) -> dict[str, Any]:
         except Unavailable as reason:
             skipped["async-tp"] = str(reason)
         stopwatch = make_stopwatch(fabric)
-        measured = measure(calls, stopwatch, fabric.control, order.job.method, fabric.device.type, Monitor(None))
+        measured = measure(calls, stopwatch, fabric.bootstrap, order.job.method, fabric.device.type, Monitor(None))
         stopwatch.close()
     setup = {"shape": str(shape), "world": fabric.world, "placement": fabric.placement, "link": fabric.link.name}
     timings = {

@@ -11,5 +11,5 @@ if [[ $(nvidia-smi -L 2>/dev/null) != GPU* ]]; then
 fi
 [[ -n ${AGG_PYTHON:-} ]] || scripts/install.sh
 TRITON_INTERPRET=0 exec "${AGG_PYTHON:-.venv/bin/python}" -m pytest \
-    tests/kernels tests/ops tests/measure/test_tracing.py tests/gpu tests/stress tests/api \
+    tests/kernels tests/ops tests/benchmark/measure/test_tracing.py tests/gpu tests/stress tests/api \
     --ignore tests/kernels/test_compiled.py "$@"

@@ -7,18 +7,18 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from agg.plan.models import PRESETS
-from agg.plan.variants import DECLARED
-from agg.records import store
-from agg.records.results import Row
-from agg.records.schema import results_schema
-from agg.records.tuning import Tuning
-from agg.report.curves import comm_sms, split_sweeps
-from agg.report.grid import Grid
-from agg.report.labels import format_ms
-from agg.report.matching import by_setup_and_shape, chose_its_split, match_rows
-from agg.report.searches import COLUMNS, outcomes_by_setup
-from agg.report.verdicts import DEFAULT_THRESHOLD, Rule
+from agg.benchmark.plan.models import PRESETS
+from agg.benchmark.plan.variants import DECLARED
+from agg.benchmark.records import store
+from agg.benchmark.records.results import Row
+from agg.benchmark.records.schema import results_schema
+from agg.benchmark.records.tuning import Tuning
+from agg.benchmark.report.grid import Grid
+from agg.benchmark.report.labels import format_ms
+from agg.benchmark.report.matching import by_setup_and_shape, chose_its_split, match_rows
+from agg.benchmark.report.plots.curves import comm_sms, split_sweeps
+from agg.benchmark.report.searches import COLUMNS, outcomes_by_setup
+from agg.benchmark.report.verdicts import DEFAULT_THRESHOLD, Rule
 
 ROOT = Path(__file__).resolve().parents[1]
 _BLOCK = re.compile(r"(<!-- ([\w-]+): written by scripts/write_docs.py -->\n).*?(?=<!-- end -->)", re.DOTALL)

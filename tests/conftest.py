@@ -4,7 +4,7 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
-from agg.fabric.probe import count_gpus
+from agg.comm.topology import count_gpus
 
 # Triton chooses on import. scripts/gpu_check.sh sets this to 0, and the kernel's tests then run on the GPU.
 os.environ.setdefault("TRITON_INTERPRET", "1")

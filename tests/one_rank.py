@@ -4,16 +4,16 @@ from dataclasses import replace
 
 import torch
 
-from agg.fabric.control import Control
-from agg.fabric.probe import describe_gpu
-from agg.fabric.solo import SoloFabric
-from agg.fabric.symmetric import Symmetric
-from agg.kernels.instructions import INTERPRETED
-from agg.ops.all_gather_gemm import all_gather_gemm
+from agg.benchmark.placements.solo import SoloFabric
+from agg.benchmark.plan.links import choose_link
+from agg.comm.bootstrap import Bootstrap
+from agg.comm.symmetric import Symmetric
+from agg.comm.topology import describe_gpu
+from agg.config.device import NOMINAL_H100
+from agg.config.options import LaunchOptions
+from agg.kernels.protocol.instructions import INTERPRETED
+from agg.ops.ag_gemm.launch import all_gather_gemm
 from agg.ops.workspace import Workspace
-from agg.plan.device import NOMINAL_H100
-from agg.plan.links import choose_link
-from agg.plan.options import LaunchOptions
 
 DEVICE = torch.device("cpu") if INTERPRETED else torch.device("cuda", 0)
 # Few enough to interpret quickly. A GPU runs all of its own.
@@ -29,18 +29,18 @@ class AnyRank(SoloFabric):
 
     def __init__(self, world, rank=0, link="hbm", timeout_s=20.0, silent=None, nodes=1):
         link = replace(choose_link("solo", link), nodes=nodes)
-        super().__init__(Control(rank, 1, timeout_s, None), world, link, DEVICE, SPEC)
+        super().__init__(Bootstrap(rank, 1, timeout_s, None), world, link, DEVICE, SPEC)
         self._silent, self._nowhere = silent, torch.zeros(1024, dtype=torch.int32, device=DEVICE)
 
     def allocate(self, size_bytes):
         buffer = super().allocate(size_bytes)
         return Symmetric(buffer.local, buffer.addresses.roll(self.local_rank), buffer.mapped)
 
-    def mailbox(self):
-        mailbox = super().mailbox()
+    def signal_pad(self):
+        signal_pad = super().signal_pad()
         if self._silent is not None:
-            mailbox.addresses[self._silent] = self._nowhere.data_ptr()
-        return mailbox
+            signal_pad.addresses[self._silent] = self._nowhere.data_ptr()
+        return signal_pad
 
 
 def integers(rows, columns, dtype=torch.bfloat16):
@@ -58,7 +58,7 @@ def offer(workspace, a):
     fabric = workspace.fabric
     theirs = a.clone()
     theirs.chunk(fabric.world)[fabric.rank].fill_(torch.nan)
-    fabric.play_peers(workspace.buffer, theirs)
+    fabric.emulate_peers(workspace.buffer, theirs)
     workspace.gathered(workspace.max_rows).fill_(torch.nan)
     return a.chunk(fabric.world)[fabric.rank].clone()
 

@@ -6,8 +6,8 @@ import tomllib
 
 import pytest
 
-from agg.plan.option_values import OPTION_NAMES
-from agg.records import store
+from agg.benchmark.records import store
+from agg.config.option_values import OPTION_NAMES
 from scripts.write_docs import current_files
 from tests.commands import ROOT
 

@@ -8,8 +8,8 @@ from torch.autograd import forward_ad
 
 from agg.api import library
 from agg.api.workspace import Workspace, by_handle, check_is_workspace
+from agg.config.options import KernelOptions
 from agg.errors import BadInput
-from agg.plan.options import KernelOptions
 
 _OPEN_OPTIONS = KernelOptions()
 _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from agg.api.workspace import by_handle
+from agg.config.option_values import AUTO, OPTION_NAMES, accepted_values
+from agg.config.options import KernelOptions
+from agg.config.targets import ByTarget
 from agg.errors import BadInput
-from agg.plan.option_values import AUTO, OPTION_NAMES, accepted_values
-from agg.plan.options import KernelOptions
-from agg.plan.targets import ByTarget
 
 
 def encode(options: KernelOptions, arch: int) -> list[int]:
@@ -62,9 +62,9 @@ def _times_gathered(left: Tensor, shard: Tensor, handle: int, world: int) -> Ten
 @torch.library.custom_op("agg::scatter_gradients", mutates_args=())
 def _scatter_gradients(grad: Tensor, a: Tensor, weight: Tensor, handle: int) -> tuple[Tensor, Tensor]:
     """One gather serves both: the weight's gradient reads the rows that the input's left in the workspace."""
-    session = by_handle(handle)
-    grad_a = session.gather_matmul(grad, weight.T, _decode())
-    return grad_a, session.gathered(grad).T @ a.flatten(0, -2)
+    opened = by_handle(handle)
+    grad_a = opened.gather_matmul(grad, weight.T, _decode())
+    return grad_a, opened.gathered(grad).T @ a.flatten(0, -2)
 
 
 @all_gather_matmul.register_fake

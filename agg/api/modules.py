@@ -7,8 +7,8 @@ import torch
 
 from agg.api.functions import all_gather_matmul, matmul_reduce_scatter
 from agg.api.workspace import Workspace, check_is_workspace
+from agg.config.options import KernelOptions
 from agg.errors import BadInput
-from agg.plan.options import KernelOptions
 
 
 class _ParallelLinear(torch.nn.Module):

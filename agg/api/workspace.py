@@ -8,17 +8,16 @@ import torch
 import torch.distributed as dist
 from torch.distributed.distributed_c10d import _get_default_group
 
+from agg.config.names import MAX_WORLD, check_timeout
 from agg.errors import BadInput
-from agg.plan.names import MAX_WORLD
-from agg.plan.request import check_timeout
 
 if TYPE_CHECKING:
-    from agg.api.session import Session
+    from agg.api.open_workspace import OpenWorkspace
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float8_e4m3fn)
 # By handle, since a custom operator takes no objects. A workspace stays here until it is closed: freeing it is
 # collective, and so no task for the garbage collector.
-_OPEN: dict[int, "Session"] = {}
+_OPEN: dict[int, "OpenWorkspace"] = {}
 _HANDLES = itertools.count()
 
 
@@ -48,9 +47,9 @@ class Workspace:
         self.device = _chosen_device(device)
         self._check_arguments(timeout)
         with torch.device("cpu"):  # whatever the default device, tensors that name none are for the host
-            session = _import_session(self.device).open(self, group or _get_default_group(), timeout)
-        self._arch, self._handle = session.buffers.fabric.spec.arch, next(_HANDLES)
-        _OPEN[self._handle] = session
+            opened = _import_open_workspace(self.device).open(self, group or _get_default_group(), timeout)
+        self._arch, self._handle = opened.buffers.fabric.spec.arch, next(_HANDLES)
+        _OPEN[self._handle] = opened
 
     def _check_arguments(self, timeout: float) -> None:
         if not 1 <= self.world_size <= MAX_WORLD:
@@ -72,8 +71,8 @@ class Workspace:
 
     def close(self) -> None:
         """Collective. Also raises what `check` would."""
-        if session := _OPEN.pop(self._handle, None):
-            session.close()
+        if opened := _OPEN.pop(self._handle, None):
+            opened.close()
 
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         """A copy of a model shares the workspace."""
@@ -96,7 +95,7 @@ def check_is_workspace(given: object) -> None:
         raise BadInput(f"workspace is a {type(given).__name__}. Pass an agg.Workspace.")
 
 
-def by_handle(handle: int) -> "Session":
+def by_handle(handle: int) -> "OpenWorkspace":
     if handle not in _OPEN:
         raise BadInput("The workspace is closed. Make a new one.")
     return _OPEN[handle]
@@ -118,14 +117,14 @@ def _chosen_device(device: torch.device | str | int | None) -> torch.device:
     return torch.device("cuda", current)
 
 
-def _import_session(device: torch.device) -> type["Session"]:
+def _import_open_workspace(device: torch.device) -> type["OpenWorkspace"]:
     """Triton chooses between compiling and interpreting as a kernel is defined. The user's own are left alone."""
     import triton
 
     with triton.knobs.runtime.scope():
         triton.knobs.runtime.interpret = device.type == "cpu"
-        from agg.api.session import Session
-        from agg.kernels.instructions import INTERPRETED
+        from agg.api.open_workspace import OpenWorkspace
+        from agg.kernels.protocol.instructions import INTERPRETED
     if (device.type == "cpu") != INTERPRETED:
         raise BadInput(f"This process has used agg on another kind of device than {device}. Use one kind in each.")
-    return Session
+    return OpenWorkspace

@@ -6,15 +6,15 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from agg.benchmark.records import store
+from agg.benchmark.report import comparison
+from agg.benchmark.report.console import print_report
+from agg.benchmark.report.grid import as_markdown, as_text
+from agg.benchmark.report.labels import timed_impls
+from agg.benchmark.report.verdicts import DEFAULT_THRESHOLD
 from agg.cli.numbers import percent
+from agg.config.names import choose, split_list
 from agg.errors import BadInput
-from agg.plan.names import choose, split_list
-from agg.records import store
-from agg.report import comparison
-from agg.report.console import print_report
-from agg.report.grid import as_markdown, as_text
-from agg.report.labels import timed_impls
-from agg.report.verdicts import DEFAULT_THRESHOLD
 
 
 def compare(

@@ -4,10 +4,10 @@ import os
 
 import typer
 
+from agg.benchmark.plan.placement import Torchrun
+from agg.benchmark.report.console import print_note, print_report
+from agg.benchmark.report.grid import Notes, as_text
 from agg.errors import BadInput
-from agg.plan.placement import Torchrun
-from agg.report.console import print_note, print_report
-from agg.report.grid import Notes, as_text
 
 
 def doctor() -> None:
@@ -15,9 +15,9 @@ def doctor() -> None:
 
     It says which placements work and how to mend the others. The exit status is 1 if the case fails.
     """
-    from agg.doctor.case import run_case  # NVML is slow to import
-    from agg.doctor.diagnosis import obstacles, run_checks
-    from agg.doctor.machine import examine
+    from agg.benchmark.doctor.case import run_case  # NVML is slow to import
+    from agg.benchmark.doctor.diagnosis import obstacles, run_checks
+    from agg.benchmark.doctor.machine import examine
 
     if Torchrun.detect(os.environ):
         raise BadInput("agg doctor starts its own workers. Run it without torchrun, on each node.")

@@ -6,15 +6,15 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from agg.benchmark.records import store
+from agg.benchmark.records.results import Results
+from agg.benchmark.report.console import print_note, print_report
+from agg.benchmark.report.grid import as_markdown
+from agg.benchmark.report.spreadsheet import to_csv
+from agg.benchmark.report.table import summarise
+from agg.config.names import choose
 from agg.errors import BadInput
 from agg.files import check_not_input, check_output, write_atomically
-from agg.plan.names import choose
-from agg.records import store
-from agg.records.results import Results
-from agg.report.console import print_note, print_report
-from agg.report.grid import as_markdown
-from agg.report.spreadsheet import to_csv
-from agg.report.table import summarise
 
 _WRITERS: dict[str, Callable[[Results], str]] = {"csv": to_csv, "markdown": lambda run: as_markdown(summarise(run))}
 _SUFFIXES = {".csv": "csv", ".md": "markdown", ".markdown": "markdown"}

@@ -4,9 +4,9 @@ from typing import Annotated
 
 from typer import Option
 
+from agg.benchmark.plan.models import PRESETS
 from agg.cli.numbers import seconds, whole_number
-from agg.plan.models import PRESETS
-from agg.plan.names import split_list
+from agg.config.names import split_list
 
 Shapes = Annotated[
     list[str] | None,

@@ -5,13 +5,13 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from agg.fabric.max_clock import find_max_clock
-from agg.fabric.probe import count_gpus, describe_gpu
-from agg.plan.axes import describe_benches
-from agg.plan.names import choose
-from agg.records.devices import ListedDevice, Listing
-from agg.report.console import print_note, print_report
-from agg.report.grid import ABSENT, Grid, Notes, as_text
+from agg.benchmark.placements.max_clock import find_max_clock
+from agg.benchmark.plan.axes import describe_benches
+from agg.benchmark.records.devices import ListedDevice, Listing
+from agg.benchmark.report.console import print_note, print_report
+from agg.benchmark.report.grid import ABSENT, Grid, Notes, as_text
+from agg.comm.topology import count_gpus, describe_gpu
+from agg.config.names import choose
 
 
 def list_things(

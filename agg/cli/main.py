@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import agg
+from agg.benchmark.report.console import print_error
 from agg.cli.compare import compare
 from agg.cli.doctor import doctor
 from agg.cli.export import export
@@ -17,7 +18,6 @@ from agg.cli.repro import repro
 from agg.cli.sweep import sweep
 from agg.cli.tune import tune
 from agg.errors import AggError
-from agg.report.console import print_error
 
 app = typer.Typer(
     add_completion=False,

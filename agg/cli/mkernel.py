@@ -8,22 +8,22 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from agg.benchmark.placements.peak import clock_from_flag
+from agg.benchmark.plan.job import Given
+from agg.benchmark.plan.placement import Torchrun
+from agg.benchmark.plan.request import make_job
+from agg.benchmark.plan.settings import Override, Settings, give
+from agg.benchmark.plan.shapes import parse_extent
+from agg.benchmark.records import store
+from agg.benchmark.records.invocation import describe_invocation
+from agg.benchmark.report.console import print_warning
+from agg.benchmark.sweep.mkernel_output import CheckOnly, MkernelOutput
+from agg.benchmark.sweep.order import Order
+from agg.benchmark.sweep.output import Output
+from agg.benchmark.sweep.start import start
+from agg.comm.topology import count_gpus
+from agg.config.names import split_list
 from agg.errors import BadInput
-from agg.fabric.probe import count_gpus
-from agg.plan.job import Given
-from agg.plan.names import split_list
-from agg.plan.peak import clock_from_flag
-from agg.plan.placement import Torchrun
-from agg.plan.request import make_job
-from agg.plan.settings import Override, Settings, give
-from agg.plan.shapes import parse_extent
-from agg.records import store
-from agg.records.invocation import describe_invocation
-from agg.report.console import print_warning
-from agg.sweep.mkernel_output import CheckOnly, MkernelOutput
-from agg.sweep.order import Order
-from agg.sweep.output import Output
-from agg.sweep.start import start
 
 
 def run_bench(flags: Namespace, sms_per_shape: Mapping[int, int]) -> int:

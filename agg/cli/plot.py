@@ -8,11 +8,11 @@ from typing import Annotated
 
 import typer
 
+from agg.benchmark.records import store
+from agg.benchmark.report.console import print_report, print_warning, printable
+from agg.benchmark.report.labels import by_setup
 from agg.errors import BadInput
 from agg.files import check_output, write_atomically
-from agg.records import store
-from agg.report.console import print_report, print_warning, printable
-from agg.report.labels import by_setup
 
 _OVERLAY = "overlay"
 
@@ -26,7 +26,7 @@ def plot(
     Time and TFLOP/s by shape; time or bandwidth against the SM count; a timeline of each trace; and
     a search's field of variants.
     """
-    from agg.report.render import (  # matplotlib is slow to import
+    from agg.benchmark.report.plots.render import (  # matplotlib is slow to import
         render,
         render_fields,
         render_overlays,

@@ -9,20 +9,20 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from agg.benchmark.placements.peak import clock_from_flag
+from agg.benchmark.plan.placement import Torchrun
+from agg.benchmark.records import store
+from agg.benchmark.records.invocation import describe_invocation
+from agg.benchmark.report.console import print_note
+from agg.benchmark.report.reproduction import print_reproduction
+from agg.benchmark.sweep.order import Order
+from agg.benchmark.sweep.output import ReproducedRow
+from agg.benchmark.sweep.repro import select_row, stored_job
+from agg.benchmark.sweep.start import start
 from agg.cli.numbers import seconds
+from agg.config.names import check_timeout
 from agg.errors import BadInput
 from agg.files import check_not_input, check_output, file_identity
-from agg.plan.peak import clock_from_flag
-from agg.plan.placement import Torchrun
-from agg.plan.request import check_timeout
-from agg.records import store
-from agg.records.invocation import describe_invocation
-from agg.report.console import print_note
-from agg.report.reproduction import print_reproduction
-from agg.sweep.order import Order
-from agg.sweep.output import ReproducedRow
-from agg.sweep.repro import select_row, stored_job
-from agg.sweep.start import start
 
 
 def repro(

@@ -10,26 +10,26 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from agg.benchmark.placements.peak import clock_from_flag
+from agg.benchmark.plan.job import Given
+from agg.benchmark.plan.placement import Torchrun
+from agg.benchmark.plan.request import make_job
+from agg.benchmark.plan.settings import Override, Settings, give, split_assignment
+from agg.benchmark.plan.sweep_file import read_sweep_file
+from agg.benchmark.plan.variants import VARIANTS
+from agg.benchmark.records import store
+from agg.benchmark.records.invocation import describe_invocation
+from agg.benchmark.report.console import print_report, print_warning
+from agg.benchmark.sweep.order import Order
+from agg.benchmark.sweep.output import ResultsFile
+from agg.benchmark.sweep.start import dry_run as plan_only
+from agg.benchmark.sweep.start import start
 from agg.cli import flags
 from agg.cli.numbers import whole_number
+from agg.comm.topology import count_gpus
+from agg.config.option_values import OPTION_NAMES
 from agg.errors import BadInput
-from agg.fabric.probe import count_gpus
 from agg.files import check_not_input
-from agg.plan.job import Given
-from agg.plan.option_values import OPTION_NAMES
-from agg.plan.peak import clock_from_flag
-from agg.plan.placement import Torchrun
-from agg.plan.request import make_job
-from agg.plan.settings import Override, Settings, give, split_assignment
-from agg.plan.sweep_file import read_sweep_file
-from agg.plan.variants import VARIANTS
-from agg.records import store
-from agg.records.invocation import describe_invocation
-from agg.report.console import print_report, print_warning
-from agg.sweep.order import Order
-from agg.sweep.output import ResultsFile
-from agg.sweep.start import dry_run as plan_only
-from agg.sweep.start import start
 
 
 def sweep(

@@ -10,25 +10,25 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from agg.benchmark.plan.job import Job
+from agg.benchmark.plan.overrides import ENVIRONMENT_PREFIX
+from agg.benchmark.plan.placement import Torchrun
+from agg.benchmark.plan.request import make_job
+from agg.benchmark.plan.settings import Settings
+from agg.benchmark.records.devices import read_devices
+from agg.benchmark.records.invocation import describe_invocation
+from agg.benchmark.report.console import print_warning
+from agg.benchmark.tune import start
+from agg.benchmark.tune.journal import TuningFile
+from agg.benchmark.tune.order import TuneOrder
+from agg.benchmark.tune.space import Space, read_space
 from agg.cli import flags
 from agg.cli.numbers import seconds
+from agg.comm.topology import count_gpus, describe_gpu
+from agg.config.device import NOMINAL_H100, DeviceSpec, nominal_device
 from agg.errors import BadInput
-from agg.fabric.probe import count_gpus, describe_gpu
 from agg.files import check_not_input
-from agg.plan.device import NOMINAL_H100, DeviceSpec, nominal_device
-from agg.plan.job import Job
-from agg.plan.operators import OPERATORS
-from agg.plan.overrides import ENVIRONMENT_PREFIX
-from agg.plan.placement import Torchrun
-from agg.plan.request import make_job
-from agg.plan.settings import Settings
-from agg.plan.space import Space, read_space
-from agg.records.devices import read_devices
-from agg.records.invocation import describe_invocation
-from agg.report.console import print_warning
-from agg.tune import start
-from agg.tune.journal import TuningFile
-from agg.tune.order import TuneOrder
+from agg.ops.registry import OPERATORS
 
 
 def tune(

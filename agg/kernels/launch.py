@@ -3,16 +3,17 @@
 import io
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 import triton
 
+from agg.config.chunks import STEP_BYTES, STEP_ROWS
+from agg.config.device import DeviceLibrary, DeviceSpec
 from agg.errors import BadKernel
-from agg.kernels.instructions import INTERPRETED
+from agg.kernels.protocol.instructions import INTERPRETED
 from agg.kernels.replay import Replay
-from agg.plan.chunks import STEP_BYTES, STEP_ROWS
-from agg.plan.device import DeviceSpec
 
 # Triton 3.9 warns on every launch that leaves this to its default.
 FP_FUSION = {"enable_fp_fusion": True}
@@ -40,18 +41,37 @@ def assembler(opt_level: int) -> dict[str, Any]:
     return {"ptx_options": f"{triton.knobs.nvidia.ptxas_options or ''} --opt-level {opt_level}".strip()}
 
 
-class DeviceLibrary(NamedTuple):
-    """Bitcode that a kernel links to, and what must be done with the kernel's module before it runs."""
-
-    path: str
-    register: Callable[[int], None]
-
-
 def linked_to(library: DeviceLibrary | None) -> dict[str, Any]:
     return {"extern_libs": {"libnvshmem_device": library.path}} if library else {}
 
 
+class Unaligned:
+    """A tensor that may start anywhere, such as a slice of scales."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.dtype, self.data_ptr = tensor.dtype, tensor.data_ptr
+
+
+def _map(convert: Callable[[Any], Any], argument: Any) -> Any:
+    if not isinstance(argument, tuple):
+        return convert(argument)
+    return getattr(type(argument), "_make", tuple)(_map(convert, field) for field in argument)
+
+
+def _stand_in(argument: Any) -> Any:
+    """Triton specialises a group's fields on their values. Compiled with these, one binary serves all values."""
+    if isinstance(argument, Unaligned):
+        return SimpleNamespace(dtype=argument.dtype, data_ptr=lambda: 4)
+    return 3 if type(argument) is int else argument
+
+
+def _address(argument: Any) -> Any:
+    return argument.data_ptr() if isinstance(argument, torch.Tensor | Unaligned) else argument
+
+
 class KernelCall:
+    """Arguments come in named groups. A plain int is an int32 at run time: wrap a constant in `tl.constexpr`."""
+
     def __init__(
         self, kernel: Any, ctas: int, *arguments: object, library: DeviceLibrary | None = None, **settings: object
     ) -> None:
@@ -61,8 +81,10 @@ class KernelCall:
     def compile(self) -> Any:
         """Triton's compiled kernel, for the active target."""
         settle_key(self._kernel)
+        pairs = zip(self._kernel.params, self._arguments, strict=True)
+        arguments = [given if parameter.is_constexpr else _map(_stand_in, given) for parameter, given in pairs]
         with _refusing():
-            return self._kernel.warmup(*self._arguments, grid=(self._ctas,), **self._settings)
+            return self._kernel.warmup(*arguments, grid=(self._ctas,), **self._settings)
 
     def bind(self) -> Launch:
         """Compile and load it now. On a GPU the launch keeps only addresses, so it holds no tensor alive."""
@@ -73,7 +95,7 @@ class KernelCall:
             run = compiled[(self._ctas, 1, 1)]
         if self._library:
             self._library.register(compiled.module)
-        addresses = [one.data_ptr() if isinstance(one, torch.Tensor) else one for one in self._arguments]
+        addresses = _map(_address, self._arguments)
         return Replay(lambda stream: run(*addresses, stream=stream))
 
 

@@ -1,1 +1,1 @@
-"""Callable operators, their workspace and their baselines."""
+"""A folder per operator, with its rules, default options and launch. Only launching needs torch."""

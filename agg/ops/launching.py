@@ -2,19 +2,16 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import asdict
 
 import torch
 
-from agg.fabric.control import COMPILE_GRACE_S
+from agg.comm.bootstrap import COMPILE_GRACE_S
+from agg.config.options import KernelOptions, LaunchOptions, given_for
+from agg.config.problem import Problem, choose_options
+from agg.config.tuning_cache import look_up
 from agg.kernels.launch import KernelCall, Launch
-from agg.ops.baselines import prepare_copy
 from agg.ops.workspace import Workspace
-from agg.plan.options import KernelOptions, LaunchOptions, given_for
-from agg.plan.problem import Problem
-from agg.plan.resolve_fused import choose_options
-from agg.records.tuning_cache import look_up
 
 Options = KernelOptions | LaunchOptions
 
@@ -39,22 +36,9 @@ def prepare(
     if case in workspace.agreed:
         return workspace.remember(key, call(workspace.agreed[case]).bind())
     agreed = _agree(workspace, options, problem, transposed)
-    with workspace.fabric.control.together("compile its kernel", COMPILE_GRACE_S):
+    with workspace.fabric.bootstrap.together("compile its kernel", COMPILE_GRACE_S):
         launch = call(agreed).bind()
     workspace.agreed[case] = agreed
-    return workspace.remember(key, launch)
-
-
-def prepare_gather(shard: torch.Tensor, workspace: Workspace) -> Launch:
-    """For the all-gather alone, which has one kernel and no options."""
-    workspace.check()
-    key = shard.data_ptr(), shard.shape, shard.stride(), shard.dtype
-    if launch := workspace.launches.get(key):
-        return launch
-    meeting = workspace.fabric.control.together("compile its kernel", COMPILE_GRACE_S)
-    with nullcontext() if workspace.has_gathered else meeting:
-        launch = prepare_copy(shard, workspace)
-    workspace.has_gathered = True
     return workspace.remember(key, launch)
 
 
@@ -63,11 +47,11 @@ def _agree(workspace: Workspace, options: KernelOptions, problem: Problem, trans
 
     They must agree in all that makes a call a first one. Otherwise some would later meet without the others.
     """
-    control = workspace.fabric.control
+    bootstrap = workspace.fabric.bootstrap
     call = {"the operator": problem.op, **dict(zip("MNK", problem.shape, strict=True)), "the dtype": problem.dtype}
     layout = "transposed" if transposed else "contiguous"
-    control.require_same(call | {"the weight": layout, "options": repr(options)}, "calls")
+    bootstrap.require_same(call | {"the weight": layout, "options": repr(options)}, "calls")
     winner = look_up(problem, warnings.warn)
-    with control.together("choose its options"):
+    with bootstrap.together("choose its options"):
         own = choose_options(problem, given_for(options, problem.device.arch), winner)[0]
-    return LaunchOptions(**control.from_rank_zero(lambda: asdict(own), "choose its options"))
+    return LaunchOptions(**bootstrap.from_rank_zero(lambda: asdict(own), "choose its options"))

@@ -3,11 +3,11 @@
 import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from agg.config.chunks import Chunks, ceil_div
+from agg.config.options import Roles
 from agg.errors import BadInput
 from agg.kernels.launch import row_vectors, words
 from agg.ops.workspace import Workspace
-from agg.plan.chunks import Chunks, ceil_div
-from agg.plan.roles import Roles
 
 
 def copy_arguments(

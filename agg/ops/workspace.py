@@ -6,16 +6,17 @@ from types import TracebackType
 
 import torch
 
+from agg.comm.fabric import Fabric
+from agg.config.chunks import MAX_SEGMENTS, STEP_BYTES, ceil_div
+from agg.config.names import SCALE_BYTES
+from agg.config.options import LaunchOptions
+from agg.config.problem import Operator, Problem
+from agg.config.shape import Shape
+from agg.config.tiles import TILE_EDGES, partial_sum_bytes
 from agg.errors import BadInput
-from agg.fabric.base import Fabric
-from agg.kernels import protocol
 from agg.kernels.launch import Launch, words
-from agg.plan.chunks import MAX_SEGMENTS, STEP_BYTES, ceil_div
-from agg.plan.names import SCALE_BYTES
-from agg.plan.options import LaunchOptions
-from agg.plan.problem import Problem
-from agg.plan.shapes import Shape
-from agg.plan.tiles import LEAST_SCATTER_EDGE, TILE_EDGES, partial_sum_bytes
+from agg.kernels.protocol import call as protocol
+from agg.ops.gemm_rs.rules import LEAST_SCATTER_EDGE
 
 TORCH_DTYPES = {
     "bf16": torch.bfloat16,
@@ -60,7 +61,7 @@ class Workspace:
             partial_sum_bytes(self.shard_bytes) // 4, dtype=torch.float32, device=fabric.device
         )
         self.buffer = fabric.allocate(max_rows * (row_bytes + (SCALE_BYTES if self.is_fp8 else 0)))
-        self.mailbox = fabric.mailbox()
+        self.signal_pad = fabric.signal_pad()
         self.network = fabric.network(self.buffer)
         cells = ceil_div(max_rows // fabric.world, LEAST_SCATTER_EDGE) * ceil_div(
             self.widths[-1], LEAST_SCATTER_EDGE
@@ -72,8 +73,8 @@ class Workspace:
         """The first arguments of every kernel that follows the protocol."""
         fabric = self.fabric
         return (
-            self.state, words(self.mailbox.local), self.mailbox.addresses,
-            *fabric.alarm.kernel_arguments, *fabric.pace_arguments, fabric.rank, fabric.world,
+            self.state, words(self.signal_pad.local), self.signal_pad.addresses,
+            *fabric.abort_flag.kernel_arguments, *fabric.link_arguments, fabric.rank, fabric.world,
         )  # fmt: skip
 
     @property
@@ -83,8 +84,8 @@ class Workspace:
             self.partial_sums,
             self.buffer.local,
             self.buffer.addresses,
-            self.mailbox.local,
-            self.mailbox.addresses,
+            self.signal_pad.local,
+            self.signal_pad.addresses,
             *((self.network.table, self.network.signals.local) if self.network else ()),
             *((self.tile_flags.local,) if self.tile_flags else ()),
         )
@@ -95,10 +96,10 @@ class Workspace:
         width = width or self.k
         return self.buffer.local[: m * width * self.dtype.itemsize].view(self.dtype).view(m, width)
 
-    def problem(self, op: str, shape: Shape) -> Problem:
+    def problem(self, operator: Operator, shape: Shape) -> Problem:
         fabric = self.fabric
         dtype = next(name for name, dtype in TORCH_DTYPES.items() if dtype == self.dtype)
-        return Problem(op, shape, dtype, fabric.world, fabric.placement, fabric.link, fabric.spec)
+        return Problem(operator, shape, dtype, fabric.world, fabric.placement, fabric.link, fabric.spec)
 
     def remember(self, key: Hashable, launch: Launch) -> Launch:
         if len(self.launches) >= _MOST_LAUNCHES:
@@ -110,7 +111,7 @@ class Workspace:
         """Raise if the workspace is closed or one of its waits has expired."""
         if self.closed:
             raise BadInput("The workspace is closed. Make a new one.")
-        self.fabric.alarm.check()
+        self.fabric.abort_flag.check()
 
     def launched(self) -> Launched:
         """Of the latest call, which this waits for."""
@@ -134,7 +135,7 @@ class Workspace:
                 self.fabric.free(self.tile_flags)
             if self.network:
                 self.fabric.free(self.network.signals)
-            self.fabric.free(self.mailbox)
+            self.fabric.free(self.signal_pad)
             self.fabric.free(self.buffer)
 
     def __enter__(self) -> "Workspace":

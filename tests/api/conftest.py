@@ -5,7 +5,7 @@ import torch.distributed as dist
 
 import agg
 from agg.api.workspace import by_handle
-from agg.kernels.instructions import INTERPRETED
+from agg.kernels.protocol.instructions import INTERPRETED
 from tests.one_rank import DEVICE
 
 

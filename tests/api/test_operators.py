@@ -8,7 +8,7 @@ import torch
 
 import agg
 from agg.api import library
-from agg.plan.option_values import OPTION_NAMES
+from agg.config.option_values import OPTION_NAMES
 from tests.commands import ROOT, run, torchrun
 from tests.one_rank import DEVICE, integers
 

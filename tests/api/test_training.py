@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import agg
 from agg.api.workspace import by_handle
-from agg.kernels import protocol
+from agg.kernels.protocol import call as protocol
 from tests.one_rank import DEVICE, integers
 
 OPERATORS = [agg.all_gather_matmul, agg.matmul_reduce_scatter]

@@ -8,12 +8,13 @@ import torch
 import torch.distributed as dist
 
 import agg
+from agg.comm import driver as cuda
+from agg.comm import process_group as users
+from agg.comm.bootstrap import Bootstrap
+from agg.comm.host_memory import InterpretingFabric
+from agg.comm.process_group import count_nodes
+from agg.config.links import Link
 from agg.errors import BadInput
-from agg.fabric import cuda, users
-from agg.fabric.control import Control
-from agg.fabric.cpu import InterpretingFabric
-from agg.fabric.users import count_nodes
-from agg.plan.links import Link
 from tests.commands import run, torchrun
 from tests.one_rank import integers
 
@@ -67,19 +68,19 @@ def test_workspaces_on_a_gpu_share_nvshmem_and_no_timeout_or_alarm(alone, monkey
         def close(self):
             events.append("close")
 
-    def start(control, device):
+    def start(bootstrap, device):
         events.append("start")
-        return StandIn(control, Link("none"))
+        return StandIn(bootstrap, Link("none"))
 
     def join(group, timeout_s):
         return users.join_group(group, torch.device("cuda"), timeout_s, {})
 
     monkeypatch.setattr(users, "_on_gpus", start)
     monkeypatch.setattr(users, "_NVSHMEM", users._Nvshmem())
-    monkeypatch.setattr(Control, "on_one_machine", one_machine)
-    monkeypatch.setattr(Control, "require_one_machine", lambda *arguments: None)
+    monkeypatch.setattr(Bootstrap, "on_one_machine", one_machine)
+    monkeypatch.setattr(Bootstrap, "require_one_machine", lambda *arguments: None)
     first, second = join(dist.group.WORLD, 1), join(dist.group.WORLD, 2)
-    assert [fabric.alarm.kernel_arguments[2] for fabric in (first, second)] == [1000, 2000]
+    assert [fabric.abort_flag.kernel_arguments[2] for fabric in (first, second)] == [1000, 2000]
     users.leave_group(first)
     assert events == ["start"]
     users.leave_group(second)

@@ -25,7 +25,7 @@ def invoke(*arguments, **variables):
     with (
         mock.patch.object(sys, "argv", ["agg", *map(str, arguments)]),
         mock.patch.dict(os.environ, user_environment(**variables), clear=True),
-        mock.patch("agg.fabric.probe._driver", return_value=None),
+        mock.patch("agg.comm.topology._driver", return_value=None),
         redirect_stdout(out),
         redirect_stderr(err),
         pytest.raises(SystemExit) as stop,

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from agg.records import store
-from agg.records.results import Timing
+from agg.benchmark.records import store
+from agg.benchmark.records.results import Timing
+from tests.benchmark.records.samples import make_results, make_row, sampled_row
 from tests.cli.invoke import invoke, invoke_without_torch
 from tests.commands import AGG, ROOT, run
-from tests.records.samples import make_results, make_row, sampled_row
 
 
 def compare(old, new, *flags):

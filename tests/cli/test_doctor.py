@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from agg.doctor.diagnosis import obstacles, run_checks
-from agg.doctor.machine import Machine
-from agg.plan.device import NOMINAL_DEVICES, NOMINAL_H100
+from agg.benchmark.doctor.diagnosis import obstacles, run_checks
+from agg.benchmark.doctor.machine import Machine
+from agg.config.device import NOMINAL_DEVICES, NOMINAL_H100
+from tests.benchmark.sweep.faults import WITH_FAULTS
 from tests.commands import agg
-from tests.sweep.faults import WITH_FAULTS
 
 TORCH = {"version": "2.11.0+cu130", "cuda": "13.0", "sees_gpu": True}
 LIBRARIES = {

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from agg.records import store
+from agg.benchmark.records import store
+from tests.benchmark.records.samples import make_results, make_row
 from tests.cli.invoke import invoke
-from tests.records.samples import make_results, make_row
 
 
 def export(*flags, rows=(), **environment):

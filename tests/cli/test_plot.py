@@ -4,9 +4,9 @@ from xml.etree import ElementTree
 
 import pytest
 
-from agg.records import store
+from agg.benchmark.records import store
+from tests.benchmark.records.samples import FORMAT_1, make_results, make_row
 from tests.cli.invoke import invoke, invoke_without_torch
-from tests.records.samples import FORMAT_1, make_results, make_row
 
 
 def save(name, *rows, **environment):
@@ -39,8 +39,8 @@ def test_the_title_names_placement_and_link_and_a_files_text_stays_text():
 
 
 def test_files_of_one_name_and_links_in_one_file_each_get_their_own_plots():
-    hbm, host, paced = (make_row({"gather": 1.0}, link=link) for link in ("hbm", "host", "7GB/s"))
-    assert invoke("plot", save("a/run.json", hbm, host), save("b/run.json", paced)).status == 0
+    hbm, host, rate_limited = (make_row({"gather": 1.0}, link=link) for link in ("hbm", "host", "7GB/s"))
+    assert invoke("plot", save("a/run.json", hbm, host), save("b/run.json", rate_limited)).status == 0
     assert len([name for name in os.listdir("plots") if "-run" in name]) == 6
     for stem, link in (("a-run", "hbm"), ("a-run-2", "host"), ("b-run", "7GB/s")):
         assert f"link {link}" in svg_text(f"plots/{stem}-time.svg")

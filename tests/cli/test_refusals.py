@@ -11,7 +11,7 @@ from tests.cli.invoke import invoke
 
 @pytest.fixture(autouse=True)
 def no_workers(monkeypatch):
-    monkeypatch.setattr("agg.sweep.start.run_workers", lambda *_: pytest.fail("started the workers"))
+    monkeypatch.setattr("agg.benchmark.sweep.start.run_workers", lambda *_: pytest.fail("started the workers"))
 
 
 @pytest.mark.parametrize(

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import pytest
 
-from agg.plan.device import NOMINAL_H100
-from agg.plan.job import Method
-from agg.plan.links import Link
-from agg.plan.resolve import plan_rows
-from agg.records import store
-from agg.records.results import RowMethod
+from agg.benchmark.plan.job import Method
+from agg.benchmark.plan.resolve import plan_rows
+from agg.benchmark.records import store
+from agg.benchmark.records.results import RowMethod
+from agg.config.device import NOMINAL_H100
+from agg.config.links import Link
+from tests.benchmark.records.samples import FORMAT_1, make_results, make_row
 from tests.cli.invoke import invoke, planned_rows
-from tests.records.samples import FORMAT_1, make_results, make_row
 
 
 class Workers:

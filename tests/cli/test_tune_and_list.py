@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
+from agg.benchmark.placements.peak import MaxClock
+from agg.benchmark.records.devices import read_devices
 from agg.cli import listing
-from agg.plan.device import NOMINAL_DEVICES
-from agg.plan.option_values import OPTION_NAMES
-from agg.plan.peak import MaxClock
-from agg.records.devices import read_devices
+from agg.config.device import NOMINAL_DEVICES
+from agg.config.option_values import OPTION_NAMES
 from tests.cli.invoke import invoke
 
 

@@ -6,10 +6,10 @@ os.environ |= {"NCCL_HOSTID": f"host-{os.environ['RANK']}", "NCCL_SOCKET_IFNAME"
 
 from dataclasses import replace
 
+from agg.benchmark.placements.gpus import GpusFabric
+from agg.benchmark.placements.shared import take_share
 from agg.cli.main import main
-from agg.fabric.gpus import GpusFabric
-from agg.fabric.shared import take_share
 
 GpusFabric.shares_device = True
-GpusFabric._take_gpu = lambda self, job, control: take_share(replace(job, placement="shared"), control)
+GpusFabric._take_gpu = lambda self, job, bootstrap: take_share(replace(job, placement="shared"), bootstrap)
 main()

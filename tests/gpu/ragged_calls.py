@@ -1,6 +1,6 @@
 """Small ragged calls of each kernel, for compute-sanitizer to watch."""
 
-from agg.ops.baselines import prepare_copy
+from agg.ops.gather.launch import prepare_copy
 from tests.kernels import test_fp8, test_scatter
 from tests.one_rank import assert_exact, integers, make_workspace, offer, scatter_workspace
 

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from agg.fabric.mps import Daemon, client_variables
-from agg.fabric.probe import count_gpus
+from agg.benchmark.placements.mps import Daemon, client_variables
+from agg.comm.topology import count_gpus
+from tests.benchmark.sweep.outcome import rows_in
 from tests.commands import ROOT, agg, run, torchrun
-from tests.sweep.outcome import rows_in
 
 pytestmark = pytest.mark.gpu
 BRIEF = ("--warmup", "1", "--iters", "3", "--timeout", "20", "--out", "run.json")

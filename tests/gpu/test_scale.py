@@ -5,11 +5,11 @@ from dataclasses import asdict
 import pytest
 import torch
 
-from agg.measure.reference import differs, reference_product, rel_error
-from agg.ops.all_gather_gemm import all_gather_gemm
-from agg.plan.defaults import default_options
-from agg.plan.options import LaunchOptions
-from agg.plan.shapes import Shape
+from agg.benchmark.measure.reference import differs, reference_product, rel_error
+from agg.config.options import LaunchOptions
+from agg.config.shape import Shape
+from agg.ops.ag_gemm.defaults import default_options
+from agg.ops.ag_gemm.launch import all_gather_gemm
 from tests.kernels.test_fp8 import FP8, product
 from tests.one_rank import DEVICE, SPEC, assert_exact, make_workspace
 
@@ -35,7 +35,7 @@ def test_an_operand_may_have_over_2_to_the_31_elements(m, n, k):
         pytest.skip("needs 30 GiB")
     workspace = make_workspace(8, m // 8, k)
     a, weight, out = (torch.randn(size, dtype=torch.bfloat16, device=DEVICE) for size in ((m, k), (n, k), (m, n)))
-    workspace.fabric.play_peers(workspace.buffer, a)
+    workspace.fabric.emulate_peers(workspace.buffer, a)
     all_gather_gemm(a[: m // 8], weight, out, workspace, defaults(workspace, n, split_tiles=8, split_parts=2))
     assert not differs(workspace.gathered(m), a)
     assert rel_error(out, reference_product(a, weight)) < 4e-3

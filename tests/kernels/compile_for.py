@@ -10,21 +10,23 @@ from dataclasses import replace
 import torch
 import triton
 
-from agg.fabric.control import Control
-from agg.fabric.solo import SoloFabric
-from agg.kernels.launch import DeviceLibrary, KernelCall
-from agg.ops import all_gather_gemm, gather
-from agg.ops.all_gather_gemm import Scales
-from agg.ops.gemm_reduce_scatter import gemm_reduce_scatter_call
+from agg.benchmark.placements.solo import SoloFabric
+from agg.benchmark.tune.compiler import aim_at
+from agg.comm.bootstrap import Bootstrap
+from agg.config.device import NOMINAL_H100, DeviceLibrary
+from agg.config.links import Link
+from agg.config.options import GatherOptions, LaunchOptions
+from agg.config.problem import fill_options
+from agg.config.shape import Shape
+from agg.kernels.launch import KernelCall
+from agg.ops.ag_gemm import launch as all_gather_gemm
+from agg.ops.ag_gemm.defaults import default_options
+from agg.ops.ag_gemm.launch import Scales
+from agg.ops.ag_gemm.rules import AG_GEMM
+from agg.ops.gather import launch as gather
+from agg.ops.gemm_rs.launch import gemm_reduce_scatter_call
+from agg.ops.gemm_rs.rules import ONLY_GATHERING
 from agg.ops.workspace import Workspace
-from agg.plan.defaults import default_options
-from agg.plan.device import NOMINAL_H100
-from agg.plan.links import Link
-from agg.plan.options import GatherOptions, LaunchOptions
-from agg.plan.resolve_fused import fill_options
-from agg.plan.shapes import Shape
-from agg.plan.tiles import ONLY_GATHERING
-from agg.tune.compiler import aim_at
 
 
 def describe(call):
@@ -44,7 +46,7 @@ def main(arch, shared_bytes, bitcode=None):
     KernelCall.bind = describe
     spec = replace(NOMINAL_H100, arch=arch, shared_bytes=shared_bytes)
     workspace = Workspace(
-        SoloFabric(Control.alone(1), 2, Link("hbm"), torch.device("cpu"), spec), 64, 64, torch.bfloat16
+        SoloFabric(Bootstrap.alone(1), 2, Link("hbm"), torch.device("cpu"), spec), 64, 64, torch.bfloat16
     )
     shard, weight, out = (torch.zeros(rows, 64, dtype=torch.bfloat16) for rows in (32, 64, 64))
     options = LaunchOptions(
@@ -58,13 +60,13 @@ def main(arch, shared_bytes, bitcode=None):
     if arch == 90:
         kernels["gather"] = gather.prepare_all_gather(shard, workspace, GatherOptions(8, 64))()
         kernels["rows"] = gather.prepare_gather_rows(shard, out, workspace, GatherOptions(8, 64))()
-        fabric = SoloFabric(Control.alone(1), 2, Link("hbm", nodes=2), torch.device("cpu"), spec)
+        fabric = SoloFabric(Bootstrap.alone(1), 2, Link("hbm", nodes=2), torch.device("cpu"), spec)
         if bitcode:
             fabric.library = DeviceLibrary(bitcode, None)
-        spanning = Workspace(fabric, 64, 64, torch.bfloat16)
-        kernels["nodes"] = all_gather_gemm.all_gather_gemm_call(shard, weight, out, spanning, options).bind()()
+        inter_node = Workspace(fabric, 64, 64, torch.bfloat16)
+        kernels["nodes"] = all_gather_gemm.all_gather_gemm_call(shard, weight, out, inter_node, options).bind()()
         narrow, scale = Workspace(workspace.fabric, 64, 64, torch.float8_e4m3fn), torch.ones(1)
-        problem = narrow.problem("ag-gemm", Shape(32768, 4096, 32768))
+        problem = narrow.problem(AG_GEMM, Shape(32768, 4096, 32768))
         for name, fast_accum in (("fp8", False), ("fp8-fast", True)):
             fp8 = fill_options(problem, {"split_tiles": 0, "fast_accum": fast_accum})
             operands = shard.to(narrow.dtype), weight.to(narrow.dtype), out, narrow, fp8

@@ -9,8 +9,8 @@ from contextlib import suppress
 import pytest
 import triton
 
+from agg.comm.nvshmem import find_bitcode
 from agg.errors import BadInput
-from agg.fabric.bitcode import find_bitcode
 from tests.commands import ROOT, run
 
 SHARED_BYTES = {80: 166_912, 89: 101_376, 90: 232_448, 100: 232_448}
@@ -104,6 +104,6 @@ def test_a_partial_sum_is_written_and_not_only_read_before_its_owner_is_told(com
 
 
 def test_tracing_is_compiled_out_when_off(compiled):
-    """A mark is the one 64-bit store besides the alarm's report, which follows the exchange that raises it."""
+    """A mark is the one 64-bit store besides the abort flag's report, which follows the exchange that raises it."""
     ptx = compiled[90]["fused"]["ptx"]
     assert len(re.findall(r"st\.global\.b64", ptx)) == len(re.findall(r"atom\S*\.exch", ptx)) > 0

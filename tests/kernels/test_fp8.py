@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from agg.kernels.fp8 import BANK_DEPTH
-from agg.ops.all_gather_gemm import Scales, all_gather_gemm
+from agg.kernels.portable.fp8 import BANK_DEPTH
+from agg.ops.ag_gemm.launch import Scales, all_gather_gemm
 from tests.one_rank import DEVICE, OPTIONS, integers, make_workspace, offer
 
 FP8 = torch.float8_e4m3fn
@@ -23,7 +23,7 @@ def product(workspace, a, weight, a_scales, weight_scales, **options):
     )
     workspace.buffer.local.fill_(255)
     shard = offer(workspace, a)
-    fabric.play_peers(workspace.buffer, a_scales.expand(len(a), 1).contiguous(), a.nbytes)
+    fabric.emulate_peers(workspace.buffer, a_scales.expand(len(a), 1).contiguous(), a.nbytes)
     scales = Scales(a_scales if len(a_scales) == 1 else a_scales.chunk(fabric.world)[fabric.rank], weight_scales)
     all_gather_gemm(shard, weight, out, workspace, replace(OPTIONS, **options), scales)
     fabric.synchronize()

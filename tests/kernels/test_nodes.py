@@ -5,9 +5,11 @@ import torch
 import triton.language as tl
 
 from agg.errors import PeerTimeout
-from agg.kernels import network, protocol, spanning
-from agg.kernels.instructions import INTERPRETED
-from agg.ops.baselines import prepare_copy
+from agg.kernels.protocol import call as protocol
+from agg.kernels.protocol import inter_node as inter_node
+from agg.kernels.protocol import network
+from agg.kernels.protocol.instructions import INTERPRETED
+from agg.ops.gather.launch import prepare_copy
 from tests.one_rank import SPEC, assert_exact, integers, make_workspace, offer, run_fused
 
 
@@ -38,14 +40,14 @@ def test_the_gather_alone_spans_nodes_too():
 
 def test_a_rank_has_no_pointer_to_another_node():
     workspace = make_workspace(6, 8, 8, rank=4, nodes=2)
-    for buffer in (workspace.buffer, workspace.mailbox, workspace.network.signals):
+    for buffer in (workspace.buffer, workspace.signal_pad, workspace.network.signals):
         assert len(buffer.addresses) == 3
 
 
 def test_shapes_may_change_and_the_call_counter_wrap():
     workspace = make_workspace(4, 40, 4104, nodes=2)
     workspace.state[protocol.EPOCH.value] = 2**31 - 2
-    workspace.mailbox.local.view(torch.int32).fill_(2**31 - 2)
+    workspace.signal_pad.local.view(torch.int32).fill_(2**31 - 2)
     for rows_per_rank in (2, 2, 40):
         assert_exact(workspace, rows_per_rank, 8, chunk_kib=512)
 
@@ -69,14 +71,14 @@ def test_nothing_is_put_before_the_receiver_has_offered_its_buffer():
 
 @pytest.mark.skipif(not INTERPRETED, reason="calls device functions from the host")
 def test_tiles_follow_the_shards_node_by_node_from_each_counterpart(monkeypatch):
-    rows, arriving_block = [], spanning.arriving_block
+    rows, arriving_block = [], inter_node.arriving_block
 
     def noting(call, turn, BLOCK_M):
         block = arriving_block(call, turn, BLOCK_M)
         rows.append(block.handle.data.item())
         return block
 
-    monkeypatch.setattr("agg.kernels.gemm.arriving_block", noting)
-    monkeypatch.setattr(spanning, "_FEWEST_PUT_VECTORS", tl.constexpr(16))
+    monkeypatch.setattr("agg.kernels.portable.compute_role.arriving_block", noting)
+    monkeypatch.setattr(inter_node, "_FEWEST_PUT_VECTORS", tl.constexpr(16))
     assert_exact(make_workspace(9, 16, 16, rank=4, nodes=3), 16, 8, block_m=16)
     assert rows == [4, 5, 3, 7, 8, 6, 1, 2, 0]

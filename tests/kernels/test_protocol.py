@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from agg.errors import PeerTimeout
-from agg.kernels import protocol
-from agg.kernels.instructions import INTERPRETED
+from agg.kernels.protocol import call as protocol
+from agg.kernels.protocol.instructions import INTERPRETED
 from tests.one_rank import assert_exact, integers, make_workspace, run_fused
 
 
@@ -19,7 +19,7 @@ def test_the_call_counter_may_wrap():
     workspace = make_workspace(2, 8, 2048)
     last = 2**31 - 2
     workspace.state[protocol.EPOCH.value] = last
-    workspace.mailbox.local.view(torch.int32).fill_(last)
+    workspace.signal_pad.local.view(torch.int32).fill_(last)
     for _ in range(3):
         assert_exact(workspace, 8, 8, chunk_kib=8)
     assert workspace.state[protocol.EPOCH.value] == -(2**31) + 1
@@ -47,7 +47,7 @@ def test_after_a_timeout_the_next_call_raises_it():
 def test_a_shard_is_not_overwritten_while_a_peer_may_still_read_the_last_one():
     workspace = make_workspace(2, 8, 16, timeout_s=0.2)
     assert_exact(workspace, 8, 8)
-    inbox = workspace.mailbox.local.view(torch.int32).view(-1, 64)
+    inbox = workspace.signal_pad.local.view(torch.int32).view(-1, 64)
     inbox[protocol.PULLS_DONE.value, 1] -= 1
     run_fused(workspace, integers(16, 16), integers(8, 16))
     with pytest.raises(PeerTimeout, match="rank 1 to finish its previous call"):

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from agg.errors import PeerTimeout
-from agg.kernels import protocol
-from agg.ops.gemm_reduce_scatter import gemm_reduce_scatter
-from agg.plan.tiles import ONLY_GATHERING
+from agg.kernels.protocol import call as protocol
+from agg.ops.gemm_rs.launch import gemm_reduce_scatter
+from agg.ops.gemm_rs.rules import ONLY_GATHERING
 from tests.one_rank import DEVICE, OPTIONS, SPEC, integers, scatter_workspace
 
 
@@ -16,7 +16,7 @@ def run(workspace, a, weight, theirs, **options):
     """`theirs` has the peers' partial sums of this rank's rows, by rank."""
     fabric = workspace.fabric
     slots = [theirs[(fabric.rank - slot) % fabric.world] for slot in range(fabric.world)]
-    fabric.play_peers(workspace.buffer, torch.cat(slots))
+    fabric.emulate_peers(workspace.buffer, torch.cat(slots))
     workspace.gathered(workspace.max_rows).fill_(torch.nan)
     out = torch.full_like(theirs[0], torch.nan)
     gemm_reduce_scatter(a, weight, out, workspace, replace(OPTIONS, **ONLY_GATHERING | options))
@@ -64,7 +64,7 @@ def test_partial_sums_are_added_in_fp32_in_rank_order():
 def test_shapes_may_change_and_the_call_counter_wrap():
     workspace = scatter_workspace(2, 130, 8)
     workspace.state[protocol.EPOCH.value] = 2**31 - 2
-    workspace.mailbox.local.view(torch.int32).fill_(2**31 - 2)
+    workspace.signal_pad.local.view(torch.int32).fill_(2**31 - 2)
     for rows in (3, 130, 3):
         assert_exact(workspace, rows, 8)
 
@@ -84,7 +84,7 @@ def test_a_peer_that_never_offers_its_sums_is_named_and_the_output_poisoned():
 def test_sums_are_not_overwritten_while_a_peer_may_still_read_the_last_ones():
     workspace = scatter_workspace(2, 8, 8, timeout_s=0.2)
     assert_exact(workspace, 8, 8)
-    workspace.mailbox.local.view(torch.int32).view(-1, 64)[protocol.PULLS_DONE.value, 1] -= 1
+    workspace.signal_pad.local.view(torch.int32).view(-1, 64)[protocol.PULLS_DONE.value, 1] -= 1
     run(workspace, integers(16, 8), integers(8, 8), integers(16, 8).chunk(2))
     with pytest.raises(PeerTimeout, match="rank 1 to finish its previous call"):
         workspace.fabric.synchronize()

@@ -3,15 +3,15 @@
 import pytest
 import torch
 
+from agg.benchmark.measure.check import check_back_to_back
+from agg.benchmark.operators.gather import GatherTrial
+from agg.benchmark.plan.variants import VARIANTS
+from agg.config.options import GatherOptions
 from agg.errors import BadInput
-from agg.measure.check import check_back_to_back
-from agg.measure.gather_trial import GatherTrial
-from agg.ops.gather import prepare_gather_rows
+from agg.ops.gather.launch import prepare_gather_rows
 from agg.ops.workspace import Workspace
-from agg.plan.options import GatherOptions
-from agg.plan.variants import VARIANTS
+from tests.benchmark.plan.planning import plan
 from tests.one_rank import DEVICE, SPEC, AnyRank, make_workspace, offer
-from tests.plan.planning import plan
 
 OPTIONS = GatherOptions(num_comm_sms=3, chunk_kib=16)
 COLUMNS = {"first_columns": slice(0, 512), "last_columns": slice(4029, 4096)}

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from agg.errors import BadInput
-from agg.ops.all_gather_gemm import all_gather_gemm
+from agg.ops.ag_gemm.launch import all_gather_gemm
 from tests.one_rank import OPTIONS, SPEC, integers, make_workspace, offer
 
 

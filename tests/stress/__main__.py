@@ -3,11 +3,11 @@
 import argparse
 import sys
 
+from agg.benchmark.plan.request import make_job
+from agg.benchmark.plan.settings import Settings
+from agg.benchmark.sweep.start import launch
 from agg.cli.main import run_command
-from agg.fabric.probe import count_gpus
-from agg.plan.request import make_job
-from agg.plan.settings import Settings
-from agg.sweep.start import launch
+from agg.comm.topology import count_gpus
 from tests.stress.order import GUARDS, Stress
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import torch
 
-from agg.kernels.instructions import INTERPRETED
-from agg.ops.all_gather_gemm import all_gather_gemm_call
-from agg.ops.gemm_reduce_scatter import gemm_reduce_scatter_call
+from agg.config.options import LaunchOptions
+from agg.kernels.protocol.instructions import INTERPRETED
+from agg.ops.ag_gemm.launch import all_gather_gemm_call
+from agg.ops.gemm_rs.launch import gemm_reduce_scatter_call
+from agg.ops.gemm_rs.rules import ONLY_GATHERING
 from agg.ops.workspace import Workspace
-from agg.plan.options import LaunchOptions
-from agg.plan.tiles import ONLY_GATHERING
 from tests.stress.tampering import tamper
 
 K, ROWS, WIDTHS = (136, (5, 24, 33), (8,)) if INTERPRETED else (1544, (1, 17, 127, 129, 300, 513), (8, 264, 776))
@@ -44,7 +44,7 @@ def hold_back(chance):
 
 
 def run(order, fabric):
-    control, world, rank = fabric.control, fabric.world, fabric.rank
+    bootstrap, world, rank = fabric.bootstrap, fabric.world, fabric.rank
     shared, own = random.Random(order.seed), random.Random(f"{order.seed} {rank}")
     tamper(order.without, own.random())
     if INTERPRETED:
@@ -83,9 +83,9 @@ def run(order, fabric):
                 hold_back(random.Random(1))
                 wrong += (burst[0][1] != burst[0][2]).sum() * 0
                 fabric.synchronize()
-                control.barrier("compile", 600)
+                bootstrap.barrier("compile", 600)
                 if rank == order.absent:
-                    control.barrier("be missed", 600)
+                    bootstrap.barrier("be missed", 600)
             for launch, _, _ in burst:
                 hold_back(own)
                 launch()
@@ -94,6 +94,6 @@ def run(order, fabric):
             calls += BURST
             if INTERPRETED or calls % (25 * BURST) == 0 or calls >= order.calls:
                 fabric.synchronize()
-                wrong_elements = sum(control.exchange(int(wrong), "count its wrong elements"))
+                wrong_elements = sum(bootstrap.exchange(int(wrong), "count its wrong elements"))
     setup = {"device": fabric.spec.name, "placement": fabric.placement, "world": world, "nodes": fabric.nodes}
     return setup | {"seed": order.seed, "without": order.without, "calls": calls, "wrong_elements": wrong_elements}

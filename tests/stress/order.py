@@ -2,7 +2,7 @@ import json
 from dataclasses import dataclass
 from typing import ClassVar
 
-from agg.plan.job import Job
+from agg.benchmark.plan.job import Job
 
 # Each guard's module in agg.kernels, and its function there.
 GUARDS = {

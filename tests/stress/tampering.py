@@ -7,8 +7,13 @@ import time
 import triton
 import triton.language as tl
 
-from agg.kernels import copy, fused, gemm, puts, scatter, spanning
-from agg.kernels.instructions import INTERPRETED, device_function
+from agg.kernels.portable import ag_gemm as fused
+from agg.kernels.portable import compute_role as gemm
+from agg.kernels.portable import gather_role as copy
+from agg.kernels.portable import gemm_rs as scatter
+from agg.kernels.portable import put_role as puts
+from agg.kernels.protocol import inter_node as inter_node
+from agg.kernels.protocol.instructions import INTERPRETED, device_function
 from tests.stress.order import GUARDS
 
 
@@ -40,9 +45,9 @@ def tamper(without, seed):
             time.sleep(chance.uniform(0, 0.6))
 
     for module in (copy, fused, gemm, puts, scatter):
-        module.mark = dawdle_in_interpreter if INTERPRETED else _dawdle_on_gpu
+        module.record_event = dawdle_in_interpreter if INTERPRETED else _dawdle_on_gpu
     # So that small shards travel in several puts.
-    spanning._FEWEST_PUT_VECTORS = tl.constexpr(256 if INTERPRETED else 1024)
+    inter_node._FEWEST_PUT_VECTORS = tl.constexpr(256 if INTERPRETED else 1024)
     if without:
         module, name = GUARDS[without]
         setattr(

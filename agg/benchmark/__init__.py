@@ -1,0 +1,1 @@
+"""The benchmark. Data runs plan → placement → measurement → record → report."""

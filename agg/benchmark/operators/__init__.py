@@ -1,0 +1,1 @@
+"""A trial per operator, and the baselines that they time."""

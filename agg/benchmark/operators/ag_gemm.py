@@ -1,0 +1,149 @@
+"""A row of all-gather + GEMM: its implementations, and what each must produce."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from agg.benchmark.measure.fused_trial import FusedTrial
+from agg.benchmark.measure.reference import differs, reference_product
+from agg.benchmark.measure.tracing import empty_trace_events
+from agg.benchmark.measure.trial import Finding, GatheringTrial, vary
+from agg.benchmark.operators.async_tp import prepare_async_tp
+from agg.benchmark.operators.baselines import multiply, multiply_scaled, prepare_fastest_gather
+from agg.benchmark.operators.pipelined import prepare_pipelined
+from agg.benchmark.plan.resolve import PlannedRow
+from agg.benchmark.records.results import GATHERS
+from agg.config.options import LaunchOptions
+from agg.errors import Unavailable
+from agg.kernels.launch import KernelCall, Launch
+from agg.ops.ag_gemm.launch import Scales, all_gather_gemm, all_gather_gemm_call, prepare_all_gather_gemm
+from agg.ops.ag_gemm.rules import AG_GEMM
+from agg.ops.gather.launch import prepare_copy
+from agg.ops.workspace import Workspace
+
+TOLERANCES = {torch.bfloat16: 4e-3, torch.float16: 1e-3, torch.float8_e4m3fn: 6e-3}
+
+
+class AgGemmTrial(GatheringTrial, FusedTrial):
+    operator = AG_GEMM
+
+    def __init__(self, row: PlannedRow, workspace: Workspace) -> None:
+        super().__init__(row, workspace)
+        self.tolerance = TOLERANCES[workspace.dtype]
+        self.weight = self.empty(row.shape.n, row.shape.k)
+        self.out = self.empty(row.shape.m, row.shape.n, workspace.out_dtype)
+        # FP8's. The baselines are given all of A's for nothing.
+        self.a_scales, self.weight_scales = (self.empty(rows, 1, torch.float32) for rows in row.shape[:2])
+        self.per_row = row.dtype == "fp8"
+
+    def _scales(self, rows: slice, a_scales: torch.Tensor | None = None) -> Scales | None:
+        if not self.workspace.is_fp8:
+            return None
+        a_scales = self.a_scales if a_scales is None else a_scales
+        return (
+            Scales(a_scales[rows], self.weight_scales)
+            if self.per_row
+            else Scales(a_scales[:1], self.weight_scales[:1])
+        )
+
+    def _rows_of(self, rank: int) -> slice:
+        return slice(rank * len(self.shard), (rank + 1) * len(self.shard))
+
+    def _multiply(self, a: torch.Tensor, rank: int | None) -> None:
+        """One rank's rows, or all."""
+        rows = slice(None) if rank is None else self._rows_of(rank)
+        if scales := self._scales(rows):
+            multiply_scaled(a, self.weight, self.out[rows], *scales, self.options.fast_accum)
+        else:
+            multiply(a, self.weight, self.out[rows])
+
+    def bind(self, names: tuple[str, ...]) -> None:
+        shard, workspace, scales = self.shard, self.workspace, self._scales(self._rows_of(self.fabric.rank))
+        operands = shard, self.weight, self.out, workspace, self.options, scales
+        gather = prepare_fastest_gather(shard, workspace) if {"gather", "serial"} & set(names) else lambda: None
+
+        def serial() -> None:
+            gather()
+            self._multiply(self.gathered, None)
+
+        def prepare_fused() -> Launch:
+            prepare_all_gather_gemm(*operands)
+            return partial(all_gather_gemm, *operands)
+
+        def pipelined() -> Launch:
+            self._check_shards_scales()
+            return prepare_pipelined(shard, self._multiply, workspace)
+
+        def async_tp() -> Launch:
+            self._check_shards_scales()
+            return prepare_async_tp(shard, self.weight, self.fabric, scales, self.options.fast_accum)
+
+        makers: dict[str, Callable[[], Launch]] = {
+            "fused": prepare_fused,
+            "gemm": lambda: partial(self._multiply, self.a, None),
+            "gather": lambda: gather,
+            "serial": lambda: serial,
+            "pipelined": pipelined,
+            "copy": lambda: prepare_copy(shard, workspace),
+        }
+        self.make(makers, names)
+        self.wait_for_compilers()
+        self.make({"async-tp": async_tp}, names)
+
+    def _check_shards_scales(self) -> None:
+        if self.per_row and len(self.shard) % 4 and self.fabric.world > 1:
+            raise Unavailable(
+                "cuBLAS needs each shard's scales 16-byte aligned, which takes a multiple of 4 rows per rank"
+            )
+
+    def fused_call(self, options: LaunchOptions, trace_events: torch.Tensor | None = None) -> KernelCall:
+        scales = self._scales(self._rows_of(self.fabric.rank))
+        return all_gather_gemm_call(
+            self.shard, self.weight, self.out, self.workspace, options, trace_events, scales
+        )
+
+    def empty_trace_events(self) -> torch.Tensor:
+        return empty_trace_events(self.shard, self.out, self.options, self.fabric)
+
+    def draw(self) -> torch.Tensor:
+        # Keeps the product near 1, far from both ends of fp16's range.
+        seed, std = self.draw_a(), self.a.shape[1] ** -0.5
+        own_seed = seed + 1 + self.fabric.rank
+        self.fill_randomly(self.weight, own_seed, 1.0 if self.workspace.is_fp8 else std)
+        product = reference_product(self.a, self.weight)
+        if not self.workspace.is_fp8:
+            return product
+        for scales, scales_seed, size in ((self.a_scales, seed - 1, 1.0), (self.weight_scales, -own_seed, std)):
+            self.fill_randomly(scales, scales_seed, 0.5).exp_().mul_(size)
+            if not self.per_row:
+                scales.fill_(float(scales[0]))
+        self.fabric.emulate_peers(self.workspace.buffer, self.a_scales, self.a.nbytes)
+        return product.mul_(self.a_scales).mul_(self.weight_scales.T)
+
+    def poison(self, name: str) -> None:
+        super().poison(name)
+        self.workspace.buffer.local[self.a.nbytes :].fill_(255)  # FP8's gathered scales
+
+    def judge(self, name: str, returned: Any, expected: torch.Tensor) -> Finding:
+        gathered, out = returned if name == "async-tp" else (self.gathered, self.out)
+        finding = (0.0, None) if name in GATHERS else self.judge_product(name, out, expected)
+        return (
+            (finding[0], f"{name} gathered a wrong A") if name != "gemm" and differs(gathered, self.a) else finding
+        )
+
+    def varied_call(self, call: int, out: torch.Tensor) -> Callable[[], object]:
+        shard, a_scales = vary(call, 1, self.shard), vary(call, self.fabric.world, self.a_scales, negate=False)
+        scales = self._scales(self._rows_of(self.fabric.rank), a_scales)
+
+        def run() -> None:
+            self.emulate_varied_peers(call)
+            if scales:
+                self.fabric.emulate_peers(self.workspace.buffer, a_scales, self.a.nbytes)
+            all_gather_gemm(shard, self.weight, out, self.workspace, self.options, scales)
+
+        return run
+
+    def judge_call(self, call: int, out: torch.Tensor, expected: torch.Tensor) -> Finding:
+        return self.judge_product("fused", out, vary(call, self.fabric.world, expected))

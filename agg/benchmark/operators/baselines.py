@@ -1,0 +1,60 @@
+"""The plain ways to gather and to multiply."""
+
+import statistics
+
+import torch
+
+from agg.kernels.launch import Launch
+from agg.ops.gather.launch import prepare_copy
+from agg.ops.workspace import Workspace
+
+
+def multiply(a: torch.Tensor, weight: torch.Tensor, out: torch.Tensor) -> None:
+    """cuBLAS on a GPU, with torch's defaults."""
+    torch.mm(a, weight.T, out=out)
+
+
+def multiply_scaled(
+    a: torch.Tensor,
+    weight: torch.Tensor,
+    out: torch.Tensor,
+    a_scale: torch.Tensor,
+    weight_scale: torch.Tensor,
+    fast_accum: bool,
+) -> None:
+    """FP8, with each scale a column. On a CPU torch has no such product by rows."""
+    if a.is_cuda:
+        torch._scaled_mm(
+            a, weight.T, a_scale, weight_scale.T, out_dtype=out.dtype, use_fast_accum=fast_accum, out=out
+        )
+    else:
+        out.copy_(a.float() @ weight.float().T * a_scale * weight_scale.T)
+
+
+def prepare_library_gather(shard: torch.Tensor, workspace: Workspace) -> Launch:
+    """The placement's own all-gather into the workspace, or agg's where it has none."""
+    gather = workspace.fabric.own_gather(workspace.buffer)
+    gathered = workspace.gathered(workspace.fabric.world * len(shard))
+    return (lambda: gather(shard, gathered)) if gather else prepare_copy(shard, workspace)
+
+
+def prepare_fastest_gather(shard: torch.Tensor, workspace: Workspace) -> Launch:
+    """As `prepare_library_gather`; but on solo's real links, agg's copy where that beats the driver's."""
+    fabric = workspace.fabric
+    library = prepare_library_gather(shard, workspace)
+    if not fabric.emulates_peers or fabric.link.is_rate_limited or fabric.device.type != "cuda":
+        return library
+    return min(library, prepare_copy(shard, workspace), key=lambda gather: _median_ms(gather, workspace))
+
+
+def _median_ms(gather: Launch, workspace: Workspace) -> float:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    times_ms = []
+    for _ in range(7):
+        gather()  # keeps the device busy while the host queues the timed one
+        start.record()
+        gather()
+        end.record()
+        workspace.fabric.synchronize()
+        times_ms.append(start.elapsed_time(end))
+    return statistics.median(times_ms)

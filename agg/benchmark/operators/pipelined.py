@@ -1,0 +1,84 @@
+"""The usual overlap without a fused kernel: one stream copies shard by shard, and cuBLAS follows."""
+
+from collections.abc import Callable
+
+import torch
+
+from agg.benchmark.operators.baseline_kernels import barrier_kernel, shard_arrival_kernel
+from agg.errors import Unavailable
+from agg.kernels.launch import Launch, bind, words
+from agg.ops.workspace import Workspace
+
+
+def prepare_pipelined(
+    shard: torch.Tensor, multiply: Callable[[torch.Tensor, int], None], workspace: Workspace
+) -> Launch:
+    """Collective. `multiply` takes a rank's shard and that rank.
+
+    The GEMMs alternate between two streams, so that each fills the last wave of the one before. The copies are
+    the driver's. On an emulated link they run at full speed and each GEMM waits for the time at which its shard
+    would have arrived, so that the model takes no SM from cuBLAS while it has work.
+    """
+    fabric = workspace.fabric
+    shards = workspace.gathered(fabric.world * len(shard)).chunk(fabric.world)
+    peers = [(fabric.rank + step) % fabric.world for step in range(1, fabric.world)]
+    if fabric.nodes > 1 and not fabric.emulates_peers:
+        raise Unavailable("its copies need peer pointers, which stop at the node")
+    buffer = workspace.buffer
+    addresses = [buffer.mapped[0].data_ptr()] * fabric.world if fabric.emulates_peers else buffer.addresses.tolist()
+    arrivals = prepare_arrivals(shard.nbytes, workspace, fabric.world)
+    barrier = None if fabric.emulates_peers else prepare_barrier(workspace)
+    streams = torch.get_device_module(fabric.device)
+    copier, other = streams.Stream(), streams.Stream()
+    copied = {peer: streams.Event() for peer in peers}
+
+    def run() -> None:
+        main = streams.current_stream()
+        if barrier:
+            barrier()  # the peers have finished reading the previous shard
+            shards[fabric.rank].copy_(shard)
+            barrier()
+        if arrivals:
+            arrivals[0]()
+        copier.wait_stream(main)
+        other.wait_stream(main)
+        with streams.stream(copier):
+            for peer in peers:
+                fabric.copy_from(addresses[peer] + peer * shard.nbytes, shards[peer])
+                copied[peer].record(copier)
+            if not barrier:
+                shards[fabric.rank].copy_(shard)
+        multiply(shard, fabric.rank)
+        for step, peer in enumerate(peers, start=1):
+            stream = other if step % 2 else main
+            with streams.stream(stream):
+                copied[peer].wait(stream)
+                if arrivals:
+                    arrivals[step]()
+                multiply(shards[peer], peer)
+        main.wait_stream(copier)
+        main.wait_stream(other)
+
+    return run
+
+
+def prepare_barrier(workspace: Workspace) -> Launch:
+    fabric, signal_pad = workspace.fabric, workspace.signal_pad
+    arguments = (
+        workspace.state,
+        words(signal_pad.local),
+        signal_pad.addresses,
+        *fabric.abort_flag.kernel_arguments,
+    )
+    return bind(barrier_kernel, 1, *arguments, fabric.world, num_warps=2)
+
+
+def prepare_arrivals(shard_bytes: int, workspace: Workspace, steps: int) -> list[Launch]:
+    """On a rate-limited link, a launch that books `steps` - 1 shards, and then one that waits for each."""
+    fabric = workspace.fabric
+    free_at_ns, ns_per_byte = fabric.whole_link_arguments
+    arguments = (*fabric.abort_flag.kernel_arguments, free_at_ns, shard_bytes * ns_per_byte)
+    return [
+        bind(shard_arrival_kernel, 1, *arguments, step, steps, num_warps=1)
+        for step in range(steps if ns_per_byte else 0)
+    ]

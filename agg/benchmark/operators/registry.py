@@ -1,0 +1,9 @@
+"""Each operator's trial, by the operator's name."""
+
+from typing import Any
+
+from agg.benchmark.operators.ag_gemm import AgGemmTrial
+from agg.benchmark.operators.gather import GatherTrial
+from agg.benchmark.operators.gemm_rs import GemmRsTrial
+
+TRIALS: dict[str, Any] = {trial.operator.name: trial for trial in (AgGemmTrial, GemmRsTrial, GatherTrial)}

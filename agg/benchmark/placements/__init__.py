@@ -1,0 +1,1 @@
+"""Where a run's ranks live, and how they are started and ended."""

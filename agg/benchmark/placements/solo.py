@@ -1,0 +1,79 @@
+"""The `solo` placement: one process plays rank 0, and buffers stand in for the others."""
+
+from functools import partial
+
+import torch
+
+from agg.benchmark.operators.baseline_kernels import rate_limited_gather_kernel
+from agg.benchmark.placements.gpus import take_gpu
+from agg.benchmark.plan.job import Job
+from agg.comm.bootstrap import Bootstrap
+from agg.comm.fabric import Fabric, Gather
+from agg.comm.symmetric import Route, Symmetric
+from agg.config.chunks import STEP_ROWS, cut_chunks
+from agg.kernels.launch import FP_FUSION, copy_constants, row_vectors, words
+
+# The rate-limited gather's first chunks must all be copied before the link has carried them.
+_RATE_LIMITED_CHUNK_BYTES = 128 * 1024
+
+
+class SoloFabric(Fabric):
+    placement = "solo"
+    emulates_peers = True
+
+    @classmethod
+    def on_gpu(cls, job: Job, bootstrap: Bootstrap) -> "SoloFabric":
+        with bootstrap.together("take its GPU"):
+            device, spec = take_gpu(job, 0)
+        return cls(bootstrap, job.world, job.link, device, spec)
+
+    def allocate(self, size_bytes: int) -> Symmetric:
+        """One more buffer serves as every peer's, since each is read only at its own rows."""
+        local = torch.empty(size_bytes, dtype=torch.uint8, device=self.device)
+        if self.link.name == "host":
+            peers = torch.empty(size_bytes, dtype=torch.uint8, pin_memory=True)
+        else:
+            peers = torch.empty_like(local)
+        addresses = [local.data_ptr()] + [peers.data_ptr()] * (self.local_world - 1)
+        return Symmetric(local, torch.tensor(addresses, device=self.device), (peers,))
+
+    def flags(self, size_bytes: int, stride_bytes: int) -> Symmetric:
+        """A mirror: what this rank posts to a peer comes back as that peer's post.
+
+        A peer's shard is thus ready when this rank's is, as it would be with ranks in step.
+        """
+        local = torch.zeros(size_bytes, dtype=torch.uint8, device=self.device)
+        return Symmetric(
+            local, local.data_ptr() + stride_bytes * torch.arange(self.local_world, device=self.device)
+        )
+
+    def _route(self, buffer: Symmetric, signals: Symmetric, step: int) -> Route:
+        """A mirror too: each put lands here as the counterpart's, so it costs one read and one write as both do."""
+        sender = (self.rank + step * self.local_world) % self.world
+        source = buffer.mapped[0] if buffer.mapped else buffer.local
+        return Route(source.data_ptr(), buffer.local.data_ptr(), signals.local.data_ptr(), sender, self.rank)
+
+    def emulate_peers(self, buffer: Symmetric, a: torch.Tensor, offset_bytes: int = 0) -> None:
+        _like(a, buffer.mapped[0][offset_bytes:]).copy_(a, non_blocking=True)
+
+    def own_gather(self, buffer: Symmetric) -> Gather:
+        return partial(self._rate_limited_gather if self.link.is_rate_limited else _direct_gather, buffer.mapped[0])
+
+    def _rate_limited_gather(self, peers: torch.Tensor, shard: torch.Tensor, gathered: torch.Tensor) -> None:
+        chunks = cut_chunks(STEP_ROWS, shard[0].nbytes, _RATE_LIMITED_CHUNK_BYTES)
+        rate_limited_gather_kernel[(self.spec.sm_count // 2 * 2,)](
+            *self.abort_flag.kernel_arguments, *self.whole_link_arguments,
+            words(shard), words(gathered), words(peers), len(gathered), len(shard),
+            row_vectors(shard), chunks.segment_bytes // 16, chunks.rows, *copy_constants(self.spec),
+            num_warps=8, **FP_FUSION,
+        )  # fmt: skip
+
+
+def _direct_gather(peers: torch.Tensor, shard: torch.Tensor, gathered: torch.Tensor) -> None:
+    rows_per_rank = shard.shape[0]
+    gathered[:rows_per_rank].copy_(shard)
+    gathered[rows_per_rank:].copy_(_like(gathered, peers)[rows_per_rank:], non_blocking=True)
+
+
+def _like(matrix: torch.Tensor, raw: torch.Tensor) -> torch.Tensor:
+    return raw[: matrix.nbytes].view(matrix.dtype).view(matrix.shape)

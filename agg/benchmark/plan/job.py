@@ -1,0 +1,86 @@
+"""A sweep as its user asked for it, before any device has been seen."""
+
+from dataclasses import dataclass, replace
+
+from agg.config.device import DeviceSpec
+from agg.config.links import Link
+from agg.config.option_values import OptionValue
+from agg.config.problem import Operator, Problem
+from agg.config.shape import Shape
+from agg.config.targets import ByTarget
+from agg.ops.registry import OPERATORS
+
+
+@dataclass(frozen=True)
+class Given:
+    """An option's value, the kind of place that it came from, and how it was written there."""
+
+    value: OptionValue | tuple[OptionValue, ...]  # a tuple is a list to sweep over
+    source: str
+    origin: str
+    remedy: str = ""  # more to say if the device refuses the value
+
+    def choices(self) -> list["Given"]:
+        if not isinstance(self.value, tuple):
+            return [self]
+        return [replace(self, value=value, origin=f"{str(value).lower()} in {self.origin}") for value in self.value]
+
+    def on(self, arch: int) -> "Given":
+        if not isinstance(self.value, ByTarget):
+            return self
+        return replace(self, value=self.value.pick(arch, self.origin))  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class RowRequest:
+    id: str
+    shape: Shape
+    given: dict[str, Given]
+    variant: str | None = None
+    label: str | None = None
+
+
+@dataclass(frozen=True)
+class Method:
+    """Counts left as None are chosen from the row's own speed."""
+
+    warmup: int | None = None
+    iters: int | None = None
+    check_calls: int = 0
+    timeout_s: float = 60.0
+
+
+@dataclass(frozen=True)
+class Job:
+    op: str
+    dtype: str
+    placement: str
+    link: Link
+    world: int
+    impls: tuple[str, ...]
+    method: Method
+    rows: tuple[RowRequest, ...]
+    trace: bool = False
+    tuned: bool = False  # whether the tuning cache has a say
+
+    @property
+    def operator(self) -> Operator:
+        return OPERATORS[self.op]
+
+    def link_for(self, shape: Shape) -> Link:
+        return self.link.at(self.operator.travelling_bytes(shape, self.dtype))
+
+    def problem(self, shape: Shape, device: DeviceSpec) -> Problem:
+        return Problem(self.operator, shape, self.dtype, self.world, self.placement, self.link_for(shape), device)
+
+    @property
+    def processes(self) -> int:
+        return 1 if self.placement == "solo" else self.world
+
+
+def impls_of(operator: Operator) -> tuple[str, ...]:
+    """The first is agg's own kernel, which is checked even when it is not timed. The others are its baselines."""
+    if not operator.gemm:
+        return "copy", operator.collective
+    own_collective = ("copy",) if operator.collective == "gather" else ()
+    return "fused", "gemm", operator.collective, "serial", "pipelined", "async-tp", *own_collective

@@ -1,0 +1,70 @@
+"""How much memory a row takes to run and check, so that one that cannot fit is refused in advance."""
+
+from typing import NamedTuple
+
+from agg.benchmark.plan.job import Job
+from agg.config.names import ELEMENT_BYTES
+from agg.config.shape import Shape
+from agg.errors import BadInput
+
+# Calls that the back-to-back check queues, each with a shard and an output of its own, before it looks.
+BURST_CALLS = 8
+# The checker works on float32 slabs of about this many elements.
+SLAB_ELEMENTS = 2**25
+_SLABS_AT_ONCE = 6
+# The buffer that evicts L2, cuBLAS's workspace and the allocators' rounding.
+_GPU_EXTRA_BYTES = 2**30
+
+
+class Needs(NamedTuple):
+    rank_bytes: int
+    emulated_bytes: int  # of the emulated peers' buffer, which on the host link is pinned
+
+
+def check_memory(job: Job, shape: Shape, rank_bytes: int, host_bytes: int) -> None:
+    own = _needs(job, shape)
+    slabs = _SLABS_AT_ONCE * min(4 * SLAB_ELEMENTS, 2 * max(_matrix_bytes(shape)))
+    extra = 0 if job.placement == "cpu" else _GPU_EXTRA_BYTES
+    needs = [("host memory, pinned", own.emulated_bytes, host_bytes)] if job.link.name == "host" else []
+    needs.append(("memory per rank", own.rank_bytes + slabs + extra, rank_bytes))
+    for what, needed, free in needs:
+        if needed > free:
+            raise BadInput(
+                f"Shape {shape} needs {needed / 2**30:,.1f} GiB of {what}, to run and be checked, "
+                f"and {free / 2**30:,.1f} GiB is free. Use a smaller shape"
+                + (" or fewer ranks." if job.placement in ("shared", "cpu") else ".")
+            )
+
+
+def _needs(job: Job, shape: Shape) -> Needs:
+    if job.operator.collective != "gather":
+        return gemm_rs_needs(job, shape)
+    return (ag_gemm_needs if job.operator.gemm else gather_needs)(job, shape)
+
+
+def _matrix_bytes(shape: Shape) -> list[int]:
+    """Of A, the weight and their product."""
+    return [ELEMENT_BYTES * size for size in (shape.m * shape.k, shape.n * shape.k, shape.m * shape.n)]
+
+
+def gather_needs(job: Job, shape: Shape) -> Needs:
+    a, _, out = _matrix_bytes(shape)
+    # The true A and the gathered one; on solo also the peers' shards.
+    copies_of_a = 3 if job.placement == "solo" and job.link.name != "host" else 2
+    reference = 2 * out
+    burst = BURST_CALLS * (a // job.world + out) + a + reference if job.method.check_calls else 0
+    return Needs(copies_of_a * a + out + reference + burst, a)
+
+
+def ag_gemm_needs(job: Job, shape: Shape) -> Needs:
+    a, weight, out = _matrix_bytes(shape)
+    # PyTorch's operator allocates a gathered A and an output for each call, and a buffer for the shard.
+    async_tp = a + out + a // job.world if "async-tp" in job.impls and job.placement in ("gpus", "shared") else 0
+    return Needs(gather_needs(job, shape).rank_bytes + weight + async_tp, a)
+
+
+def gemm_rs_needs(job: Job, shape: Shape) -> Needs:
+    a, weight, out = _matrix_bytes(shape)
+    burst = BURST_CALLS * (a + out // job.world) + out if job.method.check_calls else 0
+    # The partial product: the workspace's, a baseline's, and async-tp's or two of the emulated peers'.
+    return Needs(a + weight + 4 * out + 7 * out // job.world + burst, out)

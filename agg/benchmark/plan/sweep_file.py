@@ -1,0 +1,99 @@
+"""Sweep files: TOML with the command line's settings, options and a per-shape table."""
+
+import os
+import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from agg.benchmark.plan.job import Given
+from agg.benchmark.plan.links import is_built_in
+from agg.benchmark.plan.models import is_preset
+from agg.benchmark.plan.settings import Override, Settings, give
+from agg.config.names import choose, split_list
+from agg.config.option_values import OPTION_NAMES
+from agg.errors import BadInput
+from agg.files import read_text
+
+_KINDS: dict[str, tuple[tuple[type, ...], str]] = {
+    **dict.fromkeys(("op", "dtype", "placement", "link", "inter_link", "model"), ((str,), "a name in quotes")),
+    **dict.fromkeys(("world", "nodes", "warmup", "iters", "check_calls"), ((int,), "a whole number")),
+    **dict.fromkeys(("shapes", "tokens", "sizes", "variant", "impls"), ((list, str, int), "a list in brackets")),
+    **dict.fromkeys(("options", "per_shape"), ((dict,), "a table")),
+    "timeout": ((int, float), "a number of seconds"),
+    **dict.fromkeys(("trace", "tuned"), ((bool,), "true or false")),
+}
+
+
+@contextmanager
+def read_toml(path: Path, what: str) -> Iterator[dict[str, Any]]:
+    """A refusal in the body names the file."""
+    text = read_text(path, what)
+    try:
+        yield tomllib.loads(text)
+    except BadInput as error:
+        raise BadInput(f"In {path}: {error}") from None
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"The {what} {path} is not valid TOML: {error}. Correct it.") from None
+
+
+def read_sweep_file(path: Path) -> Settings:
+    with read_toml(path, "sweep file") as document:
+        values = _checked_values(document)
+        if not values:
+            raise BadInput("nothing is set. Add a setting, as in shapes = [4096], or leave the file out.")
+        options = tuple(_options("[options]", values.pop("options", {}), "sweep-file"))
+        per_shape = values.pop("per_shape", {})
+        overrides = tuple(override for item in per_shape.items() for override in _overrides(*item))
+    for key, is_name in (("link", is_built_in), ("model", is_preset)):
+        # A path counts from the sweep file's folder, so that the files can move together.
+        if values.get(key) and not is_name(values[key]) and os.path.exists(beside := path.parent / values[key]):
+            values[key] = str(beside)
+    return Settings(**values, options=options, overrides=overrides)
+
+
+def _checked_values(document: dict[str, Any]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for written, value in document.items():
+        if _plain(written) in OPTION_NAMES:
+            raise BadInput(f"{written} is a kernel option. Move it below a line that says [options].")
+        key = choose("key", _plain(written), _KINDS)
+        kinds, description = _KINDS[key]
+        if type(value) not in kinds:
+            quotes = ", without quotes" if isinstance(value, str) else ""
+            raise BadInput(f"{written} cannot be {value!r}. Use {description}{quotes}.")
+        if key in values:
+            raise BadInput(f"{key} is set twice. Keep one.")
+        if list in kinds:
+            value = [str(item).strip() for item in value] if isinstance(value, list) else split_list(str(value))
+        values[key] = value
+    return values
+
+
+def _overrides(shape: str, table: object) -> list[Override]:
+    if not isinstance(table, dict):
+        raise BadInput(
+            f"per_shape.{shape} cannot be {table!r}. Use a table, as in {shape} = {{ num_comm_sms = 8 }}."
+        )
+    return [Override(shape, *option) for option in _options(f"[per_shape.{shape}]", table, "per-shape-table")]
+
+
+def _options(heading: str, table: dict[str, Any], source: str) -> Iterator[tuple[str, Given]]:
+    for name, value in table.items():
+        if _plain(name) in _KINDS:
+            raise BadInput(f"{name} is for the whole sweep, but stands below {heading}. Move it above every table.")
+        yield give(name, value, source, f"{heading} {name} = {as_toml(value)}", typed=True)
+
+
+def as_toml(value: object) -> str:
+    """Roughly as it was written."""
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{key} = {as_toml(its)}" for key, its in value.items()) + " }"
+    if isinstance(value, list):
+        return f"[{', '.join(map(as_toml, value))}]"
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _plain(key: str) -> str:
+    return key.strip().lower().replace("-", "_")

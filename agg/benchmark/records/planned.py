@@ -1,0 +1,28 @@
+"""The part of a record that is known before anything runs."""
+
+from dataclasses import asdict
+
+from agg.benchmark.plan.job import Job
+from agg.benchmark.plan.resolve import PlannedRow
+from agg.benchmark.records.results import Row, RowMethod
+
+
+def planned_record(job: Job, row: PlannedRow) -> Row:
+    return Row(
+        id=row.id,
+        label=row.label,
+        op=job.op,
+        variant=row.variant,
+        **row.shape._asdict(),
+        dtype=job.dtype,
+        world=job.world,
+        nodes=row.link.nodes,
+        inter_bytes_per_s=row.link.inter_bytes_per_s,
+        placement=job.placement,
+        link=row.link.name,
+        link_bytes_per_s=row.link.rate_limited_bytes_per_s,
+        options=asdict(row.options),
+        option_sources=row.option_sources,
+        method=RowMethod(**asdict(job.method)),
+        status="planned",
+    )

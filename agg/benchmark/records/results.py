@@ -1,0 +1,243 @@
+"""The results format. Fields may be added; none is removed or changes its meaning.
+
+The descriptions become the JSON Schema and the tables in docs/results-format.md.
+"""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, computed_field
+
+from agg.benchmark.records.intervals import relative_error
+from agg.config.links import Link
+from agg.config.shape import Shape
+from agg.ops.registry import operator_of
+
+FORMAT = 1
+# The implementations that multiply nothing.
+GATHERS = ("gather", "copy", "reduce-scatter")
+
+Extent = Annotated[int, Field(gt=0, lt=2**31)]
+Milliseconds = Annotated[float, Field(ge=1e-9, le=1e12)]
+Positive = Annotated[float, Field(ge=1e-9, le=1e21)]
+
+
+def _optional(description: str, **limits: Any) -> Any:
+    return Field(default=None, description=description, **limits)
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, strict=True)
+
+
+class Timing(Record):
+    """One implementation's times."""
+
+    median_ms: Milliseconds = Field(description="The median of the samples.")
+    interval_ms: list[Milliseconds] | None = _optional(
+        "Its 95% confidence interval; under six samples, their range.", min_length=2, max_length=2
+    )
+    rank_medians_ms: list[Milliseconds] | None = _optional("Each rank's own median.")
+    slowest_rank: int | None = _optional("The rank with the largest of those.")
+    sm_clock_mhz: Positive | None = _optional("That rank's median SM clock during these calls.")
+    energy_mj: Positive | None = _optional("One GPU's energy for a call, averaged over the ranks.")
+    samples_ms: list[Milliseconds] | None = _optional("Each round's slowest rank, in order.", min_length=1)
+
+    @property
+    def error(self) -> float | None:
+        """The median's relative error at 95%. None without samples, and infinite for one."""
+        return relative_error(self.samples_ms) if self.samples_ms else None
+
+    @property
+    def rank_count(self) -> int:
+        return len(self.rank_medians_ms or ())
+
+    @property
+    def times_ms(self) -> list[float]:
+        """The samples, or the median from a file that has none."""
+        return self.samples_ms or [self.median_ms]
+
+
+class RowMethod(Record):
+    """How a row was timed."""
+
+    warmup: int | None = _optional("Untimed rounds.")
+    warmup_end: str | None = _optional("Why they ended: `fixed`, `steady` or `budget`.")
+    iters: int | None = _optional("Timed rounds.")
+    iters_end: str | None = _optional("Why they ended: `fixed`, `tight` or `budget`.")
+    check_calls: int = Field(default=0, description="Calls checked back to back.")
+    timeout_s: float = Field(default=60.0, description="The longest wait for a peer.")
+    cache: str | None = _optional("The L2 cache before each call: `cold`, or `uncontrolled` on `cpu`.")
+
+
+class GpuState(Record):
+    """What NVML said of one rank's GPU during the timed rounds."""
+
+    rank: int = Field(description="The rank.")
+    sm_clock_mhz: Positive | None = _optional("The median SM clock.")
+    lowest_sm_clock_mhz: Positive | None = _optional("The lowest.")
+    memory_clock_mhz: Positive | None = _optional("The median memory clock.")
+    power_w: Positive | None = _optional("The median power.")
+    throttle_reasons: list[str] | None = _optional("Every reason given for a lowered clock.")
+
+
+class Memory(Record):
+    """Rank 0's device memory."""
+
+    workspace_bytes: int = Field(description="What the operator held beyond its inputs and output.")
+    carried_over_bytes: int | None = _optional("What the row left allocated, its baselines included.")
+
+
+class TraceSummary(Record):
+    """Rank 0's traced call."""
+
+    file: str = Field(description="The Chrome trace, from the results file's folder.")
+    bound: str = Field(description="What bounds the call.")
+    sm_time_shares: dict[str, float] = Field(
+        description="The SMs' time by activity: `stage`, `copy`, `put`, `compute`, `sum`, `idle`, and the waits "
+        "`link` (for the rate-limited link), `wait` (for data) and `align` (for the wave)."
+    )
+
+
+class Row(Record):
+    """One shape with one set of options."""
+
+    id: str = Field(description="Unique in the file.")
+    label: str | None = _optional("The model and layer that the shape came from.")
+    op: str = Field(description="`ag-gemm`, `gemm-rs` or `gather`.")
+    variant: str | None = _optional("The gather's variant.")
+    m: Extent = Field(description="Rows of A over all ranks; for `gemm-rs`, of the ranks' outputs together.")
+    n: Extent = Field(description="Columns of one rank's output.")
+    k: Extent = Field(description="Columns of A; for `gemm-rs`, of one rank's slice.")
+    dtype: str = Field(description="`bf16`, `fp16`, `fp8` or `fp8-tensor`.")
+    world: Extent = Field(description="The number of ranks.")
+    nodes: Extent = Field(default=1, description="The nodes that they are on, real or declared.")
+    placement: str = Field(description="`gpus`, `shared`, `solo` or `cpu`.")
+    link: str = Field(description="As `--link` names it; `nccl-tests` for a log, `p2p` on `gpus`, else `none`.")
+    link_bytes_per_s: Annotated[float, Field(ge=1e-3, le=1e21)] | None = _optional("A rate-limited link's rate.")
+    inter_bytes_per_s: Positive | None = _optional("One GPU's rate on a modelled network between nodes.")
+    options: dict[str, Any] = Field(
+        description="Every option's value, with `auto` resolved. One that the operator ignores has a fixed value."
+    )
+    option_sources: dict[str, str] = Field(description="Where each came from.")
+    method: RowMethod = Field(default=RowMethod(), description="A RowMethod.")
+    status: Literal["planned", "ok", "failed"] = Field(description="`ok`, `failed`, or `planned` in a dry run.")
+    error: str | None = _optional("Why the row failed.")
+    flags: list[str] | None = _optional("Cautions: `noisy`, `unsteady`, `clocks differ`, `throttled`.")
+    launched: dict[str, int] | None = _optional("CTAs by their first role, as rank 0's kernel counted them.")
+    crossed_bytes: int | None = _optional("What one call sent between nodes, as all ranks' kernels counted it.")
+    rel_error: float | None = _optional("The worst error of agg's kernel, on any rank and in any check.")
+    memory: Memory | None = _optional("A Memory.")
+    skipped: dict[str, str] | None = _optional("Why each implementation that could not run did not.")
+    timings: dict[str, Timing] | None = _optional("A Timing per implementation.")
+    gpu_states: list[GpuState] | None = _optional("A GpuState per rank.")
+    peak_tflops: Positive | None = _optional("The dense peak of one rank's SMs at the maximum clock.")
+    trace: TraceSummary | None = _optional("A TraceSummary.")
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.m, self.n, self.k)
+
+    @property
+    def gathered_bytes(self) -> int:
+        return operator_of(self.op).travelling_bytes(self.shape, self.dtype)
+
+    def as_link(self) -> Link:
+        return Link(self.link, self.link_bytes_per_s, self.nodes, self.inter_bytes_per_s)
+
+    def timing(self, impl: str) -> Timing | None:
+        """None for an implementation that was not timed, and for every one of a failed row."""
+        return (self.timings or {}).get(impl) if self.status == "ok" else None
+
+    def median_ms(self, impl: str) -> float | None:
+        timing = self.timing(impl)
+        return timing.median_ms if timing else None
+
+    def tflops_at(self, ms: float) -> float:
+        return self.shape.flops / ms / 1e9
+
+    def gb_per_s_at(self, ms: float) -> float:
+        """All that is gathered, the own shard included, over the time."""
+        return self.gathered_bytes / ms / 1e6
+
+    def _medians_ms(self, gathers: bool) -> dict[str, float]:
+        impls = (impl for impl in self.timings or {} if (impl in GATHERS) == gathers)
+        return {impl: ms for impl in impls if (ms := self.median_ms(impl))}
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def link_ms(self) -> float | None:
+        """Bytes received over the rate of a rate-limited link's slower level, or a real link's fastest gather."""
+        if self.link == "none" or self.status != "ok":
+            return None
+        if self.link_bytes_per_s:
+            return self.as_link().rate_limited_s(self.gathered_bytes / self.world, self.world) * 1000
+        return min(self._medians_ms(gathers=True).values(), default=None)
+
+    @property
+    def limit_ms(self) -> float | None:
+        """The time of perfect overlap at cuBLAS's speed."""
+        gemm, link = self.median_ms("gemm"), self.link_ms
+        return max(gemm, link) if gemm and link is not None else None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def limit_ratio(self) -> float | None:
+        """fused / max(gemm, link time). 1 is perfect overlap at cuBLAS's speed."""
+        fused, limit = self.median_ms("fused"), self.limit_ms
+        return fused / limit if fused and limit else None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def speedup(self) -> float | None:
+        """serial / fused."""
+        fused, serial = self.median_ms("fused"), self.median_ms("serial")
+        return serial / fused if fused and serial else None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def exposed_comm_ms(self) -> float | None:
+        """fused − gemm."""
+        fused, gemm = self.median_ms("fused"), self.median_ms("gemm")
+        return fused - gemm if fused and gemm else None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def overlap_efficiency(self) -> float | None:
+        """1 − (fused − gemm) / (serial − gemm), as Flux defines it. Absent unless serial is the slower."""
+        exposed, gemm, serial = self.exposed_comm_ms, self.median_ms("gemm"), self.median_ms("serial")
+        return 1 - exposed / (serial - gemm) if exposed is not None and gemm and serial and serial > gemm else None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def tflops(self) -> dict[str, float] | None:
+        """2·M·N·K over the time, per rank, for each implementation that multiplies."""
+        return {impl: self.tflops_at(ms) for impl, ms in self._medians_ms(gathers=False).items()} or None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def share_of_peak(self) -> float | None:
+        """The fused kernel's TFLOP/s over `peak_tflops`."""
+        fused = (self.tflops or {}).get("fused")
+        return fused / self.peak_tflops if fused and self.peak_tflops else None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def algbw_gb_per_s(self) -> dict[str, float] | None:
+        """As nccl-tests defines it: the size of A, or of a partial product, over each collective's time."""
+        return {impl: self.gb_per_s_at(ms) for impl, ms in self._medians_ms(gathers=True).items()} or None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def busbw_gb_per_s(self) -> dict[str, float] | None:
+        """algbw × (world − 1) / world."""
+        rates = self.algbw_gb_per_s
+        return rates and {impl: rate * (self.world - 1) / self.world for impl, rate in rates.items()}
+
+
+class Results(Record):
+    """A results file."""
+
+    format: int = Field(default=FORMAT, description="The format's version.")
+    created: str | None = _optional("When the sweep started, in ISO 8601.")
+    environment: dict[str, Any] = Field(description="Hardware, versions and settings.")
+    rows: list[Row] = Field(description="A Row each, in the sweep's order.")

@@ -1,0 +1,169 @@
+"""Two runs side by side."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from agg.benchmark.plan.links import LOGGED_LINK
+from agg.benchmark.records.results import Results, Row
+from agg.benchmark.report.differences import differences, environment_differences
+from agg.benchmark.report.grid import ABSENT, Grid, Notes, Part
+from agg.benchmark.report.labels import by_setup, format_error, format_ms, timed_impls
+from agg.benchmark.report.matching import by_setup_and_shape, by_size, match_rows, one_per_shape
+from agg.benchmark.report.verdicts import Change, Rule
+
+_REGRESSIONS = ("slower", "failed", "no reference")
+
+
+class Line(NamedTuple):
+    row_id: str
+    impl: str
+    verdict: str
+    old_ms: float | None = None
+    new_ms: float | None = None
+    change: Change | None = None
+    others: str = ""  # the row's other implementations that changed
+    flags: str = ""  # of either run
+
+
+@dataclass(frozen=True)
+class Comparison:
+    lines: list[Line]
+    parts: list[Part]
+
+    @property
+    def regressed(self) -> bool:
+        return any(line.verdict in _REGRESSIONS for line in self.lines)
+
+
+def compare(
+    old: Results, new: Results, threshold: float, impls: Sequence[str] = (), use_samples: bool = True
+) -> Comparison:
+    """Judges `impls`, or else each row's first implementation.
+
+    Without samples on both sides, mKernel's rule holds: rows match by size, and one that the old run lacks fails.
+    """
+    sampled = use_samples and _has_samples(old) and _has_samples(new)
+    if sampled:
+        matching = match_rows(old.rows, new.rows, by_setup_and_shape)
+    else:
+        matching = match_rows(one_per_shape(old.rows), one_per_shape(new.rows), by_size)
+    rule = Rule(threshold, sampled)
+    lines, unjudged, unmatched = [], [], list(matching.only_new)
+    changed: dict[str, list[str]] = defaultdict(list)  # the rows with each set of differences
+    for before, now in matching.pairs:
+        judged = _judge_rows(before, now, rule, impls)
+        lines += judged
+        if len(judged) < max(1, len(impls)):
+            unjudged.append(f"{now.id}: old has {_timed(before)}, new has {_timed(now)}")
+        if not judged:
+            unmatched.append(now)
+        if found := differences(*map(_options if sampled else _setup, (before, now))):
+            changed["; ".join(found)].append(now.id)
+    lines += _without_reference(unmatched, () if sampled else timed_impls(old.rows))
+    parts: list[Part] = [
+        Notes([*_setup_lines("old", old), *_setup_lines("new", new)]),
+        _grid(lines) if lines else Notes([]),
+        Notes(
+            [f"{_which(ids, len(matching.pairs))}: {found}" for found, ids in changed.items()],
+            "Options that differ:" if sampled else "Set-ups that differ:",
+        ),
+        Notes(environment_differences(old.environment, new.environment) if sampled else [], "Environment:"),
+        Notes(list(map(_name, matching.only_old)), "Only in the old run:"),
+        Notes(list(map(_name, matching.only_new)), "Only in the new run:"),
+        Notes(unjudged, "Not timed in both:"),
+        Notes([_summary(lines, rule)] if lines else []),
+    ]
+    return Comparison(lines, parts)
+
+
+def _setup_lines(when: str, run: Results) -> list[str]:
+    return [f"{when}: {setup.one_line}" for setup in by_setup(run)]
+
+
+def _summary(lines: Sequence[Line], rule: Rule) -> str:
+    counts = ", ".join(f"{count} {verdict}" for verdict, count in Counter(line.verdict for line in lines).items())
+    by_size_only = "" if rule.use_samples else ", by size and without samples"
+    return f"{counts}, at a threshold of {rule.threshold * 100:g}%{by_size_only}."
+
+
+def _without_reference(rows: Sequence[Row], expected: Sequence[str]) -> list[Line]:
+    """The rows that failed, and those that time one of the implementations for which a reference is `expected`."""
+    lines = []
+    for row in rows:
+        impl = next(iter(timed_impls([row])), ABSENT)
+        if row.status == "failed":
+            lines.append(Line(row.id, impl, "failed"))
+        elif impl in expected:
+            lines.append(Line(row.id, impl, "no reference", new_ms=row.median_ms(impl)))
+    return lines
+
+
+def _name(row: Row) -> str:
+    """With a log's rate, which the row's set-up does not show."""
+    rate = row.link_bytes_per_s if row.link == LOGGED_LINK else None
+    return f"{row.id} at {rate / 1e9:g} GB/s" if rate else row.id
+
+
+def _has_samples(results: Results) -> bool:
+    """Or no times at all, as when every row failed."""
+    timings = [timing for row in results.rows for timing in (row.timings or {}).values()]
+    return not timings or any(timing.samples_ms for timing in timings)
+
+
+def _timed(row: Row) -> str:
+    return ", ".join(timed_impls([row]) if row.status == "ok" else []) or "none"
+
+
+def _options(row: Row) -> dict[str, object]:
+    """With what else was timed, since the calls around one decide how much the GPU rests."""
+    return row.options | {"impls": ",".join(timed_impls([row])) or None, "cache": row.method.cache}
+
+
+def _setup(row: Row) -> dict[str, object]:
+    return {name: getattr(row, name) for name in ("world", "placement", "link", "dtype")}
+
+
+def _which(row_ids: Sequence[str], of: int) -> str:
+    return "every row" if len(row_ids) == of > 1 else ", ".join(row_ids)
+
+
+def _judge_rows(before: Row, now: Row, rule: Rule, impls: Sequence[str]) -> list[Line]:
+    order = timed_impls([now, before])
+    if "failed" in (now.status, before.status) and "planned" not in (now.status, before.status):
+        verdict = "mended" if now.status == "ok" else "failed"
+        impl = next(iter(impls or order), ABSENT)
+        return [Line(now.id, impl, verdict, before.median_ms(impl), now.median_ms(impl))]
+    pairs = {
+        impl: (then, timing) for impl in order if (then := before.timing(impl)) and (timing := now.timing(impl))
+    }
+    judged = [impl for impl in pairs if impl in impls] if impls else list(pairs)[:1]
+    others = ", ".join(
+        f"{impl} {timing.median_ms / then.median_ms - 1:+.0%}"
+        for impl, (then, timing) in pairs.items()
+        if impl not in judged and rule.has_changed(then, timing)
+    )
+    flags = ", ".join(dict.fromkeys([*(before.flags or []), *(now.flags or [])]))
+    changes = {impl: rule.judge(*pairs[impl]) for impl in judged}
+    return [
+        Line(now.id, impl, change.verdict, before.median_ms(impl), now.median_ms(impl), change, others, flags)
+        for impl, change in changes.items()
+    ]
+
+
+def _grid(lines: Sequence[Line]) -> Grid:
+    return Grid.of(
+        {
+            ("row",): lambda line: line.row_id,
+            ("impl",): lambda line: line.impl,
+            ("old ms",): lambda line: format_ms(line.old_ms),
+            ("new ms",): lambda line: format_ms(line.new_ms),
+            ("change",): lambda line: f"{line.change.ratio - 1:+.1%}" if line.change else ABSENT,
+            ("error",): lambda line: format_error(line.change.error if line.change else None),
+            ("verdict",): lambda line: line.verdict,
+            ("also changed",): lambda line: line.others or ABSENT,
+            ("flags",): lambda line: line.flags or ABSENT,
+        },
+        lines,
+    ).without_empty_columns()

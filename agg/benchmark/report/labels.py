@@ -1,0 +1,114 @@
+"""Words and number formats that tables and plots share."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from agg.benchmark.plan.job import impls_of
+from agg.benchmark.plan.links import LOGGED_LINK
+from agg.benchmark.records.results import Results, Row
+from agg.benchmark.records.tuning import Search
+from agg.benchmark.report.console import printable
+from agg.ops.registry import OPERATORS
+
+
+class Setup(NamedTuple):
+    """Rows can share a table or a plot only if they agree in all of these."""
+
+    device: str
+    op: str
+    dtype: str
+    world: int
+    placement: str
+    link: str
+    link_bytes_per_s: float | None
+    nodes: int = 1
+    inter_bytes_per_s: float | None = None
+
+    @property
+    def title(self) -> str:
+        link = "no link" if self.link == "none" else f"link {self.link}"
+        if self.link_bytes_per_s:
+            link += f" (modelled, {self.link_bytes_per_s / 1e9:g} GB/s)"
+        elif self.link == LOGGED_LINK:
+            link += " (modelled, at a log's rates)"
+        if self.inter_bytes_per_s:
+            link += f", modelled {self.inter_bytes_per_s / 1e9:g} GB/s network"
+        world = f"{self.world} as {self.nodes} nodes" if self.nodes > 1 else self.world
+        return printable(f"{self.op}, {self.dtype}, world {world}, placement {self.placement}, {link}")
+
+    @property
+    def subtitle(self) -> str:
+        caveat = {
+            "cpu": "; these times say nothing about a GPU",
+            "shared": "; all ranks on one GPU",
+            "solo": "; one rank on one GPU",
+        }
+        return printable(self.device) + caveat.get(self.placement, "")
+
+    @property
+    def lines(self) -> list[str]:
+        return [self.title, self.subtitle]
+
+    @property
+    def one_line(self) -> str:
+        return "; ".join(self.lines)
+
+
+def setup_of(row: Row | Search, device: str) -> Setup:
+    # A log gives each row a rate of its own.
+    rate = None if row.link == LOGGED_LINK else row.link_bytes_per_s
+    return Setup(
+        device, row.op, row.dtype, row.world, row.placement, row.link, rate, row.nodes, row.inter_bytes_per_s
+    )
+
+
+def by_setup(results: Results) -> dict[Setup, list[Row]]:
+    device = str(results.environment.get("device") or "unknown device")
+    groups: dict[Setup, list[Row]] = {}
+    for row in results.rows:
+        groups.setdefault(setup_of(row, device), []).append(row)
+    return groups
+
+
+def timed_impls(rows: Iterable[Row]) -> list[str]:
+    """In their usual order, then any that this version does not know."""
+    rows = list(rows)
+    present = dict.fromkeys(impl for row in rows for impl in row.timings or {})
+    usual = [impl for row in rows[:1] if row.op in OPERATORS for impl in impls_of(OPERATORS[row.op])]
+    return [impl for impl in usual if impl in present] + [impl for impl in present if impl not in usual]
+
+
+def swept_options(rows: Sequence[Row]) -> list[str]:
+    """Besides the SM count, those that a user gave several values for one shape."""
+    values: dict[tuple[str, object], set[str]] = {}
+    for row in rows:
+        for name, source in row.option_sources.items():
+            if name != "num_comm_sms" and source not in ("default", "auto", "variant", "tuned"):
+                values.setdefault((name, row.shape), set()).add(str(row.options.get(name)))
+    return list(dict.fromkeys(name for (name, _), seen in values.items() if len(seen) > 1))
+
+
+def option_lines(row: Row, names: Iterable[str]) -> list[str]:
+    return [printable(f"{name} = {str(row.options.get(name)).lower()}") for name in names]
+
+
+def format_ms(value: float | None) -> str:
+    """Four significant digits, without an exponent."""
+    if value is None:
+        return "-"
+    exponent = int(f"{value:.3e}".partition("e")[2])
+    return f"{value:.{max(0, 3 - exponent)}f}"
+
+
+def format_ratio(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2f}" if value >= 0.1 else f"{value:.2g}"
+
+
+def format_error(error: float | None) -> str:
+    return "-" if error is None or math.isinf(error) else f"{error:.1%}"
+
+
+def format_size(size_bytes: int) -> str:
+    power = min(3, (size_bytes.bit_length() - 1) // 10)
+    return f"{size_bytes / 1024**power:.4g} {('B', 'KiB', 'MiB', 'GiB')[power]}"

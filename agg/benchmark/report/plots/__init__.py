@@ -1,0 +1,1 @@
+"""The plots. matplotlib is slow to import, so only these modules do."""

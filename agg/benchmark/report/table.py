@@ -1,0 +1,103 @@
+"""The tables at the end of a sweep: its times, and what follows from them."""
+
+from collections.abc import Callable, Sequence
+
+from agg.benchmark.plan.links import LOGGED_LINK
+from agg.benchmark.records.results import Results, Row, Timing
+from agg.benchmark.report.console import print_report
+from agg.benchmark.report.grid import ABSENT, Grid, Notes, Part, as_text
+from agg.benchmark.report.labels import (
+    by_setup,
+    format_error,
+    format_ms,
+    format_ratio,
+    format_size,
+    swept_options,
+    timed_impls,
+)
+from agg.benchmark.report.matching import chose_its_split
+from agg.benchmark.report.notes import row_notes, where_fusing_pays
+
+Columns = dict[tuple[str, ...], Callable[[Row], str]]
+
+
+def print_results(results: Results) -> None:
+    print_report(as_text(summarise(results)))
+
+
+def summarise(results: Results) -> list[Part]:
+    parts: list[Part] = []
+    for setup, rows in by_setup(results).items():
+        names = _naming_columns(setup.op, rows)
+        parts += [Notes(setup.lines), Grid.of(names | _time_columns(setup.op, rows), rows)]
+        # The interpreter's rates and overlap mean nothing.
+        if setup.placement != "cpu":
+            if (impls := timed_impls(rows)) and (passed := [row for row in rows if row.status == "ok"]):
+                parts.append(Grid.of(names | _derived_columns(impls[0]), passed).without_empty_columns())
+            parts.append(Notes(where_fusing_pays(rows)))
+        parts.append(Notes(row_notes(rows)))
+    return parts
+
+
+def _naming_columns(op: str, rows: Sequence[Row]) -> Columns:
+    columns: Columns = {("M x N x K",): lambda row: str(row.shape)}
+    if op == "gather":
+        columns = {
+            ("variant",): lambda row: str(row.variant),
+            ("size",): lambda row: format_size(row.gathered_bytes),
+        }
+    if any(row.label for row in rows):
+        columns["layer",] = lambda row: row.label or ABSENT
+    columns["comm", "SMs"] = _comm_sms
+    if rows[0].nodes > 1:
+        columns["of them", "inter"] = lambda row: str((row.launched or {}).get("inter_ctas", ABSENT))
+    for name in swept_options(rows):
+        columns[name,] = lambda row, name=name: str(row.options.get(name, ABSENT)).lower()  # type: ignore[misc]
+    return columns
+
+
+def _time_columns(op: str, rows: Sequence[Row]) -> Columns:
+    columns: Columns = {}
+    if rows[0].link == LOGGED_LINK:
+        columns["link", "GB/s"] = lambda row: format_ms(row.link_bytes_per_s and row.link_bytes_per_s / 1e9)
+    for impl in timed_impls(rows):
+        columns[impl, "ms"] = lambda row, impl=impl: format_ms(row.median_ms(impl))  # type: ignore[misc]
+    if op == "gather":
+        columns["copy", "GB/s"] = lambda row: format_ms((ms := row.median_ms("copy")) and row.gb_per_s_at(ms))
+    else:
+        columns["limit", "ratio"] = lambda row: format_ratio(row.limit_ratio)
+        columns["speedup",] = lambda row: format_ratio(row.speedup)
+        columns["rel_error",] = lambda row: _shown(row.rel_error, ".1e")
+    if any(row.trace for row in rows):
+        columns["bound",] = lambda row: row.trace.bound if row.trace else ABSENT
+    return columns | {("status",): lambda row: row.status}
+
+
+def _derived_columns(lead: str) -> Columns:
+    """`lead` is the first implementation that was timed: as a rule, agg's own kernel."""
+
+    def of_lead(value: Callable[[Timing], float | None], form: str) -> Callable[[Row], str]:
+        return lambda row: _shown(value(timing) if (timing := row.timing(lead)) else None, form)
+
+    return {
+        (lead, "error"): lambda row: format_error(timing.error if (timing := row.timing(lead)) else None),
+        (lead, "TFLOP/s"): lambda row: _shown((row.tflops or {}).get(lead), ".0f"),
+        ("share", "of peak"): lambda row: _shown(row.share_of_peak, ".0%"),
+        ("exposed", "ms"): lambda row: format_ms(row.exposed_comm_ms),
+        ("overlap", "efficiency"): lambda row: _shown(row.overlap_efficiency, ".0%"),
+        ("gather", "busbw GB/s"): lambda row: format_ms((row.busbw_gb_per_s or {}).get("gather")),
+        ("reduce-scatter", "busbw GB/s"): lambda row: format_ms((row.busbw_gb_per_s or {}).get("reduce-scatter")),
+        (lead, "mJ"): of_lead(lambda timing: timing.energy_mj, ",.1f"),
+        (lead, "MHz"): of_lead(lambda timing: timing.sm_clock_mhz, ".0f"),
+        ("slowest", "rank"): of_lead(lambda timing: timing.slowest_rank if timing.rank_count > 1 else None, "d"),
+        ("flags",): lambda row: ", ".join(row.flags or [ABSENT]),
+    }
+
+
+def _shown(value: float | None, form: str) -> str:
+    return ABSENT if value is None else format(value, form)
+
+
+def _comm_sms(row: Row) -> str:
+    count = str((row.launched or {}).get("comm_ctas", ABSENT))
+    return f"{row.option_sources['num_comm_sms']} {count}" if chose_its_split(row) else count

@@ -1,0 +1,59 @@
+"""What a worker is told to do."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Protocol
+
+from agg.benchmark.placements.peak import MaxClock
+from agg.benchmark.plan.job import Job
+from agg.benchmark.sweep.output import Output
+
+
+class Destination(Protocol):
+    """Only rank 0 uses it."""
+
+    @property
+    def path(self) -> Path | None: ...
+
+    def conclude(self, results: Any, /) -> bool:
+        """Tell the user how it went. False asks for exit status 1."""
+
+    def stopped(self) -> None:
+        """Tell the user what is left of a run that saved something and then ended early."""
+
+
+class Work(Protocol):
+    # Takes this order and a fabric, and returns the results. Named and not imported, since it needs the kernels.
+    driver: ClassVar[str]
+
+    @property
+    def job(self) -> Job: ...
+
+    @property
+    def output(self) -> Destination: ...
+
+    def collective_part(self) -> dict[str, Any]:
+        """What must be the same on every rank, under names that a refusal can use."""
+
+
+@dataclass(frozen=True)
+class Order:
+    driver: ClassVar[str] = "agg.benchmark.sweep.driver:run_sweep"
+
+    job: Job
+    output: Output
+    invocation: dict[str, Any] = field(default_factory=dict)  # see `agg.benchmark.records.invocation`
+    max_clock: MaxClock | None = None
+    record_hosts: bool = False
+
+    def collective_part(self) -> dict[str, Any]:
+        return job_facts(self.job)
+
+
+def job_facts(job: Job) -> dict[str, Any]:
+    facts = {name: getattr(job, name) for name in ("op", "dtype", "placement", "world", "trace", "tuned")}
+    facts |= {"link": job.link.name, "nodes": job.link.nodes, "impls": ",".join(job.impls), **asdict(job.method)}
+    facts["shapes"] = ",".join(str(row.shape) for row in job.rows)
+    facts |= {f"{name} of {row.shape}": str(given.value) for row in job.rows for name, given in row.given.items()}
+    # The ids hold the variants, and each value of an option that is swept.
+    return facts | {"rows": ",".join(row.id for row in job.rows)}

@@ -1,0 +1,126 @@
+"""One row: check, time, check again. Everything it allocates ends with it."""
+
+import gc
+import math
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from agg.benchmark.measure.check import Verdict, check_back_to_back, check_impls
+from agg.benchmark.measure.energy import measure_energy_mj
+from agg.benchmark.measure.environment import identify
+from agg.benchmark.measure.fused_trial import FusedTrial
+from agg.benchmark.measure.monitor import Monitor
+from agg.benchmark.measure.stopwatch import Stopwatch
+from agg.benchmark.measure.timing import measure
+from agg.benchmark.measure.trial import Trial
+from agg.benchmark.operators.registry import TRIALS
+from agg.benchmark.placements.nvml import NvmlGpu
+from agg.benchmark.plan.job import Job, impls_of
+from agg.benchmark.plan.resolve import PlannedRow
+from agg.benchmark.records.flags import find_flags
+from agg.benchmark.records.planned import planned_record
+from agg.benchmark.records.results import Memory, Row
+from agg.benchmark.records.trace import Span
+from agg.comm.bootstrap import GivenUp
+from agg.comm.fabric import Fabric
+from agg.comm.out_of_memory import sharing_lack_of_memory
+from agg.ops.workspace import Workspace
+
+
+def run_row(
+    job: Job, row: PlannedRow, fabric: Fabric, stopwatch: Stopwatch, announce: Callable[[str], None]
+) -> tuple[Row, list[Span] | None]:
+    """The row, and its trace if the job asks for one. Collective.
+
+    A wrong result or a lack of memory gives a failed row; anything that puts the ranks out of step raises.
+    """
+    held_before = fabric.held_bytes()
+    workspace, spans, workspace_bytes = None, None, 0
+    try:
+        with sharing_lack_of_memory(fabric.bootstrap):
+            workspace = TRIALS[job.op].open_workspace(row, fabric.with_link(row.link))
+            workspace_bytes = workspace.size_bytes
+            measured, spans = _check_and_time(job, row, workspace, stopwatch, announce)
+    except GivenUp as reason:
+        measured = {"status": "failed", "error": str(reason)}
+    if workspace:
+        workspace.close()
+    del workspace
+    gc.collect()
+    carried_over = None
+    if held_before is not None:
+        carried_over = (fabric.held_bytes() or 0) - held_before
+        torch.cuda.empty_cache()
+    memory = Memory(workspace_bytes=workspace_bytes, carried_over_bytes=carried_over)
+    record = planned_record(job, row).model_copy(update=measured | {"memory": memory})
+    return record.model_copy(update={"flags": find_flags(record) or None}), spans
+
+
+def _check_and_time(
+    job: Job, row: PlannedRow, workspace: Workspace, stopwatch: Stopwatch, announce: Callable[[str], None]
+) -> tuple[dict[str, Any], list[Span] | None]:
+    own = impls_of(job.operator)[0]
+    announce("compiling")
+    trial: Trial = TRIALS[job.op](row, workspace)
+    trial.bind(tuple(dict.fromkeys((*job.impls, own))))
+    measured: dict[str, Any] = {"skipped": trial.skipped or None}
+    spans = None
+    announce("checking")
+    verdicts = {"before timing": check_impls(trial, own)}
+    if not verdicts["before timing"].fault:
+        announce("timing")
+        measured |= _time(job, trial, stopwatch)
+        if job.trace and isinstance(trial, FusedTrial):
+            announce("tracing")
+            spans = trial.trace(stopwatch)
+        announce("checking again")
+        verdicts["after timing"] = check_impls(trial, own)
+        if job.method.check_calls:
+            verdicts["in back-to-back calls"] = check_back_to_back(trial, job.method.check_calls)
+    return measured | _outcome(row, verdicts, workspace), spans
+
+
+def _time(job: Job, trial: Trial, stopwatch: Stopwatch) -> dict[str, Any]:
+    fabric, gpu = trial.fabric, NvmlGpu.find(identify(trial.fabric))
+    calls = {name: trial.impls[name] for name in job.impls if name in trial.impls}
+    if not calls:  # all that was asked for cannot run here
+        return {"timings": {}}
+    monitor = Monitor(gpu)
+    with monitor.watching():
+        measured = measure(calls, stopwatch, fabric.bootstrap, job.method, fabric.device.type, monitor)
+    timings = dict(measured.timings)
+    # A fixed count leaves no room for the further calls, and ranks on one GPU have no energy of their own.
+    if job.method.iters is None and not fabric.shares_device:
+        for name in (name for name in calls if name in (impls_of(job.operator)[0], "serial")):
+            energy_mj = measure_energy_mj(calls[name], timings[name].median_ms, fabric, gpu)
+            timings[name] = timings[name].model_copy(update={"energy_mj": energy_mj})
+    return {"method": measured.method, "timings": timings, "gpu_states": measured.gpu_states or None}
+
+
+def _outcome(row: PlannedRow, verdicts: dict[str, Verdict], workspace: Workspace) -> dict[str, Any]:
+    fabric, counted = workspace.fabric, (asdict(workspace.launched()), workspace.put_bytes())
+    launched, put_bytes = zip(*fabric.bootstrap.exchange(counted, "count its CTAs"), strict=True)
+    roles, least_bytes = row.options.roles(fabric.nodes), (fabric.nodes - 1) * row.shape.shard_bytes(fabric.world)
+    faults = [f"{verdict.fault} {when}." for when, verdict in verdicts.items() if verdict.fault]
+    faults += [
+        f"rank {rank} launched {counts[name]} {what} instead of {getattr(roles, name)}."
+        for rank, counts in enumerate(launched)
+        for name, what in (("comm_ctas", "communication CTAs"), ("inter_ctas", "CTAs for other nodes"))
+        if counts[name] != getattr(roles, name)
+    ]
+    faults += [
+        f"rank {rank} sent {sent:,} bytes to other nodes instead of {least_bytes:,}."
+        for rank, sent in enumerate(put_bytes)
+        if sent != least_bytes
+    ]
+    worst = max(verdict.rel_error for verdict in verdicts.values())
+    return {
+        "status": "failed" if faults else "ok",
+        "error": faults[0] if faults else None,
+        "launched": launched[0],
+        "crossed_bytes": sum(put_bytes) if fabric.nodes > 1 else None,
+        "rel_error": worst if math.isfinite(worst) else None,
+    }

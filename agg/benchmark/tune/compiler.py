@@ -1,0 +1,138 @@
+"""`python -m agg.benchmark.tune.compiler` compiles kernels for a GPU that need not be present, into Triton's cache.
+
+It reads a pickled `Request` and prints a line of JSON per kernel. Each is compiled in a process of its own, so
+a compiler that crashes or hangs costs only that one.
+"""
+
+import json
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
+
+from agg.benchmark.measure.fused_trial import FusedTrial
+from agg.benchmark.operators.registry import TRIALS
+from agg.benchmark.placements.launcher import end_with_parent
+from agg.benchmark.placements.solo import SoloFabric
+from agg.benchmark.plan.resolve import PlannedRow
+from agg.benchmark.tune.compiling import Built, Request
+from agg.comm.bootstrap import Bootstrap
+from agg.comm.nvshmem import find_bitcode
+from agg.comm.topology import free_host_bytes
+from agg.config.device import DeviceLibrary
+from agg.config.links import Link
+from agg.config.options import LaunchOptions
+from agg.config.problem import Problem
+from agg.config.shape import Shape
+from agg.errors import BadInput
+
+_MOST_S = 120
+_BYTES_PER_COMPILER = 2**30
+
+
+def aim_at(arch: int) -> None:
+    """Have Triton compile for `arch` without asking a driver."""
+    target = GPUTarget("cuda", arch, 32)
+    driver = SimpleNamespace(
+        get_current_device=lambda: 0, get_current_stream=lambda device: 0, get_current_target=lambda: target
+    )
+    triton.runtime.driver.set_active(driver)
+
+
+def small_trial(problem: Problem, options: LaunchOptions) -> FusedTrial:
+    """On the host. Sizes are never specialised, so its kernels are those of the real shape."""
+    shape, link = Shape(64, 64, 64), Link("hbm", nodes=min(2, problem.link.nodes))
+    fabric = SoloFabric(Bootstrap.alone(1), 2, link, torch.device("cpu"), problem.device)
+    if link.nodes > 1 and problem.placement in ("gpus", "shared"):
+        fabric.library = DeviceLibrary(find_bitcode(problem.device.arch), lambda module: None)
+    row = PlannedRow("", shape, problem.dtype, None, None, link, options, {})
+    kind = TRIALS[problem.op]
+    return kind(row, kind.open_workspace(row, fabric))
+
+
+def _compile(problem: Problem, options: LaunchOptions, answer: Connection) -> None:
+    end_with_parent()
+    try:
+        compiled = small_trial(problem, options).fused_call(replace(options, split_tiles=0)).compile()
+        answer.send(Built(compiled.metadata.shared, None))
+    except Exception as error:
+        answer.send(Built(None, str(error) or type(error).__name__))
+
+
+def _compile_all(request: Request, last_start_s: float) -> Iterator[tuple[int, Built]]:
+    context = multiprocessing.get_context("fork")
+    most = max(1, min(len(os.sched_getaffinity(0)), free_host_bytes() // _BYTES_PER_COMPILER))
+    waiting = list(enumerate(request.variants))[::-1]
+    running: dict[Connection, tuple[int, BaseProcess, float]] = {}
+    while waiting or running:
+        if time.monotonic() > last_start_s:
+            waiting.clear()
+        while waiting and len(running) < most:
+            index, options = waiting.pop()
+            reader, writer = context.Pipe(duplex=False)
+            child = context.Process(target=_compile, args=(request.problem, options, writer), daemon=True)
+            child.start()
+            writer.close()
+            running[reader] = index, child, time.monotonic() + _MOST_S
+        ready = wait(list(running), timeout=1)
+        for reader, (index, process, deadline) in list(running.items()):
+            if reader in ready or time.monotonic() > deadline:
+                del running[reader]
+                yield index, _collect(reader if reader in ready else None, process)
+
+
+def _collect(reader: Connection | None, process: BaseProcess) -> Built:
+    try:
+        return reader.recv() if reader else Built(None, f"The compiler had not finished after {_MOST_S} s.")
+    except EOFError:
+        process.join()
+        code = process.exitcode or 0
+        return Built(
+            None, f"The compiler crashed, with {signal.strsignal(-code) if code < 0 else f'status {code}'}."
+        )
+    finally:
+        process.kill()
+        process.join()
+
+
+def _check_assembler(arch: int) -> None:
+    """Triton would pass over a missing one that was asked for, or fail on every variant."""
+    for variable in ("TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH"):
+        if (path := os.environ.get(variable)) and not (os.path.isfile(path) and os.access(path, os.X_OK)):
+            sys.exit(f"{variable} names {path}, and there is no such program. Correct it, or unset it.")
+    try:
+        get_ptxas(arch)
+    except (RuntimeError, OSError) as error:
+        sys.exit(f"The assembler ptxas does not run ({error}). Reinstall Triton, or set TRITON_PTXAS_PATH.")
+
+
+def main() -> None:
+    end_with_parent()
+    request: Request = pickle.load(sys.stdin.buffer)
+    last_start_s = time.monotonic() + request.start_within_s
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # the compiler prints too
+    _check_assembler(request.problem.device.arch)
+    aim_at(request.problem.device.arch)
+    try:
+        small_trial(request.problem, request.variants[0])  # imports the kernels once for all the children
+    except BadInput as error:
+        sys.exit(str(error))
+    for index, built in _compile_all(request, last_start_s):
+        print(json.dumps([index, *built]), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    main()

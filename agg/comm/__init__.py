@@ -1,0 +1,1 @@
+"""Symmetric memory, the ranks' bootstrap, the topology and deadlines for the host."""

@@ -1,0 +1,170 @@
+"""What every placement offers to the operators."""
+
+import copy
+import ctypes
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+import torch
+
+from agg.comm.abort_flag import HostAbortFlag
+from agg.comm.bootstrap import START_GRACE_S, Bootstrap
+from agg.comm.driver import copy_async
+from agg.comm.symmetric import Network, Route, Symmetric, make_network, signal_bytes
+from agg.comm.watchdog import watchdog
+from agg.config.device import DeviceLibrary, DeviceSpec
+from agg.config.links import Link
+from agg.config.signal_layout import NETWORK_ROW_BYTES, SIGNAL_PAD_BYTES
+from agg.errors import KernelTimeout
+
+# Takes a shard and the gathered buffer to fill.
+Gather = Callable[[torch.Tensor, torch.Tensor], None]
+
+
+class Fabric(ABC):
+    """One rank's view of a placement. Allocating, freeing and closing are collective."""
+
+    placement: str
+    emulates_peers = False
+    shares_device = False
+    library: DeviceLibrary | None = None  # for puts between nodes, where the kernel cannot copy them itself
+
+    def __init__(
+        self, bootstrap: Bootstrap, world: int, link: Link, device: torch.device, spec: DeviceSpec
+    ) -> None:
+        self.bootstrap, self.rank, self.world = bootstrap, bootstrap.rank, world
+        self.link, self.device, self.spec = link, device, spec
+        self.nodes, self.local_world = link.nodes, world // link.nodes
+        self.local_rank = self.rank % self.local_world
+        self.node_ranks = range(self.rank - self.local_rank, self.rank - self.local_rank + self.local_world)
+        self.abort_flag = HostAbortFlag(device, self.rank, bootstrap.timeout_s, self.node_ranks[0])
+        self._link_free_at_ns = torch.zeros(1, dtype=torch.int64, device=device)
+
+    @property
+    def link_arguments(self) -> tuple[torch.Tensor, float]:
+        rate = self.link.rate_limited_bytes_per_s
+        return self._link_free_at_ns, 1e9 / rate if rate else 0.0
+
+    @property
+    def whole_link_arguments(self) -> tuple[torch.Tensor, float]:
+        """For a baseline: one link that takes as long for all the shards as the slower emulated level."""
+        shards = self.world - 1
+        return self._link_free_at_ns, shards and 1e9 * self.link.rate_limited_s(1, self.world) / shards
+
+    def with_link(self, link: Link) -> "Fabric":
+        """The same ranks at another pace, which leaves this fabric as it is for the next row."""
+        if link == self.link:
+            return self
+        rate_limited = copy.copy(self)
+        rate_limited.link = link
+        return rate_limited
+
+    def with_bootstrap(self, bootstrap: Bootstrap) -> "Fabric":
+        """The same ranks and memory, with a timeout and an abort of its own."""
+        own = copy.copy(self)
+        own.bootstrap, own.abort_flag = (
+            bootstrap,
+            HostAbortFlag(self.device, self.rank, bootstrap.timeout_s, self.node_ranks[0]),
+        )
+        return own
+
+    @abstractmethod
+    def allocate(self, size_bytes: int) -> Symmetric:
+        """The contents are undefined."""
+
+    def free(self, buffer: Symmetric) -> None:
+        """Waits until no rank can still be using the buffer."""
+        self.settle("finish with a buffer")
+
+    def signal_pad(self) -> Symmetric:
+        return self.flags(SIGNAL_PAD_BYTES, 4)
+
+    def flags(self, size_bytes: int, stride_bytes: int) -> Symmetric:
+        """Zeroed flags, with the address of this rank's own first flag on each rank of its node."""
+        buffer = self.allocate(size_bytes)
+        buffer.local.zero_()
+        self.settle("clear its flags")
+        return Symmetric(buffer.local, buffer.addresses + stride_bytes * self.local_rank, buffer.mapped)
+
+    def network(self, buffer: Symmetric | None) -> Network | None:
+        """For puts between the ranks' `buffer`, or for signals alone. None on one node. Free its `signals`."""
+        if self.nodes == 1:
+            return None
+        signals = self.flags(signal_bytes(self.world), NETWORK_ROW_BYTES)
+        routes = [self._route(buffer or signals, signals, step) for step in range(1, self.nodes)]
+        return make_network(signals, signals.addresses.tolist(), routes, self.link.inter_bytes_per_s)
+
+    def _route(self, buffer: Symmetric, signals: Symmetric, step: int) -> Route:
+        receiver = (self.rank - step * self.local_world) % self.world
+        targets = (self._put_address(symmetric, receiver) for symmetric in (buffer, signals))
+        return Route(buffer.local.data_ptr(), next(targets), next(targets), self.rank, receiver)
+
+    def _put_address(self, buffer: Symmetric, rank: int) -> int:
+        """How a put names another node's buffer: in NVSHMEM, by the address of the own one."""
+        return buffer.local.data_ptr()
+
+    def emulate_peers(self, buffer: Symmetric, a: torch.Tensor, offset_bytes: int = 0) -> None:  # noqa: B027
+        """Where the peers are not real, give them their rows of `a`, in stream order."""
+
+    def own_gather(self, buffer: Symmetric) -> Gather | None:
+        """This placement's all-gather, if it has a faster or more usual one than agg's copy."""
+        return None
+
+    def copy_from(self, address: int, target: torch.Tensor) -> None:
+        """Fill `target` from one of a buffer's addresses with the driver's own copy, in stream order."""
+        if self.device.type == "cuda":
+            copy_async(target.data_ptr(), address, target.nbytes, torch.cuda.current_stream().cuda_stream)
+        else:
+            ctypes.memmove(target.data_ptr(), address, target.nbytes)
+
+    def held_bytes(self) -> int | None:
+        """Device memory that this rank has asked for and not given back. Call it while the device is idle."""
+        if self.device.type != "cuda":
+            return None
+        # torch would keep a cuBLAS workspace for every stream that a baseline has multiplied on.
+        torch._C._cuda_clearCublasWorkspaces()
+        return torch.cuda.memory_allocated(self.device)
+
+    def versions(self) -> dict[str, str]:
+        return {}
+
+    def close(self) -> None:  # noqa: B027
+        """Only after a run in which the ranks stayed in step; otherwise see `abandon`."""
+
+    def abandon(self) -> bool:
+        """Let the kernels drain, without any call that needs a peer. False if they do not."""
+        self.abort_flag.cancel_waits()
+        return self._wait_for_device(None, START_GRACE_S / 2)
+
+    def blocking(self, what: str) -> AbstractContextManager[None]:
+        """Put a deadline on a library call that waits for the peers."""
+        return watchdog(self.bootstrap.timeout_s + START_GRACE_S, f"On rank {self.rank}, {what}")
+
+    def synchronize(self, event: torch.cuda.Event | None = None) -> None:
+        """Wait for `event`, or else the stream, and raise any wait that expired meanwhile."""
+        limit_s = self.bootstrap.timeout_s + START_GRACE_S
+        finished = self._wait_for_device(event, limit_s)
+        self.abort_flag.check()
+        if not finished:
+            raise KernelTimeout(
+                f"Rank {self.rank}'s GPU was still busy after {limit_s:g} s. If it is only slow, raise the timeout."
+            )
+
+    def settle(self, what: str) -> None:
+        """Return once every rank's device is idle."""
+        self.synchronize()
+        self.bootstrap.barrier(what)
+
+    def _wait_for_device(self, event: torch.cuda.Event | None, limit_s: float) -> bool:
+        """Polls, because a blocking wait would have no deadline and hold off signal handlers."""
+        if self.device.type != "cuda":
+            return True
+        awaited = event or torch.cuda.current_stream(self.device)
+        deadline = time.monotonic() + limit_s
+        while not awaited.query():
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.0001)
+        return True

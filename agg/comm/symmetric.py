@@ -1,0 +1,50 @@
+"""A buffer that every rank has, and the table that tells a kernel where its puts to other nodes go."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from agg.config.signal_layout import NETWORK_ROW_BYTES, NetworkTable
+
+
+@dataclass(frozen=True)
+class Symmetric:
+    """Both tensors are on this rank's device."""
+
+    local: torch.Tensor  # uint8
+    addresses: torch.Tensor  # int64: where this rank reaches the buffer of each rank of its node, and of no other
+    mapped: tuple[torch.Tensor, ...] = ()  # keeps those addresses valid
+
+
+class Route(NamedTuple):
+    """One step's put. The addresses are of whole buffers."""
+
+    source: int
+    target: int
+    target_signals: int
+    sender: int
+    receiver: int
+
+
+@dataclass(frozen=True)
+class Network:
+    table: torch.Tensor
+    signals: Symmetric
+
+
+def signal_bytes(world: int) -> int:
+    return world * NETWORK_ROW_BYTES
+
+
+def make_network(
+    signals: Symmetric, relays: Sequence[int], routes: Sequence[Route], bytes_per_s: float | None
+) -> Network:
+    """`bytes_per_s` paces a modelled network."""
+    table = [0] * NetworkTable.ROUTES + [value for route in routes for value in route]
+    table[NetworkTable.LOCAL_WORLD] = len(relays)
+    table[NetworkTable.SIGNALS] = signals.local.data_ptr()
+    table[NetworkTable.FS_PER_BYTE] = round(1e15 / bytes_per_s) if bytes_per_s else 0
+    table[NetworkTable.RELAYS : NetworkTable.RELAYS + len(relays)] = relays
+    return Network(torch.tensor(table, device=signals.local.device), signals)

@@ -1,0 +1,1 @@
+"""Options, devices, links and the tuning cache. Never imports torch."""

@@ -1,0 +1,41 @@
+"""What carries the peers' shards."""
+
+import math
+from dataclasses import dataclass
+
+# NVLink 4 offers 450 GB/s per direction, of which an all-gather achieves about this much.
+NVLINK4_BYTES_PER_S = 370e9
+_PCIE5_BYTES_PER_S = 55e9
+NETWORK_BYTES_PER_S = 50e9
+
+
+@dataclass(frozen=True)
+class Link:
+    name: str
+    rate_limited_bytes_per_s: float | None = None
+    nodes: int = 1  # the rest is the link inside each
+    inter_bytes_per_s: float | None = None  # one GPU's, on a modelled network
+
+    def at(self, gathered_bytes: int) -> "Link":
+        """The link for a call of this size."""
+        return self
+
+    @property
+    def is_rate_limited(self) -> bool:
+        return bool(self.rate_limited_bytes_per_s or self.inter_bytes_per_s)
+
+    def rate_limited_s(self, shard_bytes: float, world: int) -> float:
+        """What the slower rate-limited level takes for one rank's gather; 0 if none is rate-limited."""
+        levels = ((world - self.nodes, self.rate_limited_bytes_per_s), (self.nodes - 1, self.inter_bytes_per_s))
+        return max(shards * shard_bytes / rate if rate else 0.0 for shards, rate in levels)
+
+    @property
+    def expected_inter_bytes_per_s(self) -> float:
+        """Between real nodes, a 400 Gb/s adapter per GPU."""
+        return self.inter_bytes_per_s or (NETWORK_BYTES_PER_S if self.name == "p2p" else math.inf)
+
+    @property
+    def expected_bytes_per_s(self) -> float:
+        """What the defaults plan for. Between real GPUs that is NVLink 4."""
+        unpaced = {"p2p": NVLINK4_BYTES_PER_S, "host": _PCIE5_BYTES_PER_S}
+        return self.rate_limited_bytes_per_s or unpaced.get(self.name, math.inf)

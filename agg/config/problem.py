@@ -1,0 +1,135 @@
+"""An operator on a shape, a link and a device: all that the best options depend on, and their choice."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from agg.config.device import FP8_ARCH, DeviceSpec
+from agg.config.links import Link
+from agg.config.names import operand_bytes
+from agg.config.options import LaunchOptions
+from agg.config.shape import Shape
+from agg.config.tiles import TILE_EDGES
+from agg.errors import BadInput
+
+_LEAST_FP8_STEP = 32
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """Of an operator with a GEMM in its kernel, which can then be traced and tuned."""
+
+    defaults: Callable[["Problem", dict[str, Any]], dict[str, Any]]  # from the given options to all that it uses
+    least_tile_edge: int = TILE_EDGES[0]
+    unused_options: Mapping[str, int] = field(default_factory=dict)  # at the values that its rows store
+
+
+@dataclass(frozen=True, kw_only=True)
+class Operator:
+    """An operator's rules: all that planning knows of it."""
+
+    name: str
+    title: str = field(compare=False)
+    collective: str  # "gather" or "reduce-scatter"
+    travels: str  # "k" or "n": the width of the rows that cross the link
+    divides: str = "n"  # "n" or "k": the extent of a layer that the ranks divide
+    takes_fp8: bool = False
+    spans_nodes: bool = False
+    gemm: Gemm | None = field(default=None, compare=False)
+
+    @property
+    def summary(self) -> str:
+        return f"{self.title} in one launch" if self.gemm else self.title
+
+    def travelling_bytes(self, shape: Shape, dtype: str) -> int:
+        """Of the whole matrix: A, the N columns of it that the gather alone takes, or a partial product."""
+        return shape.m * getattr(shape, self.travels) * operand_bytes(dtype)
+
+
+class Problem(NamedTuple):
+    operator: Operator
+    shape: Shape
+    dtype: str
+    world: int
+    placement: str
+    link: Link
+    device: DeviceSpec  # one rank's part
+
+    @property
+    def op(self) -> str:
+        return self.operator.name
+
+    @property
+    def gemm(self) -> Gemm:
+        assert self.operator.gemm, f"{self.op} has no GEMM"
+        return self.operator.gemm
+
+    @property
+    def shard_bytes(self) -> int:
+        return self.operator.travelling_bytes(self.shape, self.dtype) // self.world
+
+    @property
+    def is_fp8(self) -> bool:
+        return operand_bytes(self.dtype) == 1
+
+    def check_supported(self) -> None:
+        operator = self.operator
+        if self.is_fp8 and not operator.takes_fp8:
+            raise BadInput("FP8 is for all-gather + GEMM only. Use bf16 or fp16.")
+        if self.is_fp8 and self.device.arch < FP8_ARCH:
+            raise BadInput(f"{self.device.name} is sm_{self.device.arch}, and FP8 needs sm_{FP8_ARCH}. Use bf16.")
+        if self.link.nodes > 1 and (self.is_fp8 or not operator.spans_nodes):
+            what = "FP8" if self.is_fp8 else operator.title
+            raise BadInput(f"{what} works within one node, and these ranks are on {self.link.nodes}. Use one node.")
+
+    def check(self, options: LaunchOptions, room_bytes: int | None = None) -> None:
+        """`room_bytes` is the largest shard of the workspace, by default this problem's own."""
+        self.check_supported()
+        options.check(self.device, room_bytes or self.shard_bytes, self.link.nodes, operand_bytes(self.dtype))
+        if self.is_fp8 and options.block_k < _LEAST_FP8_STEP:
+            raise BadInput(f"block_k = {options.block_k} is too small for FP8. Use {_LEAST_FP8_STEP} or more.")
+        if options.fast_accum and not self.is_fp8:
+            raise BadInput("fast_accum is for FP8. Leave it out, or use --dtype fp8.")
+        title, gemm = self.operator.title, self.gemm
+        if min(options.block_m, options.block_n) < gemm.least_tile_edge:
+            raise BadInput(f"{title} needs a block_m and block_n of {gemm.least_tile_edge} or more.")
+        for name, value in gemm.unused_options.items():
+            if getattr(options, name) != value:
+                raise BadInput(f"{name} does not apply to {title}. Leave it out.")
+
+
+class Winner(NamedTuple):
+    """What a search found for a problem."""
+
+    options: dict[str, Any]
+    searched: list[str]  # those of them that it set; the others followed as defaults
+
+
+def fill_options(problem: Problem, given: Mapping[str, Any]) -> LaunchOptions:
+    """`given`, and defaults that suit it. Not yet checked."""
+    # A J of 0 asks for the budget to be divided.
+    given = {name: value for name, value in given.items() if value or name != "num_intra_comm_sms"}
+    gemm = problem.gemm
+    return LaunchOptions(**{**gemm.unused_options, **gemm.defaults(problem, given), **given})
+
+
+def choose_options(
+    problem: Problem, given: Mapping[str, Any], winner: Winner | None
+) -> tuple[LaunchOptions, list[str]]:
+    """Checked options, and which of them are the winner's.
+
+    Beside other values than its own, a winner gives only what its search set, and the rest follows as defaults.
+    """
+    if winner:
+        whole = given.items() <= winner.options.items()
+        tuned = {name: value for name, value in winner.options.items() if whole or name in winner.searched}
+        with suppress(BadInput):
+            options = fill_options(problem, {**tuned, **given})
+            problem.check(options)
+            return options, [
+                name for name, _ in vars(options).items() & winner.options.items() if name not in given
+            ]
+    options = fill_options(problem, given)
+    problem.check(options)
+    return options, []

@@ -1,0 +1,106 @@
+"""The winners of searches, in the user's cache folder.
+
+Each has a file of its own that is replaced whole, so concurrent writers need no lock and lose nothing.
+"""
+
+import functools
+import hashlib
+import json
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from agg.config.options import KernelOptions, given_for
+from agg.config.problem import Problem, Winner, fill_options
+from agg.errors import AggError, BadInput
+from agg.files import read_text, write_atomically
+
+CACHE_FORMAT = 1
+Warn = Callable[[str], None]
+
+
+def cache_folder() -> Path:
+    home = os.environ.get("XDG_CACHE_HOME", "")
+    return Path(home if os.path.isabs(home) else os.path.expanduser("~/.cache"), "agg", "tuned")
+
+
+@functools.cache
+def kernel_version() -> str:
+    """Changes with the kernels' source and with Triton, after which an old winner says little."""
+    digest = hashlib.sha256()
+    for source in sorted((Path(__file__).parents[1] / "kernels").rglob("*.py")):
+        digest.update(source.read_bytes())
+    triton = "unknown"
+    with suppress(metadata.PackageNotFoundError):
+        triton = metadata.version("triton")
+    return f"{digest.hexdigest()[:12]}+triton-{triton}"
+
+
+def key_of(problem: Problem) -> dict[str, Any]:
+    return {
+        "op": problem.op,
+        **problem.shape._asdict(),
+        "dtype": problem.dtype,
+        "world": problem.world,
+        "placement": problem.placement,
+        "link": problem.link.name,
+        "link_bytes_per_s": problem.link.rate_limited_bytes_per_s and float(problem.link.rate_limited_bytes_per_s),
+        "nodes": problem.link.nodes,
+        "inter_bytes_per_s": problem.link.inter_bytes_per_s,
+        "device": problem.device.name,
+        "sm_count": problem.device.sm_count,
+        "kernel_version": kernel_version(),
+    }
+
+
+def _path_of(problem: Problem) -> Path:
+    digest = hashlib.sha256(json.dumps(key_of(problem), sort_keys=True).encode()).hexdigest()
+    return cache_folder() / f"{problem.op}-{problem.shape}-{digest[:16]}.json"
+
+
+def store_winner(problem: Problem, winner: Winner, warn: Warn) -> bool:
+    """False if the cache cannot be written."""
+    path, entry = _path_of(problem), {"format": CACHE_FORMAT, "key": key_of(problem), **winner._asdict()}
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        write_atomically(path, json.dumps(entry, indent=2).encode() + b"\n", overwrite=True)
+    except (OSError, AggError) as error:
+        reason = f"Cannot make {path.parent}: {error.strerror}." if isinstance(error, OSError) else error
+        warn(f"The winner for {problem.shape} is not cached. {reason} Set XDG_CACHE_HOME to another folder.")
+        return False
+    return True
+
+
+def look_up(problem: Problem, warn: Warn) -> Winner | None:
+    path = _path_of(problem)
+    if not os.path.exists(path):
+        return None
+    if not os.access(path, os.R_OK):
+        warn(f"The tuning cache's {path} is not readable, and is ignored.")
+        return None
+    try:
+        entry = json.loads(read_text(path, "cache entry"))
+        if entry["format"] > CACHE_FORMAT:
+            warn(f"The tuning cache's {path} is from a newer agg, and is ignored.")
+            return None
+        if entry["key"] != key_of(problem):
+            raise BadInput("it is for another GPU, shape or kernel")
+        options = given_for(KernelOptions(**entry["options"]), problem.device.arch)
+        problem.check(fill_options(problem, options))
+        return Winner(options, [name for name in options if name in entry["searched"]])
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        reason = str(error).partition(". ")[0] if isinstance(error, BadInput) else "it is not a whole entry"
+        warn(f"The tuning cache's {path} is damaged ({reason}), and {_set_aside(path)}. agg tune makes a new one.")
+        return None
+
+
+def _set_aside(path: Path) -> str:
+    aside = path.with_suffix(".damaged")
+    try:
+        path.replace(aside)
+    except OSError:
+        return "is ignored"
+    return f"was set aside as {aside.name}"

@@ -1,1 +1,0 @@
-"""Where ranks and buffers live: placements, symmetric memory, launch and teardown."""

@@ -1,0 +1,165 @@
+"""Flags between CTAs and between ranks, and waits on them that always end."""
+
+from typing import NamedTuple
+
+import triton.language as tl
+
+from agg.config.names import MAX_WORLD
+from agg.config.signal_layout import Wait
+from agg.kernels.protocol.instructions import (
+    LANES,
+    any_thread,
+    device_function,
+    load_acquire,
+    lowest,
+    now_ns,
+    pause,
+    store_release_sys,
+    sum_of,
+)
+
+SIGNAL_PAD_ROW = tl.constexpr(MAX_WORLD)
+
+FOR_READERS = tl.constexpr(Wait.READERS.value)
+FOR_SHARD = tl.constexpr(Wait.SHARD.value)
+FOR_ROWS = tl.constexpr(Wait.ROWS.value)
+FOR_LINK = tl.constexpr(Wait.LINK.value)
+FOR_START = tl.constexpr(Wait.START.value)
+FOR_HOST = tl.constexpr(Wait.HOST.value)
+FOR_BARRIER = tl.constexpr(Wait.BARRIER.value)
+FOR_TILES = tl.constexpr(Wait.TILES.value)
+FOR_LANDING = tl.constexpr(Wait.LANDING.value)
+FOR_PUT = tl.constexpr(Wait.PUT.value)
+FOR_FORWARD = tl.constexpr(Wait.FORWARD.value)
+FOR_NODES = tl.constexpr(Wait.NODES.value)
+FOR_PARTIAL = tl.constexpr(Wait.PARTIAL.value)
+
+# A wait this short does not look at the abort flag, which would double the time that each poll takes.
+_BRIEF_NS = tl.constexpr(50_000)
+
+
+class AbortFlag(NamedTuple):
+    """Raised by the first wait that expires, and never lowered."""
+
+    raised: tl.tensor  # int32 on the device; every wait polls it
+    report: tl.tensor  # int64 in host memory
+    timeout_ns: tl.tensor
+
+
+class SignalPad(NamedTuple):
+    """Peers write here and this rank polls, so that no poll crosses a link."""
+
+    inbox: tl.tensor
+    outbox: tl.tensor  # per peer, the address of this rank's first flag in that peer's inbox
+    world: tl.tensor  # the ranks of this node, which here go by their local index
+
+
+@device_function
+def make_abort_flag(raised: tl.tensor, report: tl.tensor, timeout_ms: tl.tensor) -> AbortFlag:
+    return AbortFlag(raised, report, timeout_ms.to(tl.int64) * 1_000_000)
+
+
+@device_function
+def begin_add(counter: tl.tensor, amount: tl.tensor) -> tl.tensor:
+    """Add to a counter without stopping for the answer, which `finish_add` gives to every thread."""
+    lanes = tl.arange(0, LANES)
+    return tl.atomic_add(counter + lanes, amount, mask=lanes == 0, sem="relaxed")
+
+
+@device_function
+def finish_add(pending: tl.tensor) -> tl.tensor:
+    return sum_of(tl.where(tl.arange(0, LANES) == 0, pending, 0))
+
+
+@device_function
+def is_raised(abort_flag: AbortFlag) -> tl.tensor:
+    return tl.atomic_add(abort_flag.raised, 0, sem="relaxed") != 0
+
+
+@device_function
+def keep_waiting(
+    abort_flag: AbortFlag,
+    since_ns: tl.tensor,
+    cause: tl.constexpr,
+    peer: tl.tensor,
+    block: tl.tensor,
+    patience: tl.tensor = 1,
+) -> tl.tensor:
+    """False once this wait or any other has expired. The first to expire writes the report."""
+    pause()
+    healthy = tl.full((), True, tl.int1)
+    if any_thread(now_ns() - since_ns > _BRIEF_NS):
+        if any_thread(now_ns() - since_ns > patience * abort_flag.timeout_ns):
+            if tl.atomic_xchg(abort_flag.raised, 1, sem="relaxed") == 0:
+                report = (tl.cast(cause, tl.int64) << 48) | (tl.cast(peer, tl.int64) << 32) | block
+                tl.store(abort_flag.report, report)
+        healthy = is_raised(abort_flag) == 0
+    return healthy
+
+
+@device_function
+def wait_until(
+    flag: tl.tensor,
+    target: tl.tensor,
+    abort_flag: AbortFlag,
+    cause: tl.constexpr,
+    SCOPE: tl.constexpr,
+    PATIENCE: tl.constexpr,
+) -> tl.tensor:
+    """Acquire `flag` once it has reached `target`; False if the abort came first.
+
+    Comparing the difference with zero stays right when the count wraps.
+    """
+    since_ns = now_ns()
+    reached = tl.atomic_add(flag, 0, sem="acquire", scope=SCOPE) - target >= 0
+    waiting = reached == 0
+    while waiting:
+        waiting = keep_waiting(abort_flag, since_ns, cause, 0, 0, PATIENCE)
+        reached = tl.atomic_add(flag, 0, sem="acquire", scope=SCOPE) - target >= 0
+        waiting = waiting & (reached == 0)
+    return reached
+
+
+@device_function
+def _first_behind(signal_pad: SignalPad, topic: tl.tensor, epoch: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """The lowest wanted rank that has not yet posted `epoch`, or the world size if all have."""
+    ranks = tl.arange(0, LANES)
+    posted = load_acquire(signal_pad.inbox + topic * SIGNAL_PAD_ROW + ranks, wanted, "sys")
+    return lowest(tl.where(wanted & (posted - epoch < 0), ranks, signal_pad.world))
+
+
+@device_function
+def wait_for_ranks(
+    signal_pad: SignalPad,
+    topic: tl.tensor,
+    epoch: tl.tensor,
+    wanted: tl.tensor,
+    abort_flag: AbortFlag,
+    cause: tl.constexpr,
+    block: tl.tensor,
+) -> tl.tensor:
+    """Acquire the post of `epoch` by each rank in the mask `wanted`; False if the abort came first."""
+    since_ns = now_ns()
+    healthy = tl.full((), True, tl.int1)
+    late = _first_behind(signal_pad, topic, epoch, wanted)
+    while healthy & (late < signal_pad.world):
+        healthy = keep_waiting(abort_flag, since_ns, cause, late, block)
+        late = _first_behind(signal_pad, topic, epoch, wanted)
+    return healthy
+
+
+@device_function
+def wait_for_all(
+    signal_pad: SignalPad, topic: tl.constexpr, epoch: tl.tensor, abort_flag: AbortFlag, cause: tl.constexpr
+) -> tl.tensor:
+    return wait_for_ranks(signal_pad, topic, epoch, tl.arange(0, LANES) < signal_pad.world, abort_flag, cause, 0)
+
+
+@device_function
+def post_to_all(signal_pad: SignalPad, topic: tl.tensor, epoch: tl.tensor) -> None:
+    """Release `epoch` to every rank. The barrier puts all this CTA's accesses before the flag."""
+    ranks = tl.arange(0, SIGNAL_PAD_ROW)
+    present = ranks < signal_pad.world
+    flags = tl.load(signal_pad.outbox + ranks, mask=present, other=0) + topic * SIGNAL_PAD_ROW * 4
+    tl.debug_barrier()
+    store_release_sys(flags, epoch, present)

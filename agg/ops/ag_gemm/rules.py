@@ -1,0 +1,14 @@
+"""What all-gather + GEMM takes."""
+
+from agg.config.problem import Gemm, Operator
+from agg.ops.ag_gemm.defaults import ag_gemm_defaults
+
+AG_GEMM = Operator(
+    name="ag-gemm",
+    title="all-gather + GEMM",
+    collective="gather",
+    travels="k",
+    takes_fp8=True,
+    spans_nodes=True,
+    gemm=Gemm(ag_gemm_defaults),
+)

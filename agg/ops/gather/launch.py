@@ -1,0 +1,93 @@
+"""The all-gather alone, on the fused kernel's copy code."""
+
+from contextlib import nullcontext
+
+import torch
+
+from agg.comm.bootstrap import COMPILE_GRACE_S
+from agg.config.chunks import STEP_ROWS, cut_chunks
+from agg.config.options import GatherOptions
+from agg.errors import BadInput
+from agg.kernels.launch import Launch, bind, copy_constants
+from agg.kernels.portable.ag_gemm import all_gather_kernel
+from agg.kernels.portable.gather_rows import gather_rows_kernel
+from agg.ops.gather.defaults import gather_chunk_kib
+from agg.ops.operands import check_shard, copy_arguments
+from agg.ops.workspace import Workspace
+
+
+def prepare_all_gather(shard: torch.Tensor, workspace: Workspace, options: GatherOptions) -> Launch:
+    """A launch that fills the workspace's gathered A. Collective."""
+    check_shard(shard, workspace)
+    fabric = workspace.fabric
+    arguments = [*_copy_arguments(shard, workspace, options), *copy_constants(fabric.spec), bool(fabric.library)]
+    return bind(all_gather_kernel, options.num_comm_sms, *arguments, library=fabric.library, num_warps=8)
+
+
+def prepare_gather_rows(
+    shard: torch.Tensor,
+    out: torch.Tensor,
+    workspace: Workspace,
+    options: GatherOptions,
+    index: torch.Tensor | None = None,
+    columns: slice | None = None,
+) -> Launch:
+    """A launch for out = all_gather(shard)[index, columns]. Collective; ranks may choose different parts.
+
+    The index is copied now, and may hold duplicates.
+    """
+    m = check_shard(shard, workspace)
+    if workspace.network:
+        raise BadInput("Chosen rows and columns are gathered within one node only. Gather all of A.")
+    rows = _checked_rows(torch.arange(m) if index is None else index, m).to(workspace.fabric.device, torch.int32)
+    chosen = range(workspace.k)[columns or slice(None)]
+    if chosen.step != 1 or not chosen:
+        raise BadInput(
+            f"columns = {columns} is empty or has a step. Use a plain slice of the {workspace.k} columns."
+        )
+    wanted = ((len(rows), len(chosen)), workspace.dtype, workspace.fabric.device)
+    if (out.shape, out.dtype, out.device) != wanted or not out.is_contiguous():
+        raise BadInput("out must be a contiguous tensor of shape {}, {} on {}.".format(*wanted))
+    grain = 1 if chosen.start % 8 or len(chosen) % 8 or out.data_ptr() % 16 else 8
+    launch = bind(
+        gather_rows_kernel, options.num_comm_sms, *_copy_arguments(shard, workspace, options),
+        rows, out.view(torch.int16), len(rows), chosen.start // grain, len(chosen) // grain,
+        grain, *copy_constants(workspace.fabric.spec), num_warps=8,
+    )  # fmt: skip
+    return lambda held=rows: launch()  # type: ignore[misc]
+
+
+def _checked_rows(index: torch.Tensor, m: int) -> torch.Tensor:
+    if index.dim() != 1 or index.dtype not in (torch.int32, torch.int64) or not len(index):
+        raise BadInput(f"index is {index.dtype} of shape {tuple(index.shape)}. Use a list of int32 or int64 rows.")
+    outside = index[(index < -m) | (index >= m)]
+    if len(outside):
+        raise BadInput(f"index holds row {int(outside[0])}, and A has {m} rows. Use {-m} to {m - 1}.")
+    return index % m
+
+
+def _copy_arguments(shard: torch.Tensor, workspace: Workspace, options: GatherOptions) -> list[object]:
+    row_bytes, chunk_bytes = shard[0].nbytes, options.chunk_kib * 1024
+    rows = min(len(shard), max(1, chunk_bytes // row_bytes // STEP_ROWS) * STEP_ROWS)
+    roles = options.roles(workspace.fabric.nodes)
+    return copy_arguments(shard, workspace, roles, roles.comm_ctas, cut_chunks(rows, row_bytes, chunk_bytes), 1)
+
+
+def prepare_copy(shard: torch.Tensor, workspace: Workspace) -> Launch:
+    """agg's own all-gather, on every SM."""
+    fabric = workspace.fabric
+    chunk_kib = gather_chunk_kib(fabric.world * shard.nbytes, fabric.spec.sm_count)
+    return prepare_all_gather(shard, workspace, GatherOptions(fabric.spec.sm_count, chunk_kib))
+
+
+def prepare_gather(shard: torch.Tensor, workspace: Workspace) -> Launch:
+    """For the all-gather alone, which has one kernel and no options."""
+    workspace.check()
+    key = shard.data_ptr(), shard.shape, shard.stride(), shard.dtype
+    if launch := workspace.launches.get(key):
+        return launch
+    meeting = workspace.fabric.bootstrap.together("compile its kernel", COMPILE_GRACE_S)
+    with nullcontext() if workspace.has_gathered else meeting:
+        launch = prepare_copy(shard, workspace)
+    workspace.has_gathered = True
+    return workspace.remember(key, launch)

@@ -1,0 +1,21 @@
+"""What GEMM + reduce-scatter takes."""
+
+from agg.config.problem import Gemm, Operator
+from agg.ops.gemm_rs.defaults import scatter_defaults
+
+# A reduce-scatter has a flag per tile, and a workspace holds those of tiles this small.
+LEAST_SCATTER_EDGE = 64
+# The options that a reduce-scatter has no use for, at the values that its rows store.
+ONLY_GATHERING = {
+    "num_intra_comm_sms": 0, "chunk_kib": 1, "split_tiles": 0, "split_parts": 1, "taper_parts": False,
+    "stage_helpers": 0, "lockstep": False,
+}  # fmt: skip
+
+GEMM_RS = Operator(
+    name="gemm-rs",
+    title="GEMM + reduce-scatter",
+    collective="reduce-scatter",
+    travels="n",
+    divides="k",
+    gemm=Gemm(scatter_defaults, LEAST_SCATTER_EDGE, ONLY_GATHERING),
+)

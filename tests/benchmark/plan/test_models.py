@@ -1,0 +1,105 @@
+import json
+
+import pytest
+
+from agg.benchmark.plan.request import make_job
+from agg.benchmark.plan.settings import Settings
+from agg.benchmark.plan.sweep_file import read_sweep_file
+from agg.errors import BadInput
+from tests.benchmark.plan.planning import job_for
+
+LLAMA = {
+    **{"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336, "hidden_act": "silu"},
+    **{"num_attention_heads": 32, "num_key_value_heads": 8},
+}
+
+
+def shapes(model, **settings):
+    return [tuple(row.shape) for row in job_for(model=str(model), **{"tokens": ["1k"]} | settings).rows]
+
+
+@pytest.fixture
+def config(tmp_path):
+    def write(document):
+        (tmp_path / "config.json").write_text(json.dumps(document))
+        return tmp_path / "config.json"
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("name", "k", "qkv", "mlp"),
+    [
+        ("llama3-8b", 4096, 768, 3584),
+        ("Llama3-70B", 8192, 1280, 7168),
+        ("llama3-405b", 16384, 2304, 13312),
+        ("gpt3-175b", 12288, 4608, 6144),
+    ],
+)
+def test_a_preset_gives_its_qkv_and_mlp_shapes_at_world_8(name, k, qkv, mlp):
+    assert shapes(name) == [(1024, qkv, k), (1024, mlp, k)]
+
+
+@pytest.mark.parametrize(
+    ("document", "k", "qkv", "mlp"),
+    [
+        (LLAMA, 4096, 768, 3584),
+        ({"text_config": LLAMA, "hidden_size": 1}, 4096, 768, 3584),
+        (LLAMA | {"num_key_value_heads": None}, 4096, 1536, 3584),
+        (LLAMA | {"model_type": "gemma2", "hidden_act": "gelu_pytorch_tanh", "head_dim": 256}, 4096, 1536, 3584),
+        (LLAMA | {"model_type": "gemma3_text", "hidden_size": 3840}, 3840, 1536, 3584),
+        (LLAMA | {"model_type": "qwen", "kv_channels": 64}, 4096, 384, 1792),
+        (LLAMA | {"model_type": "gpt_neox", "hidden_act": "gelu"}, 4096, 768, 1792),
+        ({"n_embd": 768, "n_head": 12, "n_inner": None, "activation_function": "gelu_new"}, 768, 288, 384),
+        ({"hidden_size": 2048, "n_head": 16, "multi_query": True}, 2048, 288, 1024),
+    ],
+)
+def test_a_config_gives_the_same_kind_of_shapes(config, document, k, qkv, mlp):
+    assert shapes(config(document)) == [(1024, qkv, k), (1024, mlp, k)]
+
+
+def test_a_sweep_file_finds_the_models_folder_beside_itself(config):
+    sweep = config(LLAMA).with_name("sweep.toml")
+    sweep.write_text('model = "."\ntokens = "4k, 8K,"\nshapes = [64]')
+    job, _ = make_job(read_sweep_file(sweep), {}, lambda: 1)
+    assert [(row.shape.m, row.label) for row in job.rows] == [
+        (64, None), (4096, "llama qkv"), (8192, "llama qkv"), (4096, "llama mlp"), (8192, "llama mlp"),
+    ]  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("document", "message"),
+    [
+        ([], "there is no hidden_size"),
+        (LLAMA | {"hidden_size": "4096"}, "hidden_size cannot be '4096'"),
+        (LLAMA | {"intermediate_size": None}, "there is no intermediate_size"),
+        ({"model_type": "dbrx", "d_model": 6144, "n_heads": 48}, "there is no intermediate_size"),
+        (LLAMA | {"num_attention_heads": 48}, "there is no head_dim"),
+        (LLAMA | {"kv_lora_rank": 512}, "latent attention"),
+    ],
+)
+def test_a_config_without_the_shapes_is_refused_by_key(config, document, message):
+    with pytest.raises(BadInput, match=f"config.json: .*{message}"):
+        shapes(config(document))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"model": "llama3-70"}, "Did you mean llama3-70b"),
+        ({"model": "llama3-8b", "tokens": ["4x4"]}, "'4x4' is not a number of tokens"),
+        ({"model": "llama3-8b", "tokens": ["100"]}, "M = 100 does not divide among 8"),
+        ({"model": "llama3-8b", "world": 5}, "llama3-8b qkv do not make 16-byte rows on each of 5"),
+        ({"model": "some-lab/some-model"}, "config.json on this machine"),
+        ({"tokens": ["4096"]}, "as in --model llama3-70b"),
+        ({"model": "llama3-8b", "op": "gather"}, "no GEMM shapes"),
+    ],
+)
+def test_a_model_that_cannot_run_as_asked_is_refused(settings, message):
+    with pytest.raises(BadInput, match=message):
+        job_for(**settings)
+
+
+def test_kv_heads_that_do_not_divide_get_one_warning():
+    _, [warning] = make_job(Settings(model="llama3-70b", world=16), {}, lambda: 1)
+    assert "8 KV heads for 16 ranks" in warning

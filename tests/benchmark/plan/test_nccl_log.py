@@ -1,0 +1,115 @@
+"""Logs in nccl-tests' layouts. The figures are invented: 100 GB/s at 1 MiB and 200 at 16 MiB, on 4 ranks."""
+
+import pytest
+
+from agg.benchmark.plan.nccl_log import read_nccl_log
+from agg.benchmark.plan.request import make_job
+from agg.benchmark.plan.settings import Settings
+from agg.errors import BadInput
+from tests.benchmark.plan.planning import plan
+
+RANKS = "# Using devices\n" + "".join(
+    f"#  Rank  {rank} Group  0 Pid  7 on  host device  {rank} [0x0{rank}] GPU\n" for rank in range(4)
+)
+OLDER = """\
+#       size         count    type     time   algbw   busbw  error     time   algbw   busbw  error
+host:7:7 [0] NCCL INFO Launch mode Parallel
+           0             0   float    10.00    0.00    0.00    N/A    10.00    0.00    0.00    N/A
+          64             4   float    10.00    0.00    0.00    N/A    10.00    0.00    0.00    N/A
+     1048576         65536   float     7.86  133.33  100.00  0e+00     7.00  149.80  112.35  0e+00
+    16777216       1048576   float       63  266.67  200.00  0e+00     60.0  279.62  209.72  0e+00
+# Avg bus bandwidth    : 77.7
+"""
+CURRENT = """\
+# Collective test starting: all_gather_perf
+#       size         count      type   redop    root     time   algbw   busbw #wrong     time   algbw   busbw #wrong
+     1048576         65536  bfloat16    none      -1     7.86  133.33  100.00      0     7.00  149.80  112.35      0
+    16777216       1048576  bfloat16    none      -1    62.91  266.67  200.00    N/A     60.0  279.62  209.72    N/A
+"""
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "all_gather.log"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        RANKS + OLDER,
+        RANKS + CURRENT,
+        CURRENT,
+        "\ufeff" + CURRENT.replace("\n", "\r\n"),
+        "".join(f" 0: {line}\n" for line in (RANKS + CURRENT).splitlines()),
+        "".join(f"[1,0]<stdout>:{line}\n" for line in (RANKS + OLDER).splitlines()),
+        CURRENT + "    33554432       2097152  bfloat16    none      -1    99.9  335.88  25",
+        CURRENT.replace("_perf", "_perf_mpi"),
+        RANKS + "#  Rank  4 Group  1 Pid  8 on  host device  4 [0x04] GPU\n" + CURRENT,
+        (RANKS + CURRENT) * 2,
+    ],
+    ids=[
+        "older",
+        "current",
+        "no heading",
+        "windows",
+        "srun",
+        "mpirun",
+        "cut short",
+        "mpi build",
+        "groups",
+        "twice",
+    ],
+)
+def test_every_layout_gives_the_out_of_place_busbw(path, text):
+    path.write_text(text, newline="")
+    log = read_nccl_log(path)
+    assert (log.ranks, log.sizes_bytes, log.rates_bytes_per_s) == (4, (2**20, 2**24), (100e9, 200e9))
+
+
+def test_each_row_gets_the_rate_at_its_gathered_size_interpolated_in_log_size(path):
+    path.write_text(CURRENT)
+    # 0.5, 1, 2, 4, 16 and 32 MiB.
+    shapes = [f"{m}x64x1024" for m in (256, 512, 1024, 2048, 8192, 16384)]
+    rates = [row.link.rate_limited_bytes_per_s for row in plan(link=str(path), world=4, shapes=shapes)]
+    assert rates == [100e9, 100e9, 125e9, 150e9, 200e9, 200e9]
+
+
+@pytest.mark.parametrize(
+    ("world", "shape", "warning"),
+    [
+        (4, "2048", None),
+        (8, "2048", "from 4 ranks and this sweep has 8"),
+        (4, "4096", "of 4096x1024x4096 is outside"),
+    ],
+)
+def test_a_log_that_does_not_cover_the_sweep_gets_a_warning(path, world, shape, warning):
+    path.write_text(CURRENT)
+    _, warnings = make_job(Settings(link=str(path), world=world, shapes=[shape]), {}, lambda: 1)
+    assert [warning in text for text in warnings] == ([True] if warning else [])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("hello", "has no all-gather"),
+        (CURRENT.replace("all_gather", "alltoall"), "output of alltoall_perf"),
+        (CURRENT.partition("\n")[2].replace("none", " sum"), "log of a reduction"),
+    ],
+)
+def test_another_log_is_refused(path, text, message):
+    path.write_text(text)
+    with pytest.raises(BadInput, match=f"{message}.*all_gather_perf"):
+        read_nccl_log(path)
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        (RANKS.partition("#  Rank  2")[0] + CURRENT, "runs on 2 and on 4 ranks"),
+        ("# Out of bounds values : 26 FAILED\n", "gathered wrong values"),
+    ],
+)
+def test_a_log_with_no_one_sound_rate_is_refused(path, more, message):
+    path.write_text(RANKS + CURRENT + more)
+    with pytest.raises(BadInput, match=message):
+        read_nccl_log(path)
