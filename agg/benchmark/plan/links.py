@@ -2,9 +2,8 @@
 
 import os
 import re
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from agg.benchmark.plan.nccl_log import NcclLog, read_nccl_log
 from agg.config.links import NETWORK_BYTES_PER_S, NVLINK4_BYTES_PER_S, Link
@@ -25,8 +24,8 @@ class LoggedLink(Link):
     log: NcclLog
 
     def at(self, gathered_bytes: int) -> Link:
-        others: dict[str, Any] = {field.name: getattr(self, field.name) for field in fields(Link)}
-        return Link(**others | {"rate_limited_bytes_per_s": round(self.log.rate_at(gathered_bytes))})
+        rate = round(self.log.rate_at(gathered_bytes))
+        return Link(self.name, rate, self.nodes, self.inter_bytes_per_s)
 
 
 def is_built_in(text: str) -> bool:

@@ -15,11 +15,11 @@ from agg.benchmark.placements.launcher import clear_up_after_killed_launcher, en
 from agg.benchmark.plan.job import Job
 from agg.benchmark.report.console import print_error
 from agg.benchmark.sweep.order import Work
-from agg.comm.bootstrap import Bootstrap
 from agg.errors import AggError
 from agg.files import file_identity
 
 if TYPE_CHECKING:
+    from agg.comm.bootstrap import Bootstrap
     from agg.comm.fabric import Fabric
 
 

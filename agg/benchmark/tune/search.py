@@ -12,7 +12,6 @@ from agg.benchmark.report.progress import SearchProgress
 from agg.benchmark.report.searches import describe_variant
 from agg.benchmark.tune.candidates import Candidate, Candidates
 from agg.benchmark.tune.compiling import Built, Request, compile_variants
-from agg.benchmark.tune.evaluator import Evaluator
 from agg.benchmark.tune.faults import Fault
 from agg.benchmark.tune.journal import Journal
 from agg.benchmark.tune.space import Space
@@ -22,6 +21,7 @@ from agg.config.tiles import check_shared_memory
 from agg.errors import BadInput
 
 if TYPE_CHECKING:
+    from agg.benchmark.tune.evaluator import Evaluator
     pass
 
 T = TypeVar("T")
