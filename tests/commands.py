@@ -18,10 +18,9 @@ def torchrun(ranks):
 
 def user_environment(**variables):
     """Without the tests' own settings, and with this checkout's agg first."""
-    kept = {
-        name: value for name, value in os.environ.items() if not name.startswith(("AG_GEMM_", "TRITON_INTERPRET"))
-    }
-    path = os.pathsep.join(filter(None, [str(ROOT), kept.get("PYTHONPATH")]))
+    dropped = ("AG_GEMM_", "TRITON_INTERPRET", "PYTHONDONTWRITEBYTECODE")
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
+    path = os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "tests" / "startup"), kept.get("PYTHONPATH")]))
     return kept | {"PYTHONPATH": path} | variables
 
 

@@ -4,6 +4,7 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
+import tests.startup.sitecustomize  # noqa: F401  for this process too
 from agg.comm.topology import count_gpus
 
 # Triton chooses on import. scripts/gpu_check.sh sets this to 0, and the kernel's tests then run on the GPU.

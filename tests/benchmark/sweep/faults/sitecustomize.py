@@ -4,6 +4,8 @@ import os
 import signal
 import time
 
+import tests.startup.sitecustomize  # noqa: F401  which this file shadows
+
 STALE_BLOCK, NOT_A_NUMBER, WRONG_GATHER, LATE, BACK_TO_BACK, WRONG_BASELINE, SLOW = 256, 16, 24, 32, 40, 48, 56
 FROZEN, NO_MEMORY, NO_MEMORY_LATER, ASLEEP = 64, 72, 80, 88
 SLOW_S = 0.3

@@ -2,6 +2,8 @@
 
 import os
 
+import tests.startup.sitecustomize  # noqa: F401  which this file shadows
+
 WRONG, SILENT, CRASHES, UNBUILDABLE = 3, 5, 7, 9
 
 
