@@ -28,7 +28,7 @@ def test_a_peer_that_never_joins_the_process_group(monkeypatch):
 
 
 def test_a_peer_that_goes_between_offering_its_buffer_and_the_mapping(monkeypatch):
-    monkeypatch.setattr("agg.comm.host_memory.start_group", lambda bootstrap, device: None)
+    monkeypatch.setattr("agg.benchmark.placements.cpu.start_group", lambda bootstrap, device: None)
     job, _ = make_job(Settings(placement="cpu", world=2), {}, lambda: 0)
     bootstrap = Bootstrap(0, 2, 60, None)
     monkeypatch.setattr(bootstrap, "exchange", lambda path, what: [path, f"/proc/{os.getpid()}/fd/999999"])

@@ -22,7 +22,8 @@ case $1$command in
 get_server_list) echo "$MOCK_SERVERS" ;;
 esac
 """
-JOIN = "import sys; from agg.benchmark.placements import mps; from pathlib import Path; mps.join(Path(sys.argv[1]), {world})"
+IMPORTS = "import sys; from pathlib import Path; from agg.benchmark.placements import mps"
+JOIN = IMPORTS + "; mps.join(Path(sys.argv[1]), {world})"
 
 
 @pytest.fixture
@@ -67,7 +68,7 @@ def test_the_daemon_starts_and_quits_in_a_private_folder_whatever_the_users_sett
 
 def test_the_daemon_outlives_a_killed_starter_until_its_last_client_is_killed(calls):
     with ExitStack() as client:
-        with holding("from agg.benchmark.placements import mps; mps.Daemon()"):
+        with holding(f"{IMPORTS}; mps.Daemon()"):
             folder = calls()[0][1]
             client.enter_context(holding(JOIN.format(world=2), folder))
         time.sleep(0.5)
