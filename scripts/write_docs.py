@@ -24,8 +24,12 @@ ROOT = Path(__file__).resolve().parents[1]
 _BLOCK = re.compile(r"(<!-- ([\w-]+): written by scripts/write_docs.py -->\n).*?(?=<!-- end -->)", re.DOTALL)
 
 
+def result_path(name: str) -> Path:
+    return ROOT / "results" / name
+
+
 def _rows(*names: str) -> list[Row]:
-    return [row for name in names for row in store.load(ROOT / "results" / f"{name}.json").rows]
+    return [row for name in names for row in store.load(result_path(f"{name}.json")).rows]
 
 
 def _markdown(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -106,14 +110,14 @@ def _alone() -> str:
 
 
 def _host_call() -> str:
-    times_us = json.loads((ROOT / "results" / "host-call.json").read_text())["host_us_per_call"]
+    times_us = json.loads(result_path("host-call.json").read_text())["host_us_per_call"]
     return _markdown(["call", "host µs"], [[name, str(us)] for name, us in times_us.items()])
 
 
 def _mlp_block() -> str:
     cells = []
     for world in (2, 4):
-        timings = json.loads((ROOT / "results" / f"mlp-block-{world}.json").read_text())["timings"]
+        timings = json.loads(result_path(f"mlp-block-{world}.json").read_text())["timings"]
         fused_ms, rival_ms = (timings[name]["median_ms"] for name in ("fused", "async-tp"))
         cells.append([str(world), format_ms(fused_ms), format_ms(rival_ms), f"{fused_ms / rival_ms:.3f}"])
     return _markdown(["world", "fused ms", "async-tp ms", "fused / async-tp"], cells)
@@ -142,13 +146,13 @@ def _repeated() -> str:
 
 
 def _tuning() -> str:
-    path = ROOT / "results" / "tuned.json"
+    path = result_path("tuned.json")
     [outcomes] = outcomes_by_setup(store.as_tuning(store.read_document(path), path)).values()
     return Grid.of(COLUMNS, outcomes).without_empty_columns().markdown()
 
 
 def _stress() -> str:
-    runs = map(json.loads, (ROOT / "results" / "stress.jsonl").read_text().splitlines())
+    runs = map(json.loads, result_path("stress.jsonl").read_text().splitlines())
     counts = ("world", "nodes", "calls", "wrong_elements")
     cells = [[run["without"] or "none", *(f"{run[count]:,}" for count in counts)] for run in runs]
     return _markdown(["wait removed", "world", "nodes", "calls", "wrong elements"], cells)
