@@ -3,7 +3,7 @@
 import functools
 import zlib
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -22,9 +22,6 @@ from agg.ops.ag_gemm.launch import prepare_all_gather_gemm
 from agg.ops.gather.launch import prepare_gather
 from agg.ops.gemm_rs.launch import prepare_gemm_reduce_scatter
 from agg.ops.workspace import Workspace as Buffers
-
-if TYPE_CHECKING:
-    from agg.api.workspace import Workspace
 
 # As the ledger knows the calls.
 _REFUSED, _GATHER_MATMUL, _MATMUL_SCATTER, _GATHER = range(4)
@@ -51,16 +48,25 @@ class OpenWorkspace:
         self._fault: AggError | None = None  # that has put the ranks out of step for good
 
     @classmethod
-    def open(cls, asked: "Workspace", group: dist.ProcessGroup, timeout_s: float) -> "OpenWorkspace":
-        sizes = {"max_rows": asked.max_rows, "k": asked.k, "n": asked.n, "dtype": str(asked.dtype)}
-        fabric = join_group(group, asked.device, timeout_s, sizes)
+    def open(
+        cls,
+        group: dist.ProcessGroup,
+        device: torch.device,
+        timeout_s: float,
+        *,
+        max_rows: int,
+        k: int,
+        n: int,
+        dtype: torch.dtype,
+    ) -> "OpenWorkspace":
+        fabric = join_group(group, device, timeout_s, {"max_rows": max_rows, "k": k, "n": n, "dtype": str(dtype)})
         try:
             with sharing_lack_of_memory(fabric.bootstrap):
-                return cls(Buffers(fabric, asked.max_rows, asked.k, asked.dtype, asked.n))
+                return cls(Buffers(fabric, max_rows, k, dtype, n))
         except GivenUp as reason:
             leave_group(fabric)
             raise torch.OutOfMemoryError(
-                f"{reason} The workspace needs {asked.max_rows} rows of {max(asked.k, asked.n)}. Lower max_rows."
+                f"{reason} The workspace needs {max_rows} rows of {max(k, n)}. Lower max_rows."
             ) from None
 
     def check(self) -> None:

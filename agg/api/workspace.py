@@ -47,7 +47,9 @@ class Workspace:
         self.device = _chosen_device(device)
         self._check_arguments(timeout)
         with torch.device("cpu"):  # whatever the default device, tensors that name none are for the host
-            opened = _import_open_workspace(self.device).open(self, group or _get_default_group(), timeout)
+            opened = _import_open_workspace(self.device).open(
+                group or _get_default_group(), self.device, timeout, max_rows=max_rows, k=k, n=self.n, dtype=dtype
+            )
         self._arch, self._handle = opened.buffers.fabric.spec.arch, next(_HANDLES)
         _OPEN[self._handle] = opened
 

@@ -7,6 +7,8 @@ TILE_EDGES = (16, 32, 64, 128, 256)
 # Of a thread's 255 registers the accumulator can take 128, and a CTA has 256 threads at most.
 MAX_TILE_ELEMENTS = 128 * 256
 MAX_SPLIT_PARTS = 240
+# A reduce-scatter has a flag per tile, and a workspace holds those of tiles this small.
+LEAST_SCATTER_EDGE = 64
 
 
 def tile_shared_bytes(

@@ -12,11 +12,10 @@ from agg.config.names import SCALE_BYTES
 from agg.config.options import LaunchOptions
 from agg.config.problem import Operator, Problem
 from agg.config.shape import Shape
-from agg.config.tiles import TILE_EDGES, partial_sum_bytes
+from agg.config.tiles import LEAST_SCATTER_EDGE, TILE_EDGES, partial_sum_bytes
 from agg.errors import BadInput
 from agg.kernels.launch import Launch, words
 from agg.kernels.protocol import call as protocol
-from agg.ops.gemm_rs.rules import LEAST_SCATTER_EDGE
 
 TORCH_DTYPES = {
     "bf16": torch.bfloat16,

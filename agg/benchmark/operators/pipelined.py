@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from agg.benchmark.operators.baseline_kernels import barrier_kernel, shard_arrival_kernel
+from agg.benchmark.placements.baseline_kernels import barrier_kernel, shard_arrival_kernel
 from agg.errors import Unavailable
 from agg.kernels.launch import Launch, bind, words
 from agg.ops.workspace import Workspace

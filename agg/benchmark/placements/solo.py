@@ -4,7 +4,7 @@ from functools import partial
 
 import torch
 
-from agg.benchmark.operators.baseline_kernels import rate_limited_gather_kernel
+from agg.benchmark.placements.baseline_kernels import rate_limited_gather_kernel
 from agg.benchmark.placements.gpus import take_gpu
 from agg.benchmark.plan.job import Job
 from agg.comm.bootstrap import Bootstrap

@@ -22,6 +22,7 @@ from agg.errors import BadInput
 
 if TYPE_CHECKING:
     from agg.benchmark.tune.evaluator import Evaluator
+
     pass
 
 T = TypeVar("T")

@@ -1,10 +1,9 @@
 """What GEMM + reduce-scatter takes."""
 
 from agg.config.problem import Gemm, Operator
+from agg.config.tiles import LEAST_SCATTER_EDGE
 from agg.ops.gemm_rs.defaults import scatter_defaults
 
-# A reduce-scatter has a flag per tile, and a workspace holds those of tiles this small.
-LEAST_SCATTER_EDGE = 64
 # The options that a reduce-scatter has no use for, at the values that its rows store.
 ONLY_GATHERING = {
     "num_intra_comm_sms": 0, "chunk_kib": 1, "split_tiles": 0, "split_parts": 1, "taper_parts": False,
