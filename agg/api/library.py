@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from agg.api.workspace import by_handle
-from agg.config.option_values import AUTO, OPTION_NAMES, accepted_values
+from agg.config.option_values import AUTO, OPTION_NAMES, decode_option, encode_option
 from agg.config.options import KernelOptions
 from agg.config.targets import ByTarget
 from agg.errors import BadInput
@@ -19,20 +19,20 @@ from agg.errors import BadInput
 
 def encode(options: KernelOptions, arch: int) -> list[int]:
     """Pairs of an option's number and its value."""
-    code = []
-    for number, name in enumerate(OPTION_NAMES):
+    code: list[int] = []
+    for name in OPTION_NAMES:
         value = getattr(options, name)
         if isinstance(value, ByTarget):
             value = value.pick(arch, name)
         if value != AUTO:
-            code += [number, int(value)]
+            code += encode_option(name, value)
     return code
 
 
 @functools.lru_cache(maxsize=1024)
 def _decode(*code: int) -> KernelOptions:
-    values = {OPTION_NAMES[number]: value for number, value in zip(code[::2], code[1::2], strict=True)}
-    return KernelOptions(**{name: type(accepted_values(name)[0])(value) for name, value in values.items()})
+    values: dict[str, Any] = dict(decode_option(*pair) for pair in zip(code[::2], code[1::2], strict=True))
+    return KernelOptions(**values)
 
 
 @torch.library.custom_op("agg::all_gather_matmul", mutates_args=())

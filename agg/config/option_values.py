@@ -3,7 +3,7 @@
 import numbers
 import re
 from collections.abc import Mapping
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from agg.config.names import choose
 from agg.config.targets import ByTarget
@@ -15,23 +15,36 @@ AUTO: Literal["auto"] = "auto"
 OptionValue = int | Literal["auto"] | ByTarget
 
 _MOST_SMS = 1024
-_ACCEPTED: Mapping[str, range | tuple[int, ...]] = {
-    "num_comm_sms": range(1, _MOST_SMS),
-    "num_intra_comm_sms": range(_MOST_SMS),
-    "chunk_kib": range(1, 65537),
-    "block_m": TILE_EDGES,
-    "block_n": TILE_EDGES,
-    "block_k": TILE_EDGES,
-    "group_m": range(1, 257),
-    "num_stages": range(1, 17),
-    "num_warps": (4, 8),
-    "opt_level": range(4),
-    "split_tiles": range(MAX_SPLIT_PARTS + 1),
-    "split_parts": range(1, 17),
-    "stage_helpers": range(_MOST_SMS + 1),
+_SWITCH = (False, True)
+
+
+class _Option(NamedTuple):
+    number: int  # in `torch.ops.agg.*`. Exported programs store it, so it is never changed or used again.
+    accepted: range | tuple[int, ...]
+
+
+_OPTIONS: Mapping[str, _Option] = {
+    "num_comm_sms": _Option(0, range(1, _MOST_SMS)),
+    "num_intra_comm_sms": _Option(1, range(_MOST_SMS)),
+    "chunk_kib": _Option(2, range(1, 65537)),
+    "block_m": _Option(3, TILE_EDGES),
+    "block_n": _Option(4, TILE_EDGES),
+    "block_k": _Option(5, TILE_EDGES),
+    "group_m": _Option(6, range(1, 257)),
+    "num_stages": _Option(7, range(1, 17)),
+    "num_warps": _Option(8, (4, 8)),
+    "opt_level": _Option(9, range(4)),
+    "split_tiles": _Option(10, range(MAX_SPLIT_PARTS + 1)),
+    "split_parts": _Option(11, range(1, 17)),
+    "stage_helpers": _Option(12, range(_MOST_SMS + 1)),
+    "rejoin": _Option(13, _SWITCH),
+    "taper_parts": _Option(14, _SWITCH),
+    "lockstep": _Option(15, _SWITCH),
+    "fast_accum": _Option(16, _SWITCH),
 }
-_SWITCHES = ("rejoin", "taper_parts", "lockstep", "fast_accum")
-OPTION_NAMES = (*_ACCEPTED, *_SWITCHES)
+OPTION_NAMES = tuple(_OPTIONS)
+_SWITCHES = tuple(name for name, option in _OPTIONS.items() if option.accepted is _SWITCH)
+_NAMES_BY_NUMBER = {option.number: name for name, option in _OPTIONS.items()}
 _SM_COUNTS = {
     "num_comm_sms": "a whole number from 1 to one less than the SM count, or auto",
     "num_intra_comm_sms": "a whole number from 0 to num_comm_sms",
@@ -39,13 +52,23 @@ _SM_COUNTS = {
 
 
 def accepted_values(name: str) -> range | tuple[int, ...]:
-    return (False, True) if name in _SWITCHES else _ACCEPTED[name]
+    return _OPTIONS[name].accepted
+
+
+def encode_option(name: str, value: int) -> tuple[int, int]:
+    """The two integers as which it passes through `torch.ops.agg.*`."""
+    return _OPTIONS[name].number, int(value)
+
+
+def decode_option(number: int, code: int) -> tuple[str, int]:
+    name = _NAMES_BY_NUMBER[number]
+    return name, bool(code) if name in _SWITCHES else code
 
 
 def describe_accepted(name: str) -> str:
     if name in _SWITCHES:
         return "true or false"
-    accepted = _ACCEPTED[name]
+    accepted = accepted_values(name)
     if isinstance(accepted, range):
         return _SM_COUNTS.get(name, f"a whole number from {accepted[0]} to {accepted[-1]}")
     return "one of " + ", ".join(map(str, accepted))

@@ -30,13 +30,19 @@ def cache_folder() -> Path:
 @functools.cache
 def kernel_version() -> str:
     """Changes with the kernels' source and with Triton, after which an old winner says little."""
-    digest = hashlib.sha256()
-    for source in sorted((Path(__file__).parents[1] / "kernels").rglob("*.py")):
-        digest.update(source.read_bytes())
     triton = "unknown"
     with suppress(metadata.PackageNotFoundError):
         triton = metadata.version("triton")
-    return f"{digest.hexdigest()[:12]}+triton-{triton}"
+    return f"{source_digest(Path(__file__).parents[1])}+triton-{triton}"
+
+
+def source_digest(package: Path) -> str:
+    """Of the names and contents of the kernels' files, and of the layout of the signals that they use."""
+    digest = hashlib.sha256()
+    for source in sorted([*(package / "kernels").rglob("*.py"), package / "config" / "signal_layout.py"]):
+        digest.update(source.relative_to(package).as_posix().encode())
+        digest.update(hashlib.sha256(source.read_bytes()).digest())
+    return digest.hexdigest()[:12]
 
 
 def key_of(problem: Problem) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import torch
 
 import agg
 from agg.api import library
-from agg.config.option_values import OPTION_NAMES
+from agg.config.option_values import OPTION_NAMES, accepted_values, encode_option
 from tests.commands import ROOT, run, torchrun
 from tests.one_rank import DEVICE, integers
 
@@ -36,13 +36,23 @@ def test_they_pass_opcheck(workspace, operator, options):
     assert set(results.values()) == {"SUCCESS"}
 
 
-def test_the_options_keep_the_numbers_that_exported_programs_store():
-    stored = (
-        "num_comm_sms num_intra_comm_sms chunk_kib block_m block_n block_k group_m num_stages num_warps "
-        "opt_level split_tiles split_parts stage_helpers rejoin taper_parts lockstep fast_accum "
-    )
-    assert " ".join([*OPTION_NAMES, ""]).startswith(stored)
-    assert library.encode(agg.KernelOptions(num_comm_sms=5, fast_accum=True), 90) == [0, 5, 16, 1]
+@pytest.mark.parametrize(
+    "number, name, value",
+    [
+        (0, "num_comm_sms", 5), (1, "num_intra_comm_sms", 3), (2, "chunk_kib", 64), (3, "block_m", 64),
+        (4, "block_n", 32), (5, "block_k", 128), (6, "group_m", 2), (7, "num_stages", 3), (8, "num_warps", 4),
+        (9, "opt_level", 0), (10, "split_tiles", 6), (11, "split_parts", 2), (12, "stage_helpers", 7),
+        (13, "rejoin", False), (14, "taper_parts", True), (15, "lockstep", True), (16, "fast_accum", True),
+    ],
+)  # fmt: skip
+def test_an_option_keeps_the_number_that_exported_programs_store(number, name, value):
+    options = agg.KernelOptions(**{name: value})
+    assert library.encode(options, 90) == [number, int(value)]
+    assert library._decode(number, int(value)) == options
+
+
+def test_no_two_options_share_a_number():
+    assert len({encode_option(name, accepted_values(name)[0])[0] for name in OPTION_NAMES}) == len(OPTION_NAMES)
 
 
 @pytest.mark.gpu

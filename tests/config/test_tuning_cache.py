@@ -1,6 +1,7 @@
 """The tuning cache, and what sweeps take from it."""
 
 import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 
@@ -25,6 +26,7 @@ from agg.ops.ag_gemm.rules import AG_GEMM
 from tests.benchmark.plan.planning import job_for
 from tests.benchmark.records.samples import make_results
 from tests.cli.invoke import invoke, planned_rows
+from tests.commands import ROOT
 from tests.one_rank import integers, make_workspace, offer
 
 PROBLEM = job_for(shapes=["8192"]).problem(Shape(8192, 1024, 8192), NOMINAL_H100)
@@ -156,3 +158,21 @@ def test_a_cache_that_cannot_be_written_is_a_warning(entry, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(entry))
     warnings = []
     assert (store_winner(PROBLEM, WINNER, warnings.append), "XDG_CACHE_HOME" in warnings[0]) == (False, True)
+
+
+@pytest.mark.parametrize(
+    "change, counts",
+    [
+        (lambda agg: (agg / "kernels/protocol/signals.py").write_text("# another"), True),
+        (lambda agg: (agg / "kernels/portable/added.py").touch(), True),
+        (lambda agg: (agg / "kernels/protocol/signals.py").rename(agg / "kernels/protocol/signals2.py"), True),
+        (lambda agg: (agg / "config/signal_layout.py").write_text("# another"), True),
+        (lambda agg: (agg / "config/names.py").write_text("# another"), False),
+    ],
+    ids=["edited in a subfolder", "added", "renamed", "the signals' layout", "no kernel's"],
+)
+def test_the_kernel_version_follows_the_kernels_files_wherever_they_are_installed(tmp_path, change, counts):
+    for folder in ("kernels", "config"):
+        shutil.copytree(ROOT / "agg" / folder, tmp_path / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    change(tmp_path)
+    assert tuning_cache.kernel_version().startswith(tuning_cache.source_digest(tmp_path)) != counts
