@@ -1,6 +1,5 @@
 """Making and closing the public workspace."""
 
-import os
 import threading
 from types import SimpleNamespace
 
@@ -16,7 +15,7 @@ from agg.comm.host_memory import InterpretingFabric
 from agg.comm.process_group import count_nodes
 from agg.config.links import Link
 from agg.errors import BadInput
-from tests.commands import ROOT, run, torchrun
+from tests.commands import run, torchrun
 from tests.one_rank import integers
 
 
@@ -126,7 +125,5 @@ def test_a_program_that_never_closes_its_second_workspace_ends_well(tmp_path):
         "torch.distributed.barrier()\n"
         "torch.distributed.destroy_process_group()\n"
     )
-    # Without tests/startup, which skips the garbage collection at the exit.
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-    done = run([*torchrun(2), program], tmp_path, GLOO_SOCKET_IFNAME="lo", PYTHONPATH=path)
+    done = run([*torchrun(2), program], tmp_path, GLOO_SOCKET_IFNAME="lo")
     assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr

@@ -1,10 +1,8 @@
-"""On the PYTHONPATH of the processes that tests start. It saves a quarter of the time of a short one.
+"""On the PYTHONPATH of the processes that tests start, so that they start sooner.
 
-Importing torch makes a million objects that live for good, and the garbage collector would walk them over and over.
+Importing torch makes many objects that live for good, and the garbage collector would walk them over and over.
 """
 
-import atexit
 import gc
 
 gc.set_threshold(200_000)
-atexit.register(gc.freeze)
