@@ -1,9 +1,10 @@
 """The current GPU, and the driver calls that torch lacks."""
 
-import ctypes
 import threading
+from typing import Any
 
 import torch
+from cuda.bindings import driver
 
 from agg.config.device import DeviceSpec
 from agg.errors import AggError, BadInput
@@ -32,19 +33,21 @@ def bind_thread(device: torch.device) -> None:
         )
     if getattr(_THREAD, "has_context", False):
         return
-    driver, context, handle = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_int()
-    driver.cuCtxGetCurrent(ctypes.byref(context))
-    if not context and (
-        status := driver.cuDeviceGet(ctypes.byref(handle), device.index)
-        or driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), handle)
-        or driver.cuCtxSetCurrent(context)
-    ):
-        raise AggError(f"The driver refused this thread a context on {device}, with CUDA error {status}.")
+    status, context = driver.cuCtxGetCurrent()
+    if status or not int(context):
+        refused = f"this thread a context on {device}"
+        (handle,) = _answers(driver.cuDeviceGet(device.index), refused)
+        (context,) = _answers(driver.cuDevicePrimaryCtxRetain(handle), refused)
+        _answers(driver.cuCtxSetCurrent(context), refused)
     _THREAD.has_context = True
 
 
 def copy_async(target: int, source: int, size_bytes: int, stream: int) -> None:
     """Between plain addresses: for a tensor on a peer's GPU, torch would make a context there."""
-    arguments = map(ctypes.c_uint64, (target, source, size_bytes, stream))
-    if status := ctypes.CDLL("libcuda.so.1").cuMemcpyAsync(*arguments):
-        raise AggError(f"The driver refused a copy of {size_bytes:,} bytes, with CUDA error {status}.")
+    _answers(driver.cuMemcpyAsync(target, source, size_bytes, stream), f"a copy of {size_bytes:,} bytes")
+
+
+def _answers(returned: tuple[Any, ...], refused: str) -> tuple[Any, ...]:
+    if status := int(returned[0]):
+        raise AggError(f"The driver refused {refused}, with CUDA error {status}.")
+    return returned[1:]

@@ -1,17 +1,13 @@
 """What the machine has, learnt without importing torch or making a CUDA context."""
 
-import ctypes
 import platform
 import uuid
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from agg.config.device import NOMINAL_H100, DeviceSpec
-
-# Values of CUdevice_attribute.
-_CLOCK_KHZ, _SM_COUNT, _ARCH_MAJOR, _ARCH_MINOR, _SHARED_BYTES_PER_CTA = 13, 16, 75, 76, 97
 
 
 class GpuIdentity(NamedTuple):
@@ -19,69 +15,71 @@ class GpuIdentity(NamedTuple):
     pci_id: str
 
 
-def _driver() -> ctypes.CDLL | None:
+def _driver() -> Any:
+    """None without a driver or a GPU. Its calls return a status, and an answer that is None if they failed."""
+    from cuda.bindings import driver  # a tenth of a second, which commands that ask for no GPU are spared
+
     try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
+        (status,) = driver.cuInit(0)
+    except RuntimeError:  # there is no libcuda
         return None
-    return driver if driver.cuInit(0) == 0 else None
+    return None if status else driver
 
 
 def count_gpus() -> int:
-    count = ctypes.c_int()
     driver = _driver()
-    return count.value if driver and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 else 0
+    return (driver.cuDeviceGetCount()[1] or 0) if driver else 0
 
 
-def _device(index: int) -> tuple[ctypes.CDLL, ctypes.c_int] | None:
-    driver, device = _driver(), ctypes.c_int()
-    return (driver, device) if driver and driver.cuDeviceGet(ctypes.byref(device), index) == 0 else None
+def _device(index: int) -> tuple[Any, Any] | None:
+    if not (driver := _driver()):
+        return None
+    status, device = driver.cuDeviceGet(index)
+    return None if status else (driver, device)
 
 
-def _attribute(driver: ctypes.CDLL, device: ctypes.c_int, which: int) -> int:
+def _attribute(driver: Any, device: Any, name: str) -> int:
     """0 if the driver lacks it."""
-    value = ctypes.c_int()
-    driver.cuDeviceGetAttribute(ctypes.byref(value), which, device)
-    return value.value
+    which = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return driver.cuDeviceGetAttribute(which, device)[1] or 0
+
+
+def _text(buffer: bytes | None) -> str:
+    """The bindings return the whole buffer, with the padding after the string's end."""
+    return (buffer or b"").partition(b"\0")[0].decode()
 
 
 def describe_gpu(index: int) -> DeviceSpec | None:
     if not (found := _device(index)):
         return None
     driver, device = found
-    name, memory_bytes = ctypes.create_string_buffer(256), ctypes.c_size_t()
-    driver.cuDeviceGetName(name, len(name), device)
-    driver.cuDeviceTotalMem_v2(ctypes.byref(memory_bytes), device)
     return DeviceSpec(
-        name=name.value.decode(),
-        arch=10 * _attribute(*found, _ARCH_MAJOR) + _attribute(*found, _ARCH_MINOR),
-        sm_count=_attribute(*found, _SM_COUNT),
-        shared_bytes=_attribute(*found, _SHARED_BYTES_PER_CTA),
-        memory_bytes=memory_bytes.value,
+        name=_text(driver.cuDeviceGetName(256, device)[1]),
+        arch=10 * _attribute(*found, "COMPUTE_CAPABILITY_MAJOR") + _attribute(*found, "COMPUTE_CAPABILITY_MINOR"),
+        sm_count=_attribute(*found, "MULTIPROCESSOR_COUNT"),
+        shared_bytes=_attribute(*found, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        memory_bytes=driver.cuDeviceTotalMem(device)[1] or 0,
     )
 
 
 def can_access_peer(index: int, peer: int) -> bool:
-    found, other, can = _device(index), _device(peer), ctypes.c_int()
-    if found and other:
-        found[0].cuDeviceCanAccessPeer(ctypes.byref(can), found[1], other[1])
-    return bool(can.value)
+    found, other = _device(index), _device(peer)
+    return bool(found and other and found[0].cuDeviceCanAccessPeer(found[1], other[1])[1])
 
 
 def clock_mhz(index: int) -> float | None:
     """The SMs' maximum."""
     found = _device(index)
-    return _attribute(*found, _CLOCK_KHZ) / 1000 if found else None
+    return _attribute(*found, "CLOCK_RATE") / 1000 if found else None
 
 
 def gpu_identity(index: int) -> GpuIdentity | None:
     if not (found := _device(index)):
         return None
     driver, device = found
-    raw_uuid, pci_id = ctypes.create_string_buffer(16), ctypes.create_string_buffer(32)
-    driver.cuDeviceGetUuid(raw_uuid, device)
-    driver.cuDeviceGetPCIBusId(pci_id, len(pci_id), device)
-    return GpuIdentity(f"GPU-{uuid.UUID(bytes=raw_uuid.raw)}", pci_id.value.decode())
+    status, raw = driver.cuDeviceGetUuid(device)
+    pci_id = _text(driver.cuDeviceGetPCIBusId(32, device)[1])
+    return GpuIdentity(f"GPU-{uuid.UUID(bytes=bytes(16) if status else raw.bytes)}", pci_id)
 
 
 def free_host_bytes() -> int:

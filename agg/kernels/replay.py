@@ -4,52 +4,34 @@ Triton's launcher converts every argument and encodes every descriptor on each c
 graph that is never launched, and the driver is then handed the parameters that the graph's node holds.
 """
 
-import ctypes
 import functools
 import threading
 import weakref
 from collections.abc import Callable
-from ctypes import byref, c_size_t, c_uint, c_void_p
+from typing import Any
 
 import torch
+from cuda.bindings import driver
 
 from agg.errors import AggError
 
-_NON_BLOCKING = 1
 # Leaves alone a capture that the caller has under way.
-_RELAXED = 2
+_RELAXED = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 _ONE_CAPTURE = threading.Lock()
 
 
-class _KernelNode(ctypes.Structure):
-    """CUDA_KERNEL_NODE_PARAMS_v2."""
-
-    _fields_ = (
-        ("function", c_void_p),
-        ("sizes", c_uint * 7),  # of the grid, a CTA and its shared memory
-        ("parameters", c_void_p),
-        ("extra", c_void_p),
-        ("kernel", c_void_p),
-        ("context", c_void_p),
-    )
+def _checked(returned: tuple[Any, ...]) -> tuple[Any, ...]:
+    """What a driver call returns after its status."""
+    if returned[0]:
+        raise AggError(f"The driver refused to launch a kernel, with CUDA error {int(returned[0])}.")
+    return returned[1:]
 
 
 @functools.cache
-def load_driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
-
-
-def _check(status: int) -> None:
-    if status:
-        raise AggError(f"The driver refused to launch a kernel, with CUDA error {status}.")
-
-
-@functools.cache
-def _capturing_stream(device: int) -> c_void_p:
+def _capturing_stream(device: int) -> int:
     """Not of torch's pool, whose streams the caller may be using."""
-    stream = c_void_p()
-    _check(load_driver().cuStreamCreate(byref(stream), _NON_BLOCKING))
-    return stream
+    (stream,) = _checked(driver.cuStreamCreate(int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+    return int(stream)
 
 
 class Replay:
@@ -57,21 +39,23 @@ class Replay:
 
     def __init__(self, launch: Callable[[int | None], object]) -> None:
         self._device = torch.cuda.current_device()
-        cuda, stream = load_driver(), _capturing_stream(self._device)
-        graph, node, facts = c_void_p(), c_void_p(), _KernelNode()
+        stream = _capturing_stream(self._device)
         with _ONE_CAPTURE:
-            _check(cuda.cuStreamBeginCapture_v2(stream, _RELAXED))
+            _checked(driver.cuStreamBeginCapture(stream, _RELAXED))
             try:
-                launch(stream.value)
+                launch(stream)
             finally:
-                status = cuda.cuStreamEndCapture(stream, byref(graph))
-        _check(status)
-        weakref.finalize(self, cuda.cuGraphDestroy, graph).atexit = False
-        _check(cuda.cuGraphGetNodes(graph, byref(node), byref(c_size_t(1))))
-        _check(cuda.cuGraphKernelNodeGetParams_v2(node, byref(facts)))
-        self._start = functools.partial(cuda.cuLaunchKernel, c_void_p(facts.function), *facts.sizes)
-        self._parameters, self._extra = c_void_p(facts.parameters), c_void_p(facts.extra)
+                ended = driver.cuStreamEndCapture(stream)
+        (graph,) = _checked(ended)
+        weakref.finalize(self, driver.cuGraphDestroy, graph).atexit = False
+        (node,), _ = _checked(driver.cuGraphGetNodes(graph, 1))
+        (kernel,) = _checked(driver.cuGraphKernelNodeGetParams(node))
+        # A copy: `kernel.func` points into `kernel`, and does not keep it alive.
+        function = driver.CUfunction(int(kernel.func))
+        grid = kernel.gridDimX, kernel.gridDimY, kernel.gridDimZ
+        block = kernel.blockDimX, kernel.blockDimY, kernel.blockDimZ
+        self._start = functools.partial(driver.cuLaunchKernel, function, *grid, *block, kernel.sharedMemBytes)
+        self._parameters, self._extra = kernel.kernelParams, kernel.extra  # addresses in the graph's memory
 
     def __call__(self) -> None:
-        stream = c_void_p(torch._C._cuda_getCurrentRawStream(self._device))
-        _check(self._start(stream, self._parameters, self._extra))
+        _checked(self._start(torch._C._cuda_getCurrentRawStream(self._device), self._parameters, self._extra))

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
+from cuda.bindings.driver import CUcontext
 
 import agg
 from agg.comm import driver as cuda
@@ -93,19 +94,15 @@ def test_workspaces_on_a_gpu_share_nvshmem_and_no_timeout_or_alarm(alone, monkey
 
 @pytest.mark.parametrize(("current", "made_current"), [(0, [103]), (7, [])])
 def test_a_thread_without_a_context_gets_its_gpus_primary_one(monkeypatch, current, made_current):
-    def put(reference, value):
-        reference._obj.value = value
-        return 0
-
     contexts = []
     driver = SimpleNamespace(
-        cuCtxGetCurrent=lambda context: put(context, current),
-        cuDeviceGet=put,
-        cuDevicePrimaryCtxRetain=lambda context, device: put(context, 100 + device.value),
-        cuCtxSetCurrent=lambda context: contexts.append(context.value),
+        cuCtxGetCurrent=lambda: (0, CUcontext(current or 0)),
+        cuDeviceGet=lambda index: (0, index),
+        cuDevicePrimaryCtxRetain=lambda device: (0, CUcontext(100 + device)),
+        cuCtxSetCurrent=lambda context: contexts.append(int(context)) or (0,),
     )
     monkeypatch.setattr(cuda, "_THREAD", threading.local())
-    monkeypatch.setattr(cuda, "load_driver", lambda: driver)
+    monkeypatch.setattr(cuda, "driver", driver)
     monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 3, raising=False)
     cuda.bind_thread(torch.device("cuda", 3))
     assert contexts == made_current

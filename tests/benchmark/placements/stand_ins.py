@@ -1,24 +1,21 @@
 """A CUDA driver and an NVML for two GPUs, which the two number in opposite orders."""
 
-import ctypes
 from types import SimpleNamespace
 
 import pynvml
+from cuda.bindings.driver import CUdevice_attribute
 
 UUIDS = [f"GPU-{digit * 8}-{digit * 4}-{digit * 4}-{digit * 4}-{digit * 12}" for digit in "12"]
 PCI_IDS = ["0000:3B:00.0", "0000:1A:00.0"]
 
 
 def stand_in_cuda(monkeypatch, clock_khz=1_980_000):
-    def put(reference, value):
-        reference._obj.value = value
-        return 0
-
     driver = SimpleNamespace(
-        cuDeviceGet=put,
-        cuDeviceGetAttribute=lambda value, which, device: put(value, {13: clock_khz}[which]),
-        cuDeviceGetUuid=lambda raw, device: ctypes.memset(raw, 0x11 * (device.value + 1), 16),
-        cuDeviceGetPCIBusId=lambda text, size, device: setattr(text, "value", PCI_IDS[device.value].encode()),
+        CUdevice_attribute=CUdevice_attribute,
+        cuDeviceGet=lambda index: (0, index),
+        cuDeviceGetAttribute=lambda which, device: (0, {13: clock_khz}[which]),
+        cuDeviceGetUuid=lambda device: (0, SimpleNamespace(bytes=bytes([0x11 * (device + 1)] * 16))),
+        cuDeviceGetPCIBusId=lambda size, device: (0, f"{PCI_IDS[device]}\0".encode().ljust(size)),
     )
     monkeypatch.setattr("agg.comm.topology._driver", lambda: driver)
 
