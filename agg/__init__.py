@@ -1,6 +1,5 @@
 """Fused all-gather + GEMM and GEMM + reduce-scatter: a benchmark, and operators for PyTorch."""
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
 from agg.config.options import KernelOptions
@@ -30,6 +29,7 @@ def __getattr__(name: str) -> Any:
     """The operators load torch, which most of the commands do without."""
     if name not in __all__:
         raise AttributeError(f"module 'agg' has no attribute {name!r}")
-    modules = (importlib.import_module(f"agg.api.{module}") for module in ("modules", "functions", "workspace"))
-    globals()[name] = next(getattr(module, name) for module in modules if hasattr(module, name))
+    from agg.api import functions, modules, workspace
+
+    globals()[name] = next(getattr(one, name) for one in (modules, functions, workspace) if hasattr(one, name))
     return globals()[name]

@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from agg.benchmark.plan.job import Job
 from agg.benchmark.plan.request import make_job
 from agg.benchmark.plan.settings import Settings
-from agg.benchmark.sweep.order import job_facts
+from agg.benchmark.sweep.order import Driver, job_facts
 from agg.benchmark.sweep.start import launch
 from agg.cli.main import run_command
 from agg.comm.topology import count_gpus
@@ -30,7 +30,6 @@ class Printed:
 
 @dataclass(frozen=True)
 class Order:
-    driver: ClassVar[str] = f"{Path(__file__).stem}:time_block"
     output: ClassVar[Printed] = Printed()
 
     job: Job
@@ -92,6 +91,10 @@ def time_block(order: Order, fabric: Any) -> dict[str, Any]:
     return {"environment": describe(fabric), **setup, "timings": timings, "skipped": skipped}
 
 
+def load_driver() -> Driver:
+    return time_block
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     flag = parser.add_argument
@@ -104,7 +107,8 @@ def main() -> None:
     shape = f"{flags.tokens}x{2 * flags.intermediate // max(1, flags.world)}x{flags.hidden}"
     job, _ = make_job(Settings(placement=flags.placement, world=flags.world, shapes=[shape]), {}, count_gpus)
     # The workers unpickle the order from this file as a module, and not as their own `__main__`.
-    sys.exit(launch(__import__(Path(__file__).stem).Order(job)))
+    module = __import__(Path(__file__).stem)
+    sys.exit(launch(module.Order(job), module.load_driver))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import typer
 from typer import Option
 
 from agg.benchmark.placements.peak import clock_from_flag
-from agg.benchmark.plan.job import Given
+from agg.benchmark.plan.job import Given, impls_of
 from agg.benchmark.plan.placement import Torchrun
 from agg.benchmark.plan.request import make_job
 from agg.benchmark.plan.settings import Override, Settings, give, split_assignment
@@ -30,6 +30,10 @@ from agg.comm.topology import count_gpus
 from agg.config.option_values import OPTION_NAMES
 from agg.errors import BadInput
 from agg.files import check_not_input
+from agg.ops.registry import DEFAULT_OP, OPERATORS
+
+_OPS = "; ".join(f"{name}: {operator.title}" for name, operator in OPERATORS.items())
+_IMPLS = "; ".join(f"{name} has {', '.join(impls_of(operator))}" for name, operator in OPERATORS.items())
 
 
 def sweep(
@@ -39,9 +43,9 @@ def sweep(
     tokens: flags.Tokens = None,
     world: flags.World = None,
     out: Annotated[Path | None, Option(metavar="FILE", help="The results file. Default: agg-DATE-TIME.json.")] = None,
-    op: Annotated[str | None, Option(metavar="NAME", help="ag-gemm (default), gemm-rs, or gather for the all-gather alone.")] = None,
+    op: Annotated[str | None, Option(metavar="NAME", help=f"{_OPS}. Default: {DEFAULT_OP}.")] = None,
     dtype: flags.Dtype = None,
-    impls: Annotated[list[str] | None, Option(metavar="LIST", help="What to time, of fused,gemm,gather,serial,pipelined,async-tp,copy; gemm-rs has reduce-scatter for gather. Default: all, with copy only on gpus.")] = None,
+    impls: Annotated[list[str] | None, Option(metavar="LIST", help=f"What to time. {_IMPLS}. Default: all, with copy only on gpus.")] = None,
     placement: flags.Placement = None,
     link: flags.Link = None,
     nodes: flags.Nodes = None,

@@ -28,7 +28,7 @@ from agg.comm.topology import count_gpus, describe_gpu
 from agg.config.device import NOMINAL_H100, DeviceSpec, nominal_device
 from agg.errors import BadInput
 from agg.files import check_not_input
-from agg.ops.registry import OPERATORS
+from agg.ops.registry import DEFAULT_OP, OPERATORS
 
 
 def tune(
@@ -37,7 +37,7 @@ def tune(
     tokens: flags.Tokens = None,
     world: flags.World = None,
     out: Annotated[Path, Option(metavar="FILE", help="Lists every variant. An interrupted search resumes from it.")] = Path("tuned.json"),
-    op: Annotated[str | None, Option(metavar="NAME", help="ag-gemm (default) or gemm-rs.")] = None,
+    op: Annotated[str | None, Option(metavar="NAME", help=f"One of {', '.join(name for name, operator in OPERATORS.items() if operator.gemm)}. Default: {DEFAULT_OP}.")] = None,
     dtype: flags.Dtype = None,
     placement: flags.Placement = None,
     link: flags.Link = None,

@@ -6,6 +6,7 @@ from agg.ops.gather.rules import GATHER
 from agg.ops.gemm_rs.rules import GEMM_RS
 
 OPERATORS = {operator.name: operator for operator in (AG_GEMM, GEMM_RS, GATHER)}
+DEFAULT_OP = AG_GEMM.name
 
 
 def operator_of(op: str) -> Operator:

@@ -8,7 +8,7 @@ from agg.benchmark.plan.settings import Settings
 from agg.benchmark.sweep.start import launch
 from agg.cli.main import run_command
 from agg.comm.topology import count_gpus
-from tests.stress.order import GUARDS, Stress
+from tests.stress.order import GUARDS, Stress, load_driver
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--placement", default="cpu", choices=["cpu", "shared", "gpus"])
@@ -26,7 +26,7 @@ flags = parser.parse_args()
 def main():
     settings = Settings(placement=flags.placement, world=flags.world, nodes=flags.nodes, timeout=flags.timeout)
     job, _ = make_job(settings, {}, count_gpus)
-    sys.exit(launch(Stress(job, flags.calls, flags.seed, flags.without, flags.absent, flags.scatter)))
+    sys.exit(launch(Stress(job, flags.calls, flags.seed, flags.without, flags.absent, flags.scatter), load_driver))
 
 
 run_command(main)

@@ -24,7 +24,6 @@ class Tally:
 
 @dataclass(frozen=True)
 class Stress:
-    driver: ClassVar[str] = "tests.stress.calls:run"
     output: ClassVar[Tally] = Tally()
 
     job: Job
@@ -36,3 +35,9 @@ class Stress:
 
     def collective_part(self):
         return {}
+
+
+def load_driver():
+    from tests.stress.calls import run
+
+    return run

@@ -2,7 +2,7 @@
 
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 import torch
@@ -17,6 +17,13 @@ from agg.ops.workspace import TORCH_DTYPES, Workspace
 
 # The `rel_error` of an output, infinite for NaN, and what is wrong, if anything.
 Finding = tuple[float, str | None]
+# Preparing these already waits for the peers, so no rank may still be compiling.
+_RUN_WHEN_PREPARED = ("async-tp",)
+
+
+def preparer(impl: str) -> str:
+    """The method of a trial that returns this implementation's call, or raises `Unavailable`."""
+    return "prepare_" + impl.replace("-", "_")
 
 
 def vary(call: int, shards: int, matrix: torch.Tensor, negate: bool = True) -> torch.Tensor:
@@ -46,10 +53,16 @@ class Trial(ABC):
     def empty(self, rows: int, columns: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         return torch.empty(rows, columns, dtype=dtype or self.workspace.dtype, device=self.fabric.device)
 
-    def make(self, makers: Mapping[str, Callable[[], Callable[[], Any]]], names: tuple[str, ...]) -> None:
-        for name in (name for name in names if name in makers):
+    def bind(self, names: tuple[str, ...]) -> None:
+        """Fill `impls` and `skipped`, each from its `prepare_` method."""
+        self._prepare(name for name in names if name not in _RUN_WHEN_PREPARED)
+        self.wait_for_compilers()
+        self._prepare(name for name in names if name in _RUN_WHEN_PREPARED)
+
+    def _prepare(self, names: Iterable[str]) -> None:
+        for name in names:
             try:
-                self.impls[name] = makers[name]()
+                self.impls[name] = getattr(self, preparer(name))()
             except Unavailable as reason:
                 self.skipped[name] = str(reason)
 
@@ -68,10 +81,6 @@ class Trial(ABC):
         for slab in matrix.split(1024):  # torch draws no FP8
             slab.copy_(torch.empty_like(slab, dtype=torch.bfloat16).normal_(std=std, generator=generator))
         return matrix
-
-    @abstractmethod
-    def bind(self, names: tuple[str, ...]) -> None:
-        """Fill `impls` and `skipped`."""
 
     @abstractmethod
     def draw(self) -> torch.Tensor:

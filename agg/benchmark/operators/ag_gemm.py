@@ -1,7 +1,7 @@
 """A row of all-gather + GEMM: its implementations, and what each must produce."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -59,38 +59,44 @@ class AgGemmTrial(GatheringTrial, FusedTrial):
         else:
             multiply(a, self.weight, self.out[rows])
 
-    def bind(self, names: tuple[str, ...]) -> None:
-        shard, workspace, scales = self.shard, self.workspace, self._scales(self._rows_of(self.fabric.rank))
-        operands = shard, self.weight, self.out, workspace, self.options, scales
-        gather = prepare_fastest_gather(shard, workspace) if {"gather", "serial"} & set(names) else lambda: None
+    def _own_scales(self) -> Scales | None:
+        return self._scales(self._rows_of(self.fabric.rank))
+
+    @cached_property
+    def _gather(self) -> Launch:
+        """Chosen once, so that `serial` runs the gather that is timed alone."""
+        return prepare_fastest_gather(self.shard, self.workspace)
+
+    def prepare_fused(self) -> Launch:
+        operands = self.shard, self.weight, self.out, self.workspace, self.options, self._own_scales()
+        prepare_all_gather_gemm(*operands)
+        return partial(all_gather_gemm, *operands)
+
+    def prepare_gemm(self) -> Launch:
+        return partial(self._multiply, self.a, None)
+
+    def prepare_gather(self) -> Launch:
+        return self._gather
+
+    def prepare_serial(self) -> Launch:
+        gather = self._gather
 
         def serial() -> None:
             gather()
             self._multiply(self.gathered, None)
 
-        def prepare_fused() -> Launch:
-            prepare_all_gather_gemm(*operands)
-            return partial(all_gather_gemm, *operands)
+        return serial
 
-        def pipelined() -> Launch:
-            self._check_shards_scales()
-            return prepare_pipelined(shard, self._multiply, workspace)
+    def prepare_pipelined(self) -> Launch:
+        self._check_shards_scales()
+        return prepare_pipelined(self.shard, self._multiply, self.workspace)
 
-        def async_tp() -> Launch:
-            self._check_shards_scales()
-            return prepare_async_tp(shard, self.weight, self.fabric, scales, self.options.fast_accum)
+    def prepare_async_tp(self) -> Launch:
+        self._check_shards_scales()
+        return prepare_async_tp(self.shard, self.weight, self.fabric, self._own_scales(), self.options.fast_accum)
 
-        makers: dict[str, Callable[[], Launch]] = {
-            "fused": prepare_fused,
-            "gemm": lambda: partial(self._multiply, self.a, None),
-            "gather": lambda: gather,
-            "serial": lambda: serial,
-            "pipelined": pipelined,
-            "copy": lambda: prepare_copy(shard, workspace),
-        }
-        self.make(makers, names)
-        self.wait_for_compilers()
-        self.make({"async-tp": async_tp}, names)
+    def prepare_copy(self) -> Launch:
+        return prepare_copy(self.shard, self.workspace)
 
     def _check_shards_scales(self) -> None:
         if self.per_row and len(self.shard) % 4 and self.fabric.world > 1:
@@ -99,7 +105,7 @@ class AgGemmTrial(GatheringTrial, FusedTrial):
             )
 
     def fused_call(self, options: LaunchOptions, trace_events: torch.Tensor | None = None) -> KernelCall:
-        scales = self._scales(self._rows_of(self.fabric.rank))
+        scales = self._own_scales()
         return all_gather_gemm_call(
             self.shard, self.weight, self.out, self.workspace, options, trace_events, scales
         )

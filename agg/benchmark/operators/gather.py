@@ -37,17 +37,15 @@ class GatherTrial(GatheringTrial):
         )
         return rows[torch.randperm(m, generator=generator)].to(self.fabric.device)
 
-    def bind(self, names: tuple[str, ...]) -> None:
-        makers = {"copy": lambda: self._prepare_copy(self.shard, self.out), "gather": self._prepare_gather}
-        self.impls = {name: makers[name]() for name in names}
-        self.wait_for_compilers()
+    def prepare_copy(self) -> Launch:
+        return self._prepare_copy(self.shard, self.out)
 
     def _prepare_copy(self, shard: torch.Tensor, out: torch.Tensor) -> Launch:
         if self.variant.selects:
             return prepare_gather_rows(shard, out, self.workspace, self.options, self.index, self.variant.columns)
         return prepare_all_gather(shard, self.workspace, self.options)
 
-    def _prepare_gather(self) -> Launch:
+    def prepare_gather(self) -> Launch:
         """All of A, and then torch's indexing if a part is wanted."""
         gather = prepare_library_gather(self.shard, self.workspace)
         if not self.variant.selects:

@@ -1,7 +1,7 @@
 """A row of GEMM + reduce-scatter: its implementations, and what each must produce."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -44,27 +44,30 @@ class GemmRsTrial(FusedTrial):
         self.peers = self.empty(m if self.fabric.emulates_peers else 0, n)
         self._own_expected = torch.empty(0)
 
-    def bind(self, names: tuple[str, ...]) -> None:
-        operands = self.a, self.weight, self.out, self.workspace
-        gemm = partial(multiply, self.a, self.weight, self.partial)
-        scatter = (
-            prepare_reduce_scatter(self.out, self.workspace) if {"reduce-scatter", "serial"} & set(names) else gemm
-        )
+    @cached_property
+    def _scatter(self) -> Launch:
+        return prepare_reduce_scatter(self.out, self.workspace)
 
-        def prepare_fused() -> Launch:
-            prepare_gemm_reduce_scatter(*operands, self.options)
-            return partial(gemm_reduce_scatter, *operands, self.options)
+    def prepare_fused(self) -> Launch:
+        operands = self.a, self.weight, self.out, self.workspace, self.options
+        prepare_gemm_reduce_scatter(*operands)
+        return partial(gemm_reduce_scatter, *operands)
 
-        makers: dict[str, Callable[[], Launch]] = {
-            "fused": prepare_fused,
-            "gemm": lambda: gemm,
-            "reduce-scatter": lambda: scatter,
-            "serial": lambda: lambda: (gemm(), scatter()),
-            "pipelined": lambda: prepare_pipelined_scatter(*operands),
-        }
-        self.make(makers, names)
-        self.wait_for_compilers()
-        self.make({"async-tp": lambda: prepare_async_tp_scatter(self.a, self.weight, self.fabric)}, names)
+    def prepare_gemm(self) -> Launch:
+        return partial(multiply, self.a, self.weight, self.partial)
+
+    def prepare_reduce_scatter(self) -> Launch:
+        return self._scatter
+
+    def prepare_serial(self) -> Launch:
+        gemm, scatter = self.prepare_gemm(), self._scatter
+        return lambda: (gemm(), scatter())
+
+    def prepare_pipelined(self) -> Launch:
+        return prepare_pipelined_scatter(self.a, self.weight, self.out, self.workspace)
+
+    def prepare_async_tp(self) -> Launch:
+        return prepare_async_tp_scatter(self.a, self.weight, self.fabric)
 
     def fused_call(self, options: LaunchOptions, trace_events: torch.Tensor | None = None) -> KernelCall:
         return gemm_reduce_scatter_call(self.a, self.weight, self.out, self.workspace, options, trace_events)

@@ -18,7 +18,7 @@ from agg.benchmark.plan.settings import Settings
 from agg.config.links import Link
 from agg.config.names import DTYPES, check_timeout, choose
 from agg.errors import BadInput
-from agg.ops.registry import OPERATORS
+from agg.ops.registry import DEFAULT_OP, OPERATORS
 
 MAX_COUNT = 1_000_000
 # Beyond this many FLOPs, one call in the interpreter takes over ten seconds.
@@ -34,7 +34,7 @@ def make_job(
         refuse_other_launchers(environ)
     placement = choose_placement(settings.placement, count_gpus, torchrun)
     world = choose_world(settings.world, placement, count_gpus, torchrun)
-    op = choose("op", "ag-gemm" if settings.op is None else settings.op, OPERATORS)
+    op = choose("op", DEFAULT_OP if settings.op is None else settings.op, OPERATORS)
     operator = OPERATORS[op]
     if settings.trace and not operator.gemm:
         raise BadInput(f"--op {op} has no trace. Leave --trace out, or use --op ag-gemm.")

@@ -5,7 +5,7 @@ import re
 from agg.config.names import ELEMENT_BYTES, operand_bytes
 from agg.config.shape import Shape
 from agg.errors import BadInput
-from agg.ops.registry import operator_of
+from agg.ops.registry import DEFAULT_OP, operator_of
 
 # The kernel's tile coordinates are 32-bit, with room to round up.
 MAX_EXTENT = 2**30
@@ -18,7 +18,7 @@ def layer_shape(op: str, m: int, whole: int, part: int) -> Shape:
     return Shape(m, whole, part) if operator_of(op).divides == "k" else Shape(m, part, whole)
 
 
-def parse_shape(text: str, world: int, op: str = "ag-gemm") -> Shape:
+def parse_shape(text: str, world: int, op: str = DEFAULT_OP) -> Shape:
     """Read `S` or `MxNxK`. Whether the shape can run is left to `check_shape`."""
     parts = re.split("[x×]", text.lower())
     found = [match for part in parts if (match := _EXTENT.fullmatch(part))]

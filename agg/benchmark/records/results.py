@@ -10,11 +10,11 @@ from pydantic import BaseModel, ConfigDict, Field, computed_field
 from agg.benchmark.records.intervals import relative_error
 from agg.config.links import Link
 from agg.config.shape import Shape
-from agg.ops.registry import operator_of
+from agg.ops.registry import OPERATORS, operator_of
 
 FORMAT = 1
 # The implementations that multiply nothing.
-GATHERS = ("gather", "copy", "reduce-scatter")
+GATHERS = (*dict.fromkeys(operator.collective for operator in OPERATORS.values()), "copy")
 
 Extent = Annotated[int, Field(gt=0, lt=2**31)]
 Milliseconds = Annotated[float, Field(ge=1e-9, le=1e12)]

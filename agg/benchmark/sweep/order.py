@@ -1,12 +1,18 @@
 """What a worker is told to do."""
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import Any, Protocol
 
 from agg.benchmark.placements.peak import MaxClock
 from agg.benchmark.plan.job import Job
 from agg.benchmark.sweep.output import Output
+
+# Takes an order and a fabric, and returns the results.
+Driver = Callable[[Any, Any], Any]
+# Imports a driver. Only a worker calls it, once the placement has settled whether kernels are interpreted.
+DriverLoader = Callable[[], Driver]
 
 
 class Destination(Protocol):
@@ -23,9 +29,6 @@ class Destination(Protocol):
 
 
 class Work(Protocol):
-    # Takes this order and a fabric, and returns the results. Named and not imported, since it needs the kernels.
-    driver: ClassVar[str]
-
     @property
     def job(self) -> Job: ...
 
@@ -38,8 +41,6 @@ class Work(Protocol):
 
 @dataclass(frozen=True)
 class Order:
-    driver: ClassVar[str] = "agg.benchmark.sweep.driver:run_sweep"
-
     job: Job
     output: Output
     invocation: dict[str, Any] = field(default_factory=dict)  # see `agg.benchmark.records.invocation`

@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import pkgutil
 import signal
 import sys
 from contextlib import suppress
@@ -14,7 +13,7 @@ from agg.benchmark.placements.launch import STOP_SIGNALS
 from agg.benchmark.placements.launcher import clear_up_after_killed_launcher, end_with_parent, has_launcher
 from agg.benchmark.plan.job import Job
 from agg.benchmark.report.console import print_error
-from agg.benchmark.sweep.order import Work
+from agg.benchmark.sweep.order import Driver, DriverLoader, Work
 from agg.errors import AggError
 from agg.files import file_identity
 
@@ -28,7 +27,7 @@ class _Stopped(BaseException):
         self.number = number
 
 
-def work(order: Work) -> int:
+def work(order: Work, load_driver: DriverLoader) -> int:
     """Returns the exit status, or ends the process itself when the ranks are out of step."""
     _end_with_torchrun()
     from agg.comm.bootstrap import Bootstrap, RefusedTogether  # imports torch, which takes seconds
@@ -45,7 +44,7 @@ def work(order: Work) -> int:
             )
             bootstrap.require_same(order.collective_part(), "sweeps")
             fabric = _open_fabric(order.job, bootstrap)
-            return _drive(order, fabric)
+            return _drive(order, load_driver(), fabric)
         finally:
             # Inside the outer try, so that a signal either is caught there or comes too late.
             _ignore_signals()
@@ -84,8 +83,7 @@ def _open_fabric(job: Job, bootstrap: "Bootstrap") -> "Fabric":
     return OPENERS[job.placement](job, bootstrap)
 
 
-def _drive(order: Work, fabric: "Fabric") -> int:
-    drive = pkgutil.resolve_name(order.driver)
+def _drive(order: Work, drive: Driver, fabric: "Fabric") -> int:
     _unwind_on_signals()
     results = drive(order, fabric)
     fabric.close()
@@ -134,4 +132,4 @@ if __name__ == "__main__":
     _end_with_torchrun()
     if clear_up_after_killed_launcher():  # before this process could ask to end with it
         sys.exit(128 + signal.SIGTERM)
-    sys.exit(work(pickle.loads(Path(sys.argv[1]).read_bytes())))
+    sys.exit(work(*pickle.loads(Path(sys.argv[1]).read_bytes())))

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 from agg.benchmark.plan.job import Job
 from agg.benchmark.sweep.order import job_facts
@@ -13,8 +13,6 @@ from agg.benchmark.tune.space import Space
 
 @dataclass(frozen=True)
 class TuneOrder:
-    driver: ClassVar[str] = "agg.benchmark.tune.driver:run_tuning"
-
     job: Job
     output: TuningFile
     space: Space

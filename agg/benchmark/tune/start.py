@@ -14,6 +14,7 @@ from agg.benchmark.plan.resolve import plan_rows
 from agg.benchmark.records import store
 from agg.benchmark.report.console import print_note
 from agg.benchmark.report.progress import SearchProgress
+from agg.benchmark.sweep.order import Driver
 from agg.benchmark.sweep.start import launch
 from agg.benchmark.tune.journal import Journal, new_search, new_tuning
 from agg.benchmark.tune.order import TuneOrder
@@ -29,7 +30,7 @@ def start_tuning(order: TuneOrder) -> int:
     if Torchrun.detect(os.environ):
         from agg.benchmark.sweep.worker import work
 
-        return work(order)
+        return work(order, _load_driver)
     # The workers check again with what they find; this refuses without the wait for them.
     device = expected_device(job, dry_run=False)
     order.space.on(device.arch)
@@ -41,11 +42,17 @@ def start_tuning(order: TuneOrder) -> int:
         return _launch_until_done(replace(order, restart_flag=Path(scratch, "restart")))
 
 
+def _load_driver() -> Driver:
+    from agg.benchmark.tune.driver import run_tuning
+
+    return run_tuning
+
+
 def _launch_until_done(order: TuneOrder) -> int:
     """A variant that takes the GPU down with it is recorded as failed, so new workers get past it."""
     assert order.restart_flag
     deadline_s, failed = time.monotonic() + order.budget_s, 0
-    while (status := launch(order)) == 1 and order.restart_flag.exists():
+    while (status := launch(order, _load_driver)) == 1 and order.restart_flag.exists():
         order.restart_flag.unlink()
         tuning = store.as_tuning(store.read_document(order.output.path), order.output.path)
         before, failed = failed, sum(variant.status == "failed" for variant in tuning.variants)
