@@ -13,12 +13,12 @@ from agg.benchmark.records import store
 from agg.benchmark.records.results import Row
 from agg.benchmark.records.schema import results_schema
 from agg.benchmark.records.tuning import Tuning
+from agg.benchmark.report.changes import DEFAULT_THRESHOLD, Rule
 from agg.benchmark.report.grid import Grid
 from agg.benchmark.report.labels import format_ms
 from agg.benchmark.report.matching import by_setup_and_shape, chose_its_split, match_rows
 from agg.benchmark.report.plots.curves import comm_sms, split_sweeps
 from agg.benchmark.report.searches import COLUMNS, outcomes_by_setup
-from agg.benchmark.report.verdicts import DEFAULT_THRESHOLD, Rule
 
 ROOT = Path(__file__).resolve().parents[1]
 _BLOCK = re.compile(r"(<!-- ([\w-]+): written by scripts/write_docs.py -->\n).*?(?=<!-- end -->)", re.DOTALL)

@@ -8,10 +8,10 @@ from typer import Argument, Option
 
 from agg.benchmark.records import store
 from agg.benchmark.report import comparison
+from agg.benchmark.report.changes import DEFAULT_THRESHOLD
 from agg.benchmark.report.console import print_report
 from agg.benchmark.report.grid import as_markdown, as_text
 from agg.benchmark.report.labels import timed_impls
-from agg.benchmark.report.verdicts import DEFAULT_THRESHOLD
 from agg.cli.numbers import percent
 from agg.config.names import choose, split_list
 from agg.errors import BadInput

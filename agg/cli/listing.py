@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from agg.benchmark.placements.max_clock import find_max_clock
+from agg.benchmark.placements.peak import find_max_clock
 from agg.benchmark.plan.axes import describe_benches
 from agg.benchmark.records.devices import ListedDevice, Listing
 from agg.benchmark.report.console import print_note, print_report

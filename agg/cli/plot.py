@@ -24,11 +24,11 @@ def plot(
     """Draw a sweep or a search, as PNG and SVG.
 
     Time and TFLOP/s by shape; time or bandwidth against the SM count; a timeline of each trace; and
-    a search's field of variants.
+    a search's candidates.
     """
     from agg.benchmark.report.plots.render import (  # matplotlib is slow to import
         render,
-        render_fields,
+        render_candidates,
         render_overlays,
         render_traces,
     )
@@ -61,7 +61,7 @@ def plot(
         return stem
 
     for file, tuning in tunings:
-        _write(out, free_stem(file), render_fields(tuning))
+        _write(out, free_stem(file), render_candidates(tuning))
     named = {}
     for file, results in runs:
         for setup, rows in by_setup(results).items():

@@ -11,10 +11,9 @@ import typer
 from typer import Option
 
 from agg.benchmark.plan.job import Job
-from agg.benchmark.plan.overrides import ENVIRONMENT_PREFIX
 from agg.benchmark.plan.placement import Torchrun
 from agg.benchmark.plan.request import make_job
-from agg.benchmark.plan.settings import Settings
+from agg.benchmark.plan.settings import ENVIRONMENT_PREFIX, Settings
 from agg.benchmark.records.devices import read_devices
 from agg.benchmark.records.invocation import describe_invocation
 from agg.benchmark.report.console import print_warning

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from agg.comm.heartbeat import Heartbeat
+from agg.comm.watchdog import Heartbeat
 from agg.config.device import DeviceSpec
 from agg.errors import AggError, BadInput, PeerTimeout, first_line
 

@@ -54,7 +54,7 @@ class Fabric(ABC):
         return self._link_free_at_ns, shards and 1e9 * self.link.rate_limited_s(1, self.world) / shards
 
     def with_link(self, link: Link) -> "Fabric":
-        """The same ranks at another pace, which leaves this fabric as it is for the next row."""
+        """The same ranks at another rate, which leaves this fabric as it is for the next row."""
         if link == self.link:
             return self
         rate_limited = copy.copy(self)

@@ -41,7 +41,7 @@ def signal_bytes(world: int) -> int:
 def make_network(
     signals: Symmetric, relays: Sequence[int], routes: Sequence[Route], bytes_per_s: float | None
 ) -> Network:
-    """`bytes_per_s` paces a modelled network."""
+    """`bytes_per_s` rate-limits a modelled network."""
     table = [0] * NetworkTable.ROUTES + [value for route in routes for value in route]
     table[NetworkTable.LOCAL_WORLD] = len(relays)
     table[NetworkTable.SIGNALS] = signals.local.data_ptr()

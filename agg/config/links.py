@@ -37,5 +37,5 @@ class Link:
     @property
     def expected_bytes_per_s(self) -> float:
         """What the defaults plan for. Between real GPUs that is NVLink 4."""
-        unpaced = {"p2p": NVLINK4_BYTES_PER_S, "host": _PCIE5_BYTES_PER_S}
-        return self.rate_limited_bytes_per_s or unpaced.get(self.name, math.inf)
+        real = {"p2p": NVLINK4_BYTES_PER_S, "host": _PCIE5_BYTES_PER_S}
+        return self.rate_limited_bytes_per_s or real.get(self.name, math.inf)

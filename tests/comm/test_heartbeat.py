@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from agg.comm import bootstrap as module
 from agg.comm.bootstrap import Bootstrap
-from agg.comm.heartbeat import Heartbeat
+from agg.comm.watchdog import Heartbeat
 from agg.errors import PeerTimeout
 
 

@@ -33,7 +33,7 @@ class FusedTrial(Trial):
 
     @abstractmethod
     def empty_trace_events(self) -> torch.Tensor:
-        """Room for the marks of one traced call."""
+        """Room for the trace events of one traced call."""
 
     def judge_product(self, name: str, out: torch.Tensor, expected: torch.Tensor) -> Finding:
         error = float(rel_error(out, expected))

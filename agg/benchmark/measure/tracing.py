@@ -1,4 +1,4 @@
-"""From the marks that a traced launch leaves to spans of time."""
+"""From the trace events that a traced launch leaves to spans of time."""
 
 import itertools
 

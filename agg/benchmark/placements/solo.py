@@ -1,4 +1,4 @@
-"""The `solo` placement: one process plays rank 0, and buffers stand in for the others."""
+"""The `solo` placement: one process is rank 0, and buffers stand in for the others."""
 
 from functools import partial
 

@@ -83,7 +83,7 @@ def choose_world(
 
 
 def choose_nodes(nodes: int | None, world: int, placement: str, torchrun: Torchrun | None) -> int:
-    """torchrun's, unless the ranks are on one machine and only play at being apart."""
+    """torchrun's, unless the ranks are on one machine and only emulate several."""
     real = torchrun.nodes if torchrun else 1
     if nodes is None:
         return real

@@ -1,11 +1,15 @@
-"""From settings to a job: every name checked, every shape with its own options."""
+"""From settings to a job: every name checked, and a row for each case with each combination of its options."""
 
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
-from agg.benchmark.plan.job import Job, Method, impls_of
+from agg.benchmark.plan.job import Given, Job, Method, RowRequest, impls_of
 from agg.benchmark.plan.links import LoggedLink, across_nodes, choose_link
-from agg.benchmark.plan.overrides import unused_overrides
+from agg.benchmark.plan.models import load_model
 from agg.benchmark.plan.placement import (
     Torchrun,
     choose_nodes,
@@ -13,10 +17,13 @@ from agg.benchmark.plan.placement import (
     choose_world,
     refuse_other_launchers,
 )
-from agg.benchmark.plan.rows import gather_cases, gemm_cases, request_rows
-from agg.benchmark.plan.settings import Settings
+from agg.benchmark.plan.settings import Settings, given_options, unused_overrides
+from agg.benchmark.plan.shapes import ROW_ALIGNMENT, check_shape, layer_shape, parse_extent, parse_shape
+from agg.benchmark.plan.variants import VARIANTS, parse_size
 from agg.config.links import Link
-from agg.config.names import DTYPES, check_timeout, choose
+from agg.config.names import DTYPES, check_timeout, choose, operand_bytes
+from agg.config.options import check_branches
+from agg.config.shape import Shape
 from agg.errors import BadInput
 from agg.ops.registry import DEFAULT_OP, OPERATORS
 
@@ -93,3 +100,114 @@ def _method(settings: Settings) -> Method:
     timeout_s = Method.timeout_s if settings.timeout is None else settings.timeout
     check_timeout(timeout_s)
     return Method(settings.warmup, settings.iters, settings.check_calls or 0, float(timeout_s))
+
+
+MAX_ROWS = 100_000
+_DEFAULT_TOKENS = ("4096", "8192")
+
+
+class Case(NamedTuple):
+    shape: Shape
+    variant: str | None = None
+    label: str | None = None
+    warnings: tuple[str, ...] = ()
+
+
+def gemm_cases(settings: Settings, placement: str, world: int) -> list[Case]:
+    if settings.sizes is not None or settings.variant is not None:
+        raise BadInput("Sizes and variants are for the gather alone. Add --op gather, or use --shapes.")
+    if settings.model is not None:
+        return _written_cases(settings.shapes or [], settings, world) + _model_cases(settings, world)
+    if settings.tokens is not None:
+        raise BadInput("Tokens are for a model's shapes. Add one, as in --model llama3-70b, or use --shapes.")
+    if settings.shapes is None:
+        sizes = {"cpu": (128, 256, 512), "shared": (4096, 8192, 16384)}.get(placement, (4096, 8192, 16384, 32768))
+        # Rounded up to what the world size divides.
+        unit = 16 // operand_bytes(str(settings.dtype)) * world
+        return _written_cases(list(dict.fromkeys(str(size + -size % unit) for size in sizes)), settings, world)
+    return _written_cases(_not_empty(settings.shapes, "shapes", "--shapes 4096,8192"), settings, world)
+
+
+def _written_cases(written: Sequence[str], settings: Settings, world: int) -> list[Case]:
+    _check_count(len(written))
+    op, dtype = str(settings.op), str(settings.dtype)
+    shapes = [parse_shape(text, world, op) for text in written]
+    return [Case(check_shape(shape, world, text, dtype)) for shape, text in zip(shapes, written, strict=True)]
+
+
+def _model_cases(settings: Settings, world: int) -> list[Case]:
+    model, op = load_model(str(settings.model)), str(settings.op)
+    widths = model.row_parallel_widths if OPERATORS[op].divides == "k" else model.widths
+    written = _not_empty(
+        _DEFAULT_TOKENS if settings.tokens is None else settings.tokens, "tokens", "--tokens 4096,8192"
+    )
+    _check_count(len(written) * len(widths))
+    cases, warnings = [], tuple(model.warnings(world))
+    for layer, width in widths.items():
+        label = f"{model.name} {layer}"
+        if width % (world * ROW_ALIGNMENT):
+            raise BadInput(
+                f"The {width} columns of {label} do not make 16-byte rows on each of {world} ranks. "
+                f"Use a world size that divides {width / ROW_ALIGNMENT:g}, or --shapes."
+            )
+        for tokens in (parse_extent(text, "number of tokens", "--tokens 4096,8k") for text in written):
+            shape = layer_shape(op, tokens, model.hidden, width // world)
+            check_shape(shape, world, f"{shape} ({label})", str(settings.dtype))
+            cases.append(Case(shape, label=label, warnings=warnings))
+    return cases
+
+
+def gather_cases(settings: Settings, placement: str, world: int) -> list[Case]:
+    if (settings.shapes, settings.model, settings.tokens) != (None, None, None):
+        raise BadInput("The gather alone has no GEMM shapes. Give the size of A, as in --sizes 1MiB,256MiB.")
+    if operand_bytes(str(settings.dtype)) == 1:
+        raise BadInput(
+            f"--dtype {settings.dtype} is for ag-gemm. The gather alone moves bytes: use bf16 and --sizes."
+        )
+    default_sizes = ["256KiB"] if placement == "cpu" else ["1MiB", "16MiB", "256MiB"]
+    sizes = _not_empty(default_sizes if settings.sizes is None else settings.sizes, "sizes", "--sizes 1MiB,256MiB")
+    written = _not_empty(
+        ["default"] if settings.variant is None else settings.variant, "variants", "--variant 1core"
+    )
+    names = [choose("variant", name, VARIANTS) for name in written]
+    _check_count(len(sizes) * len(names))
+    return [Case(VARIANTS[name].shape(parse_size(size), world), name) for name in names for size in sizes]
+
+
+def _not_empty(items: Sequence[str], what: str, example: str) -> Sequence[str]:
+    if not items:
+        raise BadInput(f"The list of {what} is empty. Name at least one, as in {example}.")
+    return items
+
+
+def request_rows(
+    cases: Sequence[Case], op: str, dtype: str, world: int, settings: Settings, environ: Mapping[str, str]
+) -> tuple[RowRequest, ...]:
+    _check_count(len(cases))
+    given = [given_options(case.shape, world, settings, environ) for case in cases]
+    _check_count(sum(math.prod(len(option.choices()) for option in options.values()) for options in given))
+    seen: Counter[str] = Counter()
+    rows = []
+    for case, options in zip(cases, given, strict=True):
+        for swept, chosen in _combinations(options):
+            name = "-".join(filter(None, (op, case.variant, str(case.shape), dtype, swept)))
+            seen[name] += 1
+            row_id = name + (f"-{seen[name]}" if seen[name] > 1 else "")
+            rows.append(RowRequest(row_id, case.shape, chosen, case.variant, case.label))
+    return tuple(rows)
+
+
+def _combinations(options: dict[str, Given]) -> Iterator[tuple[str, dict[str, Given]]]:
+    """Each with the part of a row's id that tells it from the others."""
+    listed = [name for name, option in options.items() if len(option.choices()) > 1]
+    for choices in itertools.product(*(option.choices() for option in options.values())):
+        chosen = dict(zip(options, choices, strict=True))
+        check_branches({name: choice.value for name, choice in chosen.items()})
+        yield "-".join(f"{name}={str(chosen[name].value).lower()}" for name in listed), chosen
+
+
+def _check_count(rows: int) -> None:
+    if rows > MAX_ROWS:
+        raise BadInput(
+            f"This sweep has {rows:,} rows, and the limit is {MAX_ROWS:,}. Shorten its lists, or split it."
+        )

@@ -7,11 +7,10 @@ from typing import NamedTuple
 
 from agg.benchmark.plan.links import LOGGED_LINK
 from agg.benchmark.records.results import Results, Row
-from agg.benchmark.report.differences import differences, environment_differences
+from agg.benchmark.report.changes import Change, Rule, differences, environment_differences
 from agg.benchmark.report.grid import ABSENT, Grid, Notes, Part
 from agg.benchmark.report.labels import by_setup, format_error, format_ms, timed_impls
 from agg.benchmark.report.matching import by_setup_and_shape, by_size, match_rows, one_per_shape
-from agg.benchmark.report.verdicts import Change, Rule
 
 _REGRESSIONS = ("slower", "failed", "no reference")
 

@@ -8,8 +8,7 @@ import torch
 from agg.benchmark.measure.environment import describe
 from agg.benchmark.measure.stopwatch import make_stopwatch
 from agg.benchmark.placements.launcher import tell_shape
-from agg.benchmark.placements.max_clock import find_max_clock
-from agg.benchmark.placements.peak import MaxClock, peak_tflops
+from agg.benchmark.placements.peak import MaxClock, find_max_clock, peak_tflops
 from agg.benchmark.plan.job import Job
 from agg.benchmark.plan.resolve import PlannedRow, plan_rows
 from agg.benchmark.records.planned import planned_record

@@ -6,9 +6,8 @@ from pathlib import Path
 
 from agg.benchmark.plan.job import Job, RowRequest
 from agg.benchmark.plan.links import LOGGED_LINK
-from agg.benchmark.plan.overrides import ENVIRONMENT_PREFIX
 from agg.benchmark.plan.request import make_job
-from agg.benchmark.plan.settings import Settings, give
+from agg.benchmark.plan.settings import ENVIRONMENT_PREFIX, Settings, give
 from agg.benchmark.plan.shapes import parse_shape
 from agg.benchmark.records.results import Results, Row
 from agg.errors import BadInput

@@ -8,8 +8,8 @@ from agg.benchmark.plan.job import Job
 from agg.benchmark.plan.resolve import PlannedRow
 from agg.benchmark.records.planned import planned_record
 from agg.benchmark.records.results import Results, Row
+from agg.benchmark.report.changes import differences
 from agg.benchmark.report.console import print_warning
-from agg.benchmark.report.differences import differences
 from agg.errors import BadInput
 
 _REMEDY = "Resume it with the command that made it, or choose another --out."

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from agg.benchmark.placements.launch import run_workers
-from agg.benchmark.placements.max_clock import ask_max_clock, find_max_clock
+from agg.benchmark.placements.peak import ask_max_clock, find_max_clock
 from agg.benchmark.plan.job import Job
 from agg.benchmark.plan.placement import Torchrun, expected_device
 from agg.benchmark.plan.resolve import plan_rows

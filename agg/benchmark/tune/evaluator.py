@@ -79,10 +79,11 @@ class Evaluator:
         ratio = statistics.median(own_ms / base_ms for own_ms, base_ms in rounds)
         return round(statistics.median(own_ms for own_ms, _ in rounds), 7), round(ratio, 5)
 
-    def final(self, field: Sequence[LaunchOptions], method: Method) -> list[Final]:
+    def final(self, finalists: Sequence[LaunchOptions], method: Method) -> list[Final]:
         """Time them by a sweep's method, and check them again on new operands. The first is the base."""
         calls = {
-            str(index): self._launches.get(options) or self._checked(options) for index, options in enumerate(field)
+            str(index): self._launches.get(options) or self._checked(options)
+            for index, options in enumerate(finalists)
         }
         fabric = self._fabric
         measured = measure(
@@ -90,7 +91,7 @@ class Evaluator:
         )
         self._attempt(fabric.synchronize, "finish the final")
         self._expected = self._trial.draw()
-        for options in field:
+        for options in finalists:
             self._checked(options)
         samples_ms = [timing.times_ms for timing in measured.timings.values()]
         return [paired_with_base(own_ms, samples_ms[0]) for own_ms in samples_ms]

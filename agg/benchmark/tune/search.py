@@ -23,8 +23,6 @@ from agg.errors import BadInput
 if TYPE_CHECKING:
     from agg.benchmark.tune.evaluator import Evaluator
 
-    pass
-
 T = TypeVar("T")
 
 # The longest that a sweep's method takes, and the most of a budget that is kept for the final.
@@ -50,13 +48,13 @@ class Setting:
 
 
 class Searcher:
-    """Collective. Without a track it only compiles."""
+    """Collective. Without an evaluator it only compiles."""
 
     def __init__(
         self, search: Search, problem: Problem, setting: Setting, budget_s: float, holder: Winner | None = None
     ) -> None:
         self._search, self._problem, self._setting, self._budget_s = search, problem, setting, budget_s
-        self._field = Candidates(
+        self._candidates = Candidates(
             search.id, problem, setting.space, setting.journal.tuning.variants_of(search), holder
         )
         self._started_s, self._steps_done, self._untried = time.monotonic(), 0.0, 0
@@ -67,20 +65,20 @@ class Searcher:
         try:
             if evaluator:
                 self._steps_s -= min(_FINAL_S, _FINAL_SHARE * self._budget_s)
-            for step in range(self._field.steps):
-                if not self._field.base_failed:
+            for step in range(self._candidates.steps):
+                if not self._candidates.base_failed:
                     self._take_step(step, evaluator)
-            if evaluator and not self._field.base_failed:
+            if evaluator and not self._candidates.base_failed:
                 self._hold_final(evaluator)
-                winner = None if self._field.base_failed else asdict(self._field.winner())
+                winner = None if self._candidates.base_failed else asdict(self._candidates.winner())
             done = "out of budget" if self._untried else "finished" if evaluator else "compiled"
-            status = "failed" if self._field.base_failed else done
+            status = "failed" if self._candidates.base_failed else done
         finally:
             search = self._record(status=status, winner=winner, now=True)
         return search
 
     def _take_step(self, step: int, evaluator: "Evaluator | None") -> None:
-        candidates = [candidate for candidate in self._field.candidates(step) if self._fits(candidate)]
+        candidates = [candidate for candidate in self._candidates.candidates(step) if self._fits(candidate)]
         if step and candidates:
             self._setting.progress.note(f"{self._search.shape}: step {step}, {len(candidates)} to try", True)
         self._compile(step, [candidate.options for candidate in candidates], timed=bool(evaluator))
@@ -145,7 +143,7 @@ class Searcher:
 
     def _run_short(self, candidate: Candidate, built: Built, evaluator: "Evaluator") -> None:
         try:
-            median_ms, ratio = evaluator.short_run(candidate.options, self._field.base)
+            median_ms, ratio = evaluator.short_run(candidate.options, self._candidates.base)
         except Fault as fault:
             self._add(candidate, **fault.outcome, shared_bytes=built.shared_bytes)
             if fault.fatal:
@@ -160,24 +158,24 @@ class Searcher:
             )
 
     def _hold_final(self, evaluator: "Evaluator") -> None:
-        self._steps_done = self._field.steps
+        self._steps_done = self._candidates.steps
         self._show("timing the finalists")
-        for options in self._field.variants:
-            self._field.update(options, final=None)
-        finalists = self._field.finalists()
+        for options in self._candidates.variants:
+            self._candidates.update(options, final=None)
+        finalists = self._candidates.finalists()
         for rivals in [[rival] for rival in finalists] if self._search.lone_finals and finalists else [finalists]:
             self._race(evaluator, rivals)
 
     def _race(self, evaluator: "Evaluator", rivals: Sequence[LaunchOptions]) -> None:
         """If the race goes wrong, each runs again alone beside the base, to find which was at fault."""
-        entrants = [self._field.base, *rivals]
+        entrants = [self._candidates.base, *rivals]
         method = Method(**self._setting.agree(lambda: self._final_counts(entrants), "plan the final"))
         try:
             for options, final in zip(entrants, evaluator.final(entrants, method), strict=True):
-                self._field.update(options, final=final)
+                self._candidates.update(options, final=final)
         except Fault as fault:
             if len(rivals) <= 1:
-                self._report(self._field.update(entrants[-1], **fault.outcome))
+                self._report(self._candidates.update(entrants[-1], **fault.outcome))
             if fault.fatal:
                 self._search = self._search.model_copy(update={"lone_finals": True})
                 raise
@@ -189,7 +187,7 @@ class Searcher:
         left_s = self._budget_s - self._elapsed_s
         if left_s >= _FINAL_S:
             return {}
-        round_ms = sum(self._field.variants[options].median_ms or 0 for options in entrants)
+        round_ms = sum(self._candidates.variants[options].median_ms or 0 for options in entrants)
         # Evicting the cache and starting together take a fifth of a millisecond per call.
         rounds = int(max(0, left_s) * 1000 / (round_ms + 0.2 * len(entrants)))
         return {"warmup": rounds // 3, "iters": min(max(_FEWEST_FINAL_ROUNDS, rounds - rounds // 3), 500)}
@@ -202,24 +200,24 @@ class Searcher:
         return self._elapsed_s < self._steps_s
 
     def _add(self, candidate: Candidate, **outcome: Any) -> None:
-        self._report(self._field.add(candidate, **outcome))
+        self._report(self._candidates.add(candidate, **outcome))
 
     def _report(self, variant: Variant) -> None:
         if variant.reason:
             self._setting.progress.note(f"{self._search.shape}: {describe_variant(variant)}")
-        self._show(f"{len(self._field.variants)} variants")
+        self._show(f"{len(self._candidates.variants)} variants")
         self._record(status="unfinished", winner=None, now=False)
 
     def _show(self, doing: str) -> None:
         searches = [search.id for search in self._setting.journal.tuning.searches]
-        done = min(1, max(self._steps_done / (self._field.steps + 0.5), self._elapsed_s / self._budget_s))
+        done = min(1, max(self._steps_done / (self._candidates.steps + 0.5), self._elapsed_s / self._budget_s))
         done += searches.index(self._search.id)
         self._setting.progress.show(done / len(searches), f"{self._search.shape}: {doing}")
 
     def _record(self, now: bool, **outcome: Any) -> Search:
         seconds = round(self._search.seconds + self._elapsed_s, 1)
         search = self._search.model_copy(update=outcome | {"seconds": seconds, "untried": self._untried})
-        self._setting.journal.record(search, list(self._field.variants.values()), now)
+        self._setting.journal.record(search, list(self._candidates.variants.values()), now)
         return search
 
 

@@ -7,14 +7,13 @@ import sys
 
 import pytest
 
-from agg.benchmark.placements.max_clock import find_max_clock
-from agg.benchmark.placements.peak import MaxClock, parse_max_clock, peak_tflops
+from agg.benchmark.placements.peak import MaxClock, find_max_clock, parse_max_clock, peak_tflops
 from agg.config.device import NOMINAL_H100, DeviceSpec
 from agg.errors import BadInput
 from tests.benchmark.placements.stand_ins import PCI_IDS, UUIDS, stand_in_cuda, stand_in_nvml
 from tests.commands import ROOT, run, user_environment
 
-ASK = "from agg.benchmark.placements.max_clock import ask_max_clock; print(ask_max_clock())"
+ASK = "from agg.benchmark.placements.peak import ask_max_clock; print(ask_max_clock())"
 
 
 @pytest.fixture(autouse=True)

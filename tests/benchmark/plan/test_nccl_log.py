@@ -2,7 +2,7 @@
 
 import pytest
 
-from agg.benchmark.plan.nccl_log import read_nccl_log
+from agg.benchmark.plan.links import read_nccl_log
 from agg.benchmark.plan.request import make_job
 from agg.benchmark.plan.settings import Settings
 from agg.errors import BadInput

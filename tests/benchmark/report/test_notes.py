@@ -1,6 +1,6 @@
 import pytest
 
-from agg.benchmark.report.notes import where_fusing_pays
+from agg.benchmark.report.table import where_fusing_pays
 from tests.benchmark.records.samples import sampled_row
 
 

@@ -20,13 +20,13 @@ def timed_variants(outcome: Outcome) -> list[Variant]:
     return [variant for variant in outcome.variants if variant.status == "ok" and variant.ratio and variant.given]
 
 
-def draw_field(setup: Setup, outcome: Outcome) -> Figure:
+def draw_candidates(setup: Setup, outcome: Outcome) -> Figure:
     figure = Figure(figsize=(10, 5.8), layout="constrained")
-    field, final = figure.subplots(1, 2, width_ratios=(3, 1))
-    entries = _draw_short_runs(field, timed_variants(outcome))
+    short_runs, final = figure.subplots(1, 2, width_ratios=(3, 1))
+    entries = _draw_short_runs(short_runs, timed_variants(outcome))
     entries |= _draw_final(final, outcome)
     final.set_visible("finalist" in entries or "winner" in entries)
-    for axes in (field, final):
+    for axes in (short_runs, final):
         entries["the default"] = axes.axhline(1, color="black", linestyle="dashed", linewidth=1)
         tidy(axes)
     counts = outcome.counts

@@ -13,7 +13,7 @@ from agg.benchmark.records.tuning import Tuning
 from agg.benchmark.report.labels import Setup
 from agg.benchmark.report.matching import chose_its_split
 from agg.benchmark.report.plots.by_shape import QUANTITIES, draw, drawn_impls
-from agg.benchmark.report.plots.candidates import draw_field, timed_variants
+from agg.benchmark.report.plots.candidates import draw_candidates, timed_variants
 from agg.benchmark.report.plots.curves import draw_bandwidth, draw_split, split_sweeps
 from agg.benchmark.report.plots.figures import export
 from agg.benchmark.report.plots.overlay import Runs, overlay_figures
@@ -31,11 +31,11 @@ def render_overlays(runs: Runs) -> Iterator[tuple[str, bytes]]:
     return _export_all(overlay_figures(runs))
 
 
-def render_fields(tuning: Tuning) -> Iterator[tuple[str, bytes]]:
+def render_candidates(tuning: Tuning) -> Iterator[tuple[str, bytes]]:
     """As `render`, for each search that timed anything."""
     return _export_all(
         {
-            f"field-{outcome.search.shape}": partial(draw_field, setup, outcome)
+            f"field-{outcome.search.shape}": partial(draw_candidates, setup, outcome)
             for setup, outcomes in outcomes_by_setup(tuning).items()
             for outcome in outcomes
             if timed_variants(outcome)
