@@ -28,26 +28,26 @@ class HostAbortFlag:
     def __init__(self, device: torch.device, rank: int, timeout_s: float, first_in_node: int) -> None:
         self._rank, self._timeout_s, self._first_in_node = rank, timeout_s, first_in_node
         on_gpu = device.type == "cuda"
-        self._raised = torch.zeros(1, dtype=torch.int32, device=device)
-        self._report = torch.zeros(1, dtype=torch.int64, pin_memory=on_gpu)
-        self._report_view = self._report.numpy()
+        self.raised = torch.zeros(1, dtype=torch.int32, device=device)
+        self.report = torch.zeros(1, dtype=torch.int64, pin_memory=on_gpu)
+        self._report_view = self.report.numpy()
         # Made now: while a kernel spins, an allocation could wait for it.
         self._one = torch.ones(1, dtype=torch.int32, pin_memory=on_gpu)
         self._side_stream = torch.cuda.Stream(device) if on_gpu else None
 
     @property
-    def kernel_arguments(self) -> tuple[torch.Tensor, torch.Tensor, int]:
-        return self._raised, self._report, round(self._timeout_s * 1000)
+    def timeout_ms(self) -> int:
+        return round(self._timeout_s * 1000)
 
     def is_raised(self) -> torch.Tensor:
         """On the device, in stream order."""
-        return self._raised != 0
+        return self.raised != 0
 
     def rearm(self, timeout_s: float) -> None:
         """Only while every rank's device is idle. A workspace that saw the abort flag must not be used again."""
         self._timeout_s = timeout_s
-        self._raised.zero_()
-        self._report.zero_()
+        self.raised.zero_()
+        self.report.zero_()
 
     def check(self) -> None:
         """Raise the first expired wait, if there was one. Does not wait for the device."""
@@ -59,4 +59,4 @@ class HostAbortFlag:
     def cancel_waits(self) -> None:
         """Make every kernel that is waiting, or still queued, give up and drain."""
         with torch.cuda.stream(self._side_stream):
-            self._raised.copy_(self._one, non_blocking=True)
+            self.raised.copy_(self._one, non_blocking=True)

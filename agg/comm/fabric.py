@@ -40,18 +40,18 @@ class Fabric(ABC):
         self.local_rank = self.rank % self.local_world
         self.node_ranks = range(self.rank - self.local_rank, self.rank - self.local_rank + self.local_world)
         self.abort_flag = HostAbortFlag(device, self.rank, bootstrap.timeout_s, self.node_ranks[0])
-        self._link_free_at_ns = torch.zeros(1, dtype=torch.int64, device=device)
+        self.link_free_at_ns = torch.zeros(1, dtype=torch.int64, device=device)
 
     @property
-    def link_arguments(self) -> tuple[torch.Tensor, float]:
+    def link_ns_per_byte(self) -> float:
         rate = self.link.rate_limited_bytes_per_s
-        return self._link_free_at_ns, 1e9 / rate if rate else 0.0
+        return 1e9 / rate if rate else 0.0
 
     @property
-    def whole_link_arguments(self) -> tuple[torch.Tensor, float]:
+    def whole_link_ns_per_byte(self) -> float:
         """For a baseline: one link that takes as long for all the shards as the slower emulated level."""
         shards = self.world - 1
-        return self._link_free_at_ns, shards and 1e9 * self.link.rate_limited_s(1, self.world) / shards
+        return shards and 1e9 * self.link.rate_limited_s(1, self.world) / shards
 
     def with_link(self, link: Link) -> "Fabric":
         """The same ranks at another rate, which leaves this fabric as it is for the next row."""
@@ -94,7 +94,7 @@ class Fabric(ABC):
             return None
         signals = self.flags(signal_bytes(self.world), NETWORK_ROW_BYTES)
         routes = [self._route(buffer or signals, signals, step) for step in range(1, self.nodes)]
-        return make_network(signals, signals.addresses.tolist(), routes, self.link.inter_bytes_per_s)
+        return make_network(signals, signals.addresses.tolist(), routes)
 
     def _route(self, buffer: Symmetric, signals: Symmetric, step: int) -> Route:
         receiver = (self.rank - step * self.local_world) % self.world

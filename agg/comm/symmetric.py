@@ -38,13 +38,8 @@ def signal_bytes(world: int) -> int:
     return world * NETWORK_ROW_BYTES
 
 
-def make_network(
-    signals: Symmetric, relays: Sequence[int], routes: Sequence[Route], bytes_per_s: float | None
-) -> Network:
-    """`bytes_per_s` rate-limits a modelled network."""
+def make_network(signals: Symmetric, relays: Sequence[int], routes: Sequence[Route]) -> Network:
     table = [0] * NetworkTable.ROUTES + [value for route in routes for value in route]
-    table[NetworkTable.LOCAL_WORLD] = len(relays)
     table[NetworkTable.SIGNALS] = signals.local.data_ptr()
-    table[NetworkTable.FS_PER_BYTE] = round(1e15 / bytes_per_s) if bytes_per_s else 0
     table[NetworkTable.RELAYS : NetworkTable.RELAYS + len(relays)] = relays
     return Network(torch.tensor(table, device=signals.local.device), signals)

@@ -14,12 +14,10 @@ NETWORK_ROW_BYTES = 1024
 class NetworkTable(IntEnum):
     """The int64 table that describes a rank's network."""
 
-    LOCAL_WORLD = 0
-    SIGNALS = 1  # their address
-    FREE_AT_NS = 2  # these two limit an emulated network's rate
-    FS_PER_BYTE = 3
-    RELAYS = 4  # per rank of this node: its signals, at the row of this rank's counterpart on node 0
-    ROUTES = 4 + MAX_WORLD  # a `Route` per step from 1 on
+    SIGNALS = 0  # their address
+    FREE_AT_NS = 1  # when an emulated network will have delivered all that is booked
+    RELAYS = 2  # per rank of this node: its signals, at the row of this rank's counterpart on node 0
+    ROUTES = 2 + MAX_WORLD  # a `Route` per step from 1 on
 
 
 class Wait(IntEnum):

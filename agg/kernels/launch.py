@@ -4,7 +4,7 @@ import io
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -30,10 +30,25 @@ def row_vectors(matrix: torch.Tensor) -> int:
     return matrix.shape[1] * matrix.element_size() // 16
 
 
-def copy_constants(spec: DeviceSpec) -> tuple[bool, int]:
-    """TMA and COPY_STAGES. The copy's buffers take over half an SM's shared memory, which keeps it to one CTA."""
+class Constants(NamedTuple):
+    """A kernel's `CONST`: each value makes a binary of its own. A kernel reads only the fields that it needs."""
+
+    tma: bool
+    copy_stages: int
+    nvshmem: bool = False
+    block_m: int = 0  # 0 without a GEMM, when no rows are counted
+    block_n: int = 0
+    block_k: int = 0
+    transposed: bool = False  # the weight is stored as K rows of N
+    accumulation: int = 0  # one of the ways in fp8.py
+    load_stages: int = 0  # of a reduce
+    grain: int = 1  # chosen columns come in runs of this many, which tells the compiler their alignment
+
+
+def constants_for(spec: DeviceSpec, **fields: int) -> Constants:
+    """The copy's buffers take over half an SM's shared memory, which keeps it to one CTA."""
     stages = min(_MOST_COPY_STAGES, spec.shared_bytes // (STEP_ROWS * STEP_BYTES) + 1)
-    return spec.arch >= 90 and not INTERPRETED, stages
+    return Constants(tma=spec.arch >= 90 and not INTERPRETED, copy_stages=stages, **fields)  # type: ignore[arg-type]
 
 
 def assembler(opt_level: int) -> dict[str, Any]:
@@ -49,7 +64,7 @@ class Unaligned:
     """A tensor that may start anywhere, such as a slice of scales."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self.dtype, self.data_ptr = tensor.dtype, tensor.data_ptr
+        self.tensor = tensor
 
 
 def _map(convert: Callable[[Any], Any], argument: Any) -> Any:
@@ -61,16 +76,24 @@ def _map(convert: Callable[[Any], Any], argument: Any) -> Any:
 def _stand_in(argument: Any) -> Any:
     """Triton specialises a group's fields on their values. Compiled with these, one binary serves all values."""
     if isinstance(argument, Unaligned):
-        return SimpleNamespace(dtype=argument.dtype, data_ptr=lambda: 4)
-    return 3 if type(argument) is int else argument
+        return SimpleNamespace(dtype=argument.tensor.dtype, data_ptr=lambda: 4)
+    return 3 if type(argument) is int and abs(argument) < 2**31 else argument
+
+
+def _plain(argument: Any) -> Any:
+    return argument.tensor if isinstance(argument, Unaligned) else argument
 
 
 def _address(argument: Any) -> Any:
-    return argument.data_ptr() if isinstance(argument, torch.Tensor | Unaligned) else argument
+    return argument.data_ptr() if isinstance(argument, torch.Tensor) else argument
 
 
 class KernelCall:
-    """Arguments come in named groups. A plain int is an int32 at run time: wrap a constant in `tl.constexpr`."""
+    """Arguments come in named groups, whose ints are run-time values. What is None is compiled out.
+
+    Tensor descriptors stay outside the groups: Triton 3.6's launcher expands them only at the top level. Nor does
+    its compiler take a None in a group within a group.
+    """
 
     def __init__(
         self, kernel: Any, ctas: int, *arguments: object, library: DeviceLibrary | None = None, **settings: object
@@ -88,14 +111,15 @@ class KernelCall:
 
     def bind(self) -> Launch:
         """Compile and load it now. On a GPU the launch keeps only addresses, so it holds no tensor alive."""
+        arguments = _map(_plain, self._arguments)
         if INTERPRETED:
-            return lambda: self._kernel[(self._ctas,)](*self._arguments, **self._settings)
+            return lambda: self._kernel[(self._ctas,)](*arguments, **self._settings)
         compiled = self.compile()
         with _refusing():
             run = compiled[(self._ctas, 1, 1)]
         if self._library:
             self._library.register(compiled.module)
-        addresses = _map(_address, self._arguments)
+        addresses = _map(_address, arguments)
         return Replay(lambda stream: run(*addresses, stream=stream))
 
 

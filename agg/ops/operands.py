@@ -1,25 +1,10 @@
-"""Checks and kernel arguments that the operators share."""
+"""Checks of operands that the operators share."""
 
 import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from agg.config.chunks import Chunks, ceil_div
-from agg.config.options import Roles
 from agg.errors import BadInput
-from agg.kernels.launch import row_vectors, words
 from agg.ops.workspace import Workspace
-
-
-def copy_arguments(
-    shard: torch.Tensor, workspace: Workspace, roles: Roles, pieces: int, chunks: Chunks, group_chunks: int
-) -> list[object]:
-    """The first arguments of every kernel that gathers."""
-    return [
-        *workspace.protocol_arguments, len(shard),
-        *((workspace.network.table, roles.inter_ctas) if workspace.network else (None, None)),
-        words(shard), words(workspace.buffer.local), workspace.buffer.addresses, row_vectors(shard),
-        ceil_div(len(shard), pieces), chunks.segment_bytes // 16, chunks.segments, chunks.rows, group_chunks,
-    ]  # fmt: skip
 
 
 def check_shard(shard: torch.Tensor, workspace: Workspace) -> int:

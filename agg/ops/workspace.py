@@ -14,7 +14,7 @@ from agg.config.problem import Operator, Problem
 from agg.config.shape import Shape
 from agg.config.tiles import LEAST_SCATTER_EDGE, TILE_EDGES, partial_sum_bytes
 from agg.errors import BadInput
-from agg.kernels.launch import Launch, words
+from agg.kernels.launch import Launch
 from agg.kernels.protocol import call as protocol
 
 TORCH_DTYPES = {
@@ -66,15 +66,6 @@ class Workspace:
             self.widths[-1], LEAST_SCATTER_EDGE
         )
         self.tile_flags = fabric.flags(4 * cells * fabric.world, 4) if n else None
-
-    @property
-    def protocol_arguments(self) -> tuple[object, ...]:
-        """The first arguments of every kernel that follows the protocol."""
-        fabric = self.fabric
-        return (
-            self.state, words(self.signal_pad.local), self.signal_pad.addresses,
-            *fabric.abort_flag.kernel_arguments, *fabric.link_arguments, fabric.rank, fabric.world,
-        )  # fmt: skip
 
     @property
     def size_bytes(self) -> int:

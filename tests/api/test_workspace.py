@@ -81,7 +81,7 @@ def test_workspaces_on_a_gpu_share_nvshmem_and_no_timeout_or_alarm(alone, monkey
     monkeypatch.setattr(Bootstrap, "on_one_machine", one_machine)
     monkeypatch.setattr(Bootstrap, "require_one_machine", lambda *arguments: None)
     first, second = join(dist.group.WORLD, 1), join(dist.group.WORLD, 2)
-    assert [fabric.abort_flag.kernel_arguments[2] for fabric in (first, second)] == [1000, 2000]
+    assert [fabric.abort_flag.timeout_ms for fabric in (first, second)] == [1000, 2000]
     users.leave_group(first)
     assert events == ["start"]
     users.leave_group(second)

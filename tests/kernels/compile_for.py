@@ -11,7 +11,7 @@ import torch
 import triton
 
 from agg.benchmark.placements.solo import SoloFabric
-from agg.benchmark.tune.compiler import aim_at
+from agg.benchmark.tune.compiler import aim_at, small_trial
 from agg.comm.bootstrap import Bootstrap
 from agg.config.device import NOMINAL_H100, DeviceLibrary
 from agg.config.links import Link
@@ -37,8 +37,16 @@ def describe(call):
         dump = [triton.knobs.nvidia.cuobjdump.path, "-sass", cubin.name]
         sass = subprocess.run(dump, capture_output=True, text=True).stdout
     ptx = re.sub(r"//.*", "", compiled.asm["ptx"].partition(".section")[0])
-    facts = {"shared": compiled.metadata.shared, "ptx": ptx, "sass": sass}
+    facts = {"binary": compiled.hash, "shared": compiled.metadata.shared, "ptx": ptx, "sass": sass}
     return lambda: facts
+
+
+def fused_on(link, world, spec, options, rows, n, k):
+    workspace = Workspace(
+        SoloFabric(Bootstrap.alone(1), world, link, torch.device("cpu"), spec), world * rows, k, torch.bfloat16
+    )
+    operands = (torch.zeros(shape, dtype=torch.bfloat16) for shape in ((rows, k), (n, k), (world * rows, n)))
+    return all_gather_gemm.all_gather_gemm_call(*operands, workspace, options).bind()()
 
 
 def main(arch, shared_bytes, bitcode=None):
@@ -71,6 +79,12 @@ def main(arch, shared_bytes, bitcode=None):
             fp8 = fill_options(problem, {"split_tiles": 0, "fast_accum": fast_accum})
             operands = shard.to(narrow.dtype), weight.to(narrow.dtype), out, narrow, fp8
             kernels[name] = all_gather_gemm.all_gather_gemm_call(*operands, None, Scales(scale, scale)).bind()()
+        kernels["ones"] = fused_on(Link("hbm"), 16, spec, replace(options, group_m=1, num_comm_sms=16), 1, 8, 8)
+        kernels["odd"] = fused_on(Link("hbm"), 3, spec, replace(options, group_m=3, rejoin=False), 27, 40, 72)
+        link = Link("nvlink4", 370e9, 2, 50e9)
+        kernels["rate-limited"] = fused_on(link, 4, spec, options, 32, 64, 64)
+        problem = workspace.problem(AG_GEMM, Shape(32768, 4096, 32768))._replace(link=link)
+        kernels["compiled ahead"] = small_trial(problem, options).fused_call(options).bind()()
     print(json.dumps(kernels))
 
 

@@ -69,7 +69,9 @@ def test_promoted_fp8_spills_nothing_in_its_steps_and_waits_once_in_each(compile
 def test_a_kernels_key_in_tritons_cache_does_not_depend_on_what_was_compiled_before():
     """Otherwise a worker would compile again all that the tuner has."""
     code = (
-        "from agg.kernels import fused, launch, start_line\n"
+        "from agg.benchmark.measure import start_line\n"
+        "from agg.kernels import launch\n"
+        "from agg.kernels.portable import ag_gemm as fused\n"
         "for kernel in ({} fused.all_gather_gemm_kernel,): key = launch.settle_key(kernel)\n"
         "print(key)"
     )
@@ -104,6 +106,20 @@ def test_a_partial_sum_is_written_and_not_only_read_before_its_owner_is_told(com
 
 
 def test_tracing_is_compiled_out_when_off(compiled):
-    """A mark is the one 64-bit store besides the abort flag's report, which follows the exchange that raises it."""
+    """An event is the one 64-bit store besides the abort flag's report, which follows the flag's exchange."""
     ptx = compiled[90]["fused"]["ptx"]
     assert len(re.findall(r"st\.global\.b64", ptx)) == len(re.findall(r"atom\S*\.exch", ptx)) > 0
+
+
+def test_one_binary_serves_sizes_of_one_multiples_of_sixteen_and_odd_ones(compiled):
+    assert compiled[90]["ones"]["binary"] == compiled[90]["odd"]["binary"] == compiled[90]["fused"]["binary"]
+
+
+def test_the_emulated_link_and_network_are_compiled_out_unless_rate_limited(compiled):
+    """Booking one of them is the only atomic maximum."""
+    bookings = {name: len(re.findall(r"atom\S*\.max", kernel["ptx"])) for name, kernel in compiled[90].items()}
+    assert {name: count for name, count in bookings.items() if count} == {"rate-limited": 2, "compiled ahead": 2}
+
+
+def test_the_tuner_compiles_ahead_the_binary_that_a_rate_limited_link_runs(compiled):
+    assert compiled[90]["compiled ahead"]["binary"] == compiled[90]["rate-limited"]["binary"]

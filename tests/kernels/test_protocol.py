@@ -47,8 +47,8 @@ def test_after_a_timeout_the_next_call_raises_it():
 def test_a_shard_is_not_overwritten_while_a_peer_may_still_read_the_last_one():
     workspace = make_workspace(2, 8, 16, timeout_s=0.2)
     assert_exact(workspace, 8, 8)
-    inbox = workspace.signal_pad.local.view(torch.int32).view(-1, 64)
-    inbox[protocol.PULLS_DONE.value, 1] -= 1
+    flags = workspace.signal_pad.local.view(torch.int32).view(-1, 64)
+    flags[protocol.PULLS_DONE.value, 1] -= 1
     run_fused(workspace, integers(16, 16), integers(8, 16))
     with pytest.raises(PeerTimeout, match="rank 1 to finish its previous call"):
         workspace.fabric.synchronize()

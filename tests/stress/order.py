@@ -6,11 +6,11 @@ from agg.benchmark.plan.job import Job
 
 # Each guard's module in agg.kernels, and its function there.
 GUARDS = {
-    "shard": ("copy", "wait_for_shard"),
-    "readers": ("copy", "wait_for_readers"),
-    "partial": ("scatter", "acquire_tile"),
-    "landing": ("puts", "wait_for_landing"),
-    "forward": ("copy", "wait_for_forward"),
+    "shard": ("portable.gather_role", "wait_for_shard"),
+    "readers": ("portable.gather_role", "wait_for_readers"),
+    "partial": ("portable.gemm_rs", "acquire_tile"),
+    "landing": ("portable.put_role", "wait_for_landing"),
+    "forward": ("portable.gather_role", "wait_for_forward"),
 }
 
 

@@ -1,4 +1,4 @@
-"""Changes to the kernel for a stress run: a random delay wherever a trace would take a mark, and guards removed."""
+"""Changes to the kernel for a stress run: a random delay at every trace event, and guards removed."""
 
 import importlib
 import random

@@ -9,7 +9,9 @@ import torch
 from agg.benchmark.measure.start_line import start_line_kernel
 from agg.comm.bootstrap import COMPILE_GRACE_S
 from agg.comm.fabric import Fabric
-from agg.kernels.launch import Launch, bind, words
+from agg.kernels.launch import Launch, bind, constants_for
+from agg.kernels.protocol.network import Place
+from agg.ops.parameters import abort_flag_of, signal_pad_of
 
 # Waits for a timed call to end, and returns its milliseconds.
 Reading = Callable[[], float]
@@ -85,11 +87,14 @@ class DeviceStopwatch:
 
     def _start_line(self) -> Launch:
         """Bound anew for each sample, whose number is an argument."""
-        fabric, table = self._fabric, self._network.table if self._network else None
+        fabric, place = self._fabric, None
+        if self._network:
+            place = Place(
+                table=self._network.table, rank=fabric.rank, world=fabric.world, local_world=fabric.local_world
+            )
         return bind(
-            start_line_kernel, 1,
-            words(self._signal_pad.local), self._signal_pad.addresses, *fabric.abort_flag.kernel_arguments,
-            fabric.rank, fabric.world, table, self._queued, self._samples, bool(fabric.library),
+            start_line_kernel, 1, signal_pad_of(self._signal_pad), abort_flag_of(fabric), place,
+            self._queued, self._samples, constants_for(fabric.spec, nvshmem=bool(fabric.library)),
             library=fabric.library, num_warps=2,
         )  # fmt: skip
 

@@ -6,7 +6,8 @@ import torch
 
 from agg.benchmark.placements.baseline_kernels import barrier_kernel, shard_arrival_kernel
 from agg.errors import Unavailable
-from agg.kernels.launch import Launch, bind, words
+from agg.kernels.launch import Launch, bind
+from agg.ops.parameters import abort_flag_of, signal_pad_of, whole_link_of
 from agg.ops.workspace import Workspace
 
 
@@ -63,22 +64,17 @@ def prepare_pipelined(
 
 
 def prepare_barrier(workspace: Workspace) -> Launch:
-    fabric, signal_pad = workspace.fabric, workspace.signal_pad
-    arguments = (
-        workspace.state,
-        words(signal_pad.local),
-        signal_pad.addresses,
-        *fabric.abort_flag.kernel_arguments,
-    )
-    return bind(barrier_kernel, 1, *arguments, fabric.world, num_warps=2)
+    signal_pad, abort_flag = signal_pad_of(workspace.signal_pad), abort_flag_of(workspace.fabric)
+    return bind(barrier_kernel, 1, workspace.state, signal_pad, abort_flag, num_warps=2)
 
 
 def prepare_arrivals(shard_bytes: int, workspace: Workspace, steps: int) -> list[Launch]:
     """On a rate-limited link, a launch that books `steps` - 1 shards, and then one that waits for each."""
-    fabric = workspace.fabric
-    free_at_ns, ns_per_byte = fabric.whole_link_arguments
-    arguments = (*fabric.abort_flag.kernel_arguments, free_at_ns, shard_bytes * ns_per_byte)
+    link, abort_flag = whole_link_of(workspace.fabric), abort_flag_of(workspace.fabric)
+    if link is None:
+        return []
+    shard_ns = shard_bytes * link.ns_per_byte
     return [
-        bind(shard_arrival_kernel, 1, *arguments, step, steps, num_warps=1)
-        for step in range(steps if ns_per_byte else 0)
+        bind(shard_arrival_kernel, 1, abort_flag, link.free_at_ns, shard_ns, step, steps, num_warps=1)
+        for step in range(steps)
     ]

@@ -1,6 +1,5 @@
 """The unfused ways to multiply and reduce-scatter."""
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -8,22 +7,26 @@ import torch
 from agg.benchmark.operators.baselines import multiply
 from agg.benchmark.operators.pipelined import prepare_arrivals, prepare_barrier
 from agg.benchmark.placements.collectives import group_reduce_scatter
-from agg.kernels.launch import Launch, bind, row_vectors
-from agg.kernels.portable.reduce_role import load_stages, reduce_kernel
+from agg.kernels.launch import Launch, bind, constants_for, row_vectors
+from agg.kernels.portable.reduce_role import STRIPS, Sums, load_stages, reduce_kernel
+from agg.ops.parameters import abort_flag_of, link_of
 from agg.ops.workspace import Workspace
 
-_STRIP = (64, 256)
+_STRIP_ROWS, _STRIP_COLUMNS = 64, 256
 
 
 def _prepare_sum(addresses: Sequence[int], out: torch.Tensor, workspace: Workspace, on_link: bool) -> Launch:
     fabric = workspace.fabric
     sources = torch.tensor(addresses, device=fabric.device)
-    free_at_ns, ns_per_byte = fabric.link_arguments
-    launch = bind(
-        reduce_kernel, fabric.spec.sm_count, *fabric.abort_flag.kernel_arguments, free_at_ns, ns_per_byte * on_link,
-        sources, fabric.world, out, len(out), row_vectors(out), *_STRIP,
-        load_stages(math.prod(_STRIP), fabric.spec), num_warps=8,
-    )  # fmt: skip
+    sums = Sums(
+        sources=sources, slot_rows=0, rank=0, world=fabric.world, out=out, rows=len(out), n_vectors=row_vectors(out)
+    )
+    stages = load_stages(_STRIP_ROWS * _STRIP_COLUMNS, fabric.spec)
+    constants = constants_for(
+        fabric.spec, block_m=_STRIP_ROWS * STRIPS.value, block_n=_STRIP_COLUMNS, load_stages=stages
+    )
+    link = link_of(fabric) if on_link else None
+    launch = bind(reduce_kernel, fabric.spec.sm_count, sums, link, abort_flag_of(fabric), constants, num_warps=8)
     return lambda held=sources: launch()  # type: ignore[misc]
 
 

@@ -4,14 +4,15 @@ from functools import partial
 
 import torch
 
-from agg.benchmark.placements.baseline_kernels import rate_limited_gather_kernel
+from agg.benchmark.placements.baseline_kernels import SoloGather, rate_limited_gather_kernel
 from agg.benchmark.placements.gpus import take_gpu
 from agg.benchmark.plan.job import Job
 from agg.comm.bootstrap import Bootstrap
 from agg.comm.fabric import Fabric, Gather
 from agg.comm.symmetric import Route, Symmetric
 from agg.config.chunks import STEP_ROWS, cut_chunks
-from agg.kernels.launch import FP_FUSION, copy_constants, row_vectors, words
+from agg.kernels.launch import Launch, bind, constants_for, row_vectors, words
+from agg.ops.parameters import abort_flag_of, whole_link_of
 
 # The rate-limited gather's first chunks must all be copied before the link has carried them.
 _RATE_LIMITED_CHUNK_BYTES = 128 * 1024
@@ -57,16 +58,28 @@ class SoloFabric(Fabric):
         _like(a, buffer.mapped[0][offset_bytes:]).copy_(a, non_blocking=True)
 
     def own_gather(self, buffer: Symmetric) -> Gather:
-        return partial(self._rate_limited_gather if self.link.is_rate_limited else _direct_gather, buffer.mapped[0])
+        peers = buffer.mapped[0]
+        if not self.link.is_rate_limited:
+            return partial(_direct_gather, peers)
+        launches: dict[tuple[object, ...], Launch] = {}
 
-    def _rate_limited_gather(self, peers: torch.Tensor, shard: torch.Tensor, gathered: torch.Tensor) -> None:
+        def gather(shard: torch.Tensor, gathered: torch.Tensor) -> None:
+            key = shard.data_ptr(), shard.shape, gathered.data_ptr()
+            if key not in launches:
+                launches[key] = self._bind_rate_limited_gather(peers, shard, gathered)
+            launches[key]()
+
+        return gather
+
+    def _bind_rate_limited_gather(self, peers: torch.Tensor, shard: torch.Tensor, gathered: torch.Tensor) -> Launch:
         chunks = cut_chunks(STEP_ROWS, shard[0].nbytes, _RATE_LIMITED_CHUNK_BYTES)
-        rate_limited_gather_kernel[(self.spec.sm_count // 2 * 2,)](
-            *self.abort_flag.kernel_arguments, *self.whole_link_arguments,
-            words(shard), words(gathered), words(peers), len(gathered), len(shard),
-            row_vectors(shard), chunks.segment_bytes // 16, chunks.rows, *copy_constants(self.spec),
-            num_warps=8, **FP_FUSION,
+        gather = SoloGather(
+            shard=words(shard), gathered=words(gathered), peers=words(peers),
+            m=len(gathered), rows_per_rank=len(shard), row_vectors=row_vectors(shard),
+            segment_vectors=chunks.segment_bytes // 16, chunk_rows=chunks.rows,
         )  # fmt: skip
+        groups = gather, whole_link_of(self), abort_flag_of(self), constants_for(self.spec)
+        return bind(rate_limited_gather_kernel, self.spec.sm_count // 2 * 2, *groups, num_warps=8)
 
 
 def _direct_gather(peers: torch.Tensor, shard: torch.Tensor, gathered: torch.Tensor) -> None:

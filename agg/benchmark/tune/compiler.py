@@ -53,7 +53,9 @@ def aim_at(arch: int) -> None:
 
 def small_trial(problem: Problem, options: LaunchOptions) -> FusedTrial:
     """On the host. Sizes are never specialised, so its kernels are those of the real shape."""
-    shape, link = Shape(64, 64, 64), Link("hbm", nodes=min(2, problem.link.nodes))
+    shape, real = Shape(64, 64, 64), problem.link
+    # A kernel has the code of an emulated link only where that is rate-limited.
+    link = Link("hbm", real.rate_limited_bytes_per_s, min(2, real.nodes), real.inter_bytes_per_s)
     fabric = SoloFabric(Bootstrap.alone(1), 2, link, torch.device("cpu"), problem.device)
     if link.nodes > 1 and problem.placement in ("gpus", "shared"):
         fabric.library = DeviceLibrary(find_bitcode(problem.device.arch), lambda module: None)

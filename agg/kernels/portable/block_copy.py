@@ -127,19 +127,20 @@ def copy_block(
     row_vectors: tl.tensor,
     rows: tl.tensor,
     vectors: tl.tensor,
-    TMA: tl.constexpr,
-    STAGES: tl.constexpr,
+    CONST: tl.constexpr,
 ) -> None:
     """Copy `rows` by `vectors` between two addresses. A vector is 16 bytes, and a row `row_vectors` long."""
     pitch = row_vectors.to(tl.int64)
     portable = tl.full((), True, tl.int1)
-    if TMA:
+    if CONST.tma:
         portable = vectors < _FEWEST_BULK_VECTORS
         if not portable:
             # Borrows the portable copy's buffers.
-            bulk_copy(source, target, pitch * 16, rows, vectors * 16, (STAGES - 1) * STEP_ROWS * STEP_BYTES)
+            bulk_copy(
+                source, target, pitch * 16, rows, vectors * 16, (CONST.copy_stages - 1) * STEP_ROWS * STEP_BYTES
+            )
     if portable:
         starts = tl.arange(0, STEP_ROWS) * pitch * 4
         reads = tl.multiple_of(source.to(tl.pointer_type(tl.int32)), 16) + starts
         writes = tl.multiple_of(target.to(tl.pointer_type(tl.int32)), 16) + starts
-        copy_elements(reads, writes, pitch * 4, rows, vectors * 4, STEP_BYTES // 4, STAGES)
+        copy_elements(reads, writes, pitch * 4, rows, vectors * 4, STEP_BYTES // 4, CONST.copy_stages)

@@ -7,14 +7,16 @@ import triton.language as tl
 from agg.kernels.portable.fp8 import (
     BANK_DEPTH,
     BANKED,
-    BY_SUBTILES,
     PLAIN,
     PROMOTED,
+    PROMOTED_SUBTILES,
+    Scales,
     banked_steps,
-    steps_by_subtiles,
+    column_scales,
+    promoted_subtile_steps,
+    row_scales,
     withdraw,
 )
-from agg.kernels.portable.scales import Scales, column_scales, row_scales
 from agg.kernels.portable.split_k import STRIPS, SplitK, add_parts, part_start, store_part
 from agg.kernels.portable.tile_steps import TILES_PER_DRAIN, multiply_step, subtiles
 from agg.kernels.protocol.call import (
@@ -44,6 +46,16 @@ from agg.kernels.protocol.trace_events import (
 )
 
 
+class Tiling(NamedTuple):
+    """The output, and the order in which its tiles are taken."""
+
+    out: tl.tensor
+    n_vectors: tl.tensor  # a row's 16-byte vectors, which tells the compiler its alignment
+    group_m: tl.tensor
+    lockstep: tl.tensor  # 0 or 1
+    split_k: SplitK
+
+
 class Product(NamedTuple):
     shard: tl.tensor_descriptor
     gathered: tl.tensor_descriptor
@@ -68,18 +80,13 @@ def multiply_tile(
     all_arrived: tl.tensor,
     trace_events: tl.tensor | None,
     slot: tl.tensor,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    TMA: tl.constexpr,
-    TRANSPOSED: tl.constexpr,
-    SUMS: tl.constexpr,
+    CONST: tl.constexpr,
 ) -> tl.tuple:
     """A tile's sum from `depth` to `end` along K, following its rows as they arrive; NaN if they never do.
 
     Also returns `all_arrived`, brought up to date: once it holds, no tile need poll.
     """
-    end_row = tl.minimum(row + BLOCK_M, call.world * call.rows_per_rank)
+    end_row = tl.minimum(row + CONST.block_m, call.world * call.rows_per_rank)
     own_row = call.rank * call.rows_per_rank
     own_rows = tl.maximum(0, tl.minimum(end_row, own_row + call.rows_per_rank) - tl.maximum(row, own_row))
     rows = end_row - row - own_rows
@@ -89,37 +96,45 @@ def multiply_tile(
         a, a_row = product.shard, row - own_row
     else:
         a, a_row = product.gathered, row
-    accumulator = tl.full((BLOCK_M, BLOCK_N), 0, tl.float32)
+    accumulator = tl.full((CONST.block_m, CONST.block_n), 0, tl.float32)
     if product.scales is not None:
         # Loaded before the steps, which hide their latency.
-        by_row = tl.full((BLOCK_M,), 0, tl.float32)
-        by_column = column_scales(product.scales, column, product.n, BLOCK_N)
-    if SUMS == BANKED:
-        bank = tl.full((BLOCK_M, BLOCK_N // 2), 0, tl.uint32)
+        by_row = tl.full((CONST.block_m,), 0, tl.float32)
+        by_column = column_scales(product.scales, column, product.n, CONST.block_n)
+    if CONST.accumulation == BANKED:
+        bank = tl.full((CONST.block_m, CONST.block_n // 2), 0, tl.uint32)
     healthy = tl.full((), True, tl.int1)
     while healthy & (depth < end):
         stop = end
         if (own | all_arrived) == 0:
             record_event(trace_events, slot, WAITING)
-            arrived = acquire_rows(call, row // BLOCK_M, rows, depth // product.segment_depth, BLOCK_M, TMA)
+            arrived = acquire_rows(
+                call, row // CONST.block_m, rows, depth // product.segment_depth, CONST.block_m, CONST.tma
+            )
             all_arrived = arrived > call.segments
             stop = tl.minimum(end, tl.minimum(arrived, call.segments) * product.segment_depth)
             healthy = stop > depth
         record_event(trace_events, slot + 1, COMPUTING)
         if product.scales is not None:
-            by_row = row_scales(call, product.scales, row, BLOCK_M)
-        if SUMS == BY_SUBTILES:
-            accumulator = steps_by_subtiles(a, a_row, product.weight, column, depth, stop, accumulator)
-        elif SUMS == BANKED:
+            by_row = row_scales(call, product.scales, row, CONST.block_m)
+        if CONST.accumulation == PROMOTED_SUBTILES:
+            accumulator = promoted_subtile_steps(a, a_row, product.weight, column, depth, stop, accumulator)
+        elif CONST.accumulation == BANKED:
             accumulator, bank = banked_steps(a, a_row, product.weight, column, depth, stop, accumulator, bank)
         else:
-            for step in range(loop_bound(depth), loop_bound(stop), BLOCK_K):
+            for step in range(loop_bound(depth), loop_bound(stop), CONST.block_k):
                 rows_step = a.load([a_row, step])
                 accumulator = multiply_step(
-                    rows_step, product.weight, column, step, accumulator, TRANSPOSED, SUMS == PROMOTED
+                    rows_step,
+                    product.weight,
+                    column,
+                    step,
+                    accumulator,
+                    CONST.transposed,
+                    CONST.accumulation == PROMOTED,
                 )
         depth, slot = stop, slot + 2
-    if SUMS == BANKED:
+    if CONST.accumulation == BANKED:
         if end > BANK_DEPTH:
             accumulator = withdraw(accumulator, bank)
     # Poisoned here and not through the initial sum, which would make ptxas serialise wgmma.
@@ -131,20 +146,18 @@ def multiply_tile(
 
 
 @device_function
-def _tile_coordinates(
-    call: Call, product: Product, tile: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
-) -> tl.tuple:
+def _tile_coordinates(call: Call, product: Product, tile: tl.tensor, CONST: tl.constexpr) -> tl.tuple:
     """A tile's first row and column. The own shard's tiles come first; the rest go round as the copy does."""
-    row_blocks, column_blocks = cdiv(call.world * call.rows_per_rank, BLOCK_M), cdiv(product.n, BLOCK_N)
-    first_block = cdiv(call.rank * call.rows_per_rank, BLOCK_M)
-    blocks = tl.maximum(0, (call.rank + 1) * call.rows_per_rank // BLOCK_M - first_block)
+    row_blocks, column_blocks = cdiv(call.world * call.rows_per_rank, CONST.block_m), cdiv(product.n, CONST.block_n)
+    first_block = cdiv(call.rank * call.rows_per_rank, CONST.block_m)
+    blocks = tl.maximum(0, (call.rank + 1) * call.rows_per_rank // CONST.block_m - first_block)
     if tile >= blocks * column_blocks:
         tile, first_block, blocks = tile - blocks * column_blocks, first_block + blocks, row_blocks - blocks
     block, column_block = swizzle(tile, blocks, column_blocks, product.group_m)
     block += first_block
     if call.network is not None:
-        block = arriving_block(call, block - cdiv(call.rank * call.rows_per_rank, BLOCK_M), BLOCK_M)
-    return tl.where(block < row_blocks, block, block - row_blocks) * BLOCK_M, column_block * BLOCK_N
+        block = arriving_block(call, block - cdiv(call.rank * call.rows_per_rank, CONST.block_m), CONST.block_m)
+    return tl.where(block < row_blocks, block, block - row_blocks) * CONST.block_m, column_block * CONST.block_n
 
 
 @device_function
@@ -158,20 +171,15 @@ def _store_tile(product: Product, row: tl.tensor, column: tl.tensor, accumulator
 def compute_tiles(
     call: Call,
     product: Product,
-    split: SplitK,
+    split_k: SplitK,
     lockstep: tl.tensor,
     rejoins: tl.tensor,
     trace_events: tl.tensor | None,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    TMA: tl.constexpr,
-    TRANSPOSED: tl.constexpr,
-    SUMS: tl.constexpr,
+    CONST: tl.constexpr,
 ) -> None:
-    """Claims whole tiles; then the split tiles' parts, in the order that K arrives; then their strips to sum."""
-    whole = cdiv(call.world * call.rows_per_rank, BLOCK_M) * cdiv(product.n, BLOCK_N) - split.tiles
-    first_strip = whole + split.tiles * split.parts
+    """Claims whole tiles; then the split-K tiles' parts, in the order that K arrives; then their strips to sum."""
+    whole = cdiv(call.world * call.rows_per_rank, CONST.block_m) * cdiv(product.n, CONST.block_n) - split_k.tiles
+    first_strip = whole + split_k.tiles * split_k.parts
     first_slot = first_chunk_event(call) + pulled_chunks(call) * PER_CHUNK
     all_arrived = tl.full((), False, tl.int1)
     if lockstep & rejoins:
@@ -179,23 +187,23 @@ def compute_tiles(
     item = claim(call, NEXT_TILE)
     while item < first_strip:
         # FP8 has no registers to spare for what would be hoisted.
-        for _ in tl.range(TILES_PER_DRAIN, disable_licm=SUMS != PLAIN):
+        for _ in tl.range(TILES_PER_DRAIN, disable_licm=CONST.accumulation != PLAIN):
             if item < first_strip:
                 item, all_arrived = _compute_item(
-                    call, product, split, whole, item, all_arrived, lockstep,
-                    trace_events, first_slot + item * PER_TILE, BLOCK_M, BLOCK_N, BLOCK_K, TMA, TRANSPOSED, SUMS,
-                )  # fmt: skip
-    while item < first_strip + split.tiles * STRIPS:
+                    call,
+                    product,
+                    split_k,
+                    whole,
+                    item,
+                    all_arrived,
+                    lockstep,
+                    trace_events,
+                    first_slot + item * PER_TILE,
+                    CONST,
+                )
+    while item < first_strip + split_k.tiles * STRIPS:
         _sum_strip(
-            call,
-            product,
-            split,
-            whole,
-            item - first_strip,
-            trace_events,
-            first_slot + item * PER_TILE,
-            BLOCK_M,
-            BLOCK_N,
+            call, product, split_k, whole, item - first_strip, trace_events, first_slot + item * PER_TILE, CONST
         )
         item = claim(call, NEXT_TILE)
 
@@ -204,30 +212,27 @@ def compute_tiles(
 def _compute_item(
     call: Call,
     product: Product,
-    split: SplitK,
+    split_k: SplitK,
     whole: tl.tensor,
     item: tl.tensor,
     all_arrived: tl.tensor,
     lockstep: tl.tensor,
     trace_events: tl.tensor | None,
     slot: tl.tensor,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    TMA: tl.constexpr,
-    TRANSPOSED: tl.constexpr,
-    SUMS: tl.constexpr,
+    CONST: tl.constexpr,
 ) -> tl.tuple:
-    """A whole tile or one part of a split one. Returns the next item, claimed while this one is stored."""
+    """A whole tile or one part of a split-K one. Returns the next item, claimed while this one is stored."""
     tile, part, depth, end = item, item * 0, item * 0, product.k
     if item >= whole:
-        tile, part = whole + (item - whole) % split.tiles, (item - whole) // split.tiles
-        depth, end = part_start(split, part, product.k, BLOCK_K), part_start(split, part + 1, product.k, BLOCK_K)
-    row, column = _tile_coordinates(call, product, tile, BLOCK_M, BLOCK_N)
+        tile, part = whole + (item - whole) % split_k.tiles, (item - whole) // split_k.tiles
+        depth, end = (
+            part_start(split_k, part, product.k, CONST.block_k),
+            part_start(split_k, part + 1, product.k, CONST.block_k),
+        )
+    row, column = _tile_coordinates(call, product, tile, CONST)
     accumulator, all_arrived = multiply_tile(
-        call, product, row, column, depth, end, all_arrived, trace_events, slot,
-        BLOCK_M, BLOCK_N, BLOCK_K, TMA, TRANSPOSED, SUMS,
-    )  # fmt: skip
+        call, product, row, column, depth, end, all_arrived, trace_events, slot, CONST
+    )
     if lockstep & (item < whole):
         record_event(trace_events, slot + PER_TILE - 2, ALIGNING)
         wait_for_wave(call, 1, whole)
@@ -236,7 +241,7 @@ def _compute_item(
     if item < whole:
         _store_tile(product, row, column, accumulator)
     else:
-        store_part(split, tile - whole, part, accumulator)
+        store_part(split_k, tile - whole, part, accumulator)
         release_part(call, tile - whole)
     return finish_add(next_claim), all_arrived
 
@@ -245,21 +250,20 @@ def _compute_item(
 def _sum_strip(
     call: Call,
     product: Product,
-    split: SplitK,
+    split_k: SplitK,
     whole: tl.tensor,
     strip: tl.tensor,
     trace_events: tl.tensor | None,
     slot: tl.tensor,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
+    CONST: tl.constexpr,
 ) -> None:
-    split_tile, top = strip // STRIPS, strip % STRIPS * (BLOCK_M // STRIPS)
-    row, column = _tile_coordinates(call, product, whole + split_tile, BLOCK_M, BLOCK_N)
+    split_tile, top = strip // STRIPS, strip % STRIPS * (CONST.block_m // STRIPS)
+    row, column = _tile_coordinates(call, product, whole + split_tile, CONST)
     record_event(trace_events, slot, SUMMING)
-    stored = acquire_parts(call, split_tile, split.parts)
-    accumulator = tl.where(stored, add_parts(split, split_tile, top, BLOCK_M, BLOCK_N), float("nan"))
-    rows = (row + top + tl.arange(0, BLOCK_M // STRIPS))[:, None]
-    columns = (column + tl.arange(0, BLOCK_N))[None, :]
+    stored = acquire_parts(call, split_tile, split_k.parts)
+    accumulator = tl.where(stored, add_parts(split_k, split_tile, top, CONST.block_m, CONST.block_n), float("nan"))
+    rows = (row + top + tl.arange(0, CONST.block_m // STRIPS))[:, None]
+    columns = (column + tl.arange(0, CONST.block_n))[None, :]
     inside = (rows < call.world * call.rows_per_rank) & (columns < product.n)
     tl.store(
         product.out + rows.to(tl.int64) * product.n + columns,

@@ -1,17 +1,20 @@
-"""A tile's steps along K in FP8, which Hopper's tensor cores sum in about 14 bits.
+"""FP8: its scales, and a tile's steps along K, which Hopper's tensor cores sum in about 14 bits.
 
 Both ways here move those sums on into wider ones, with a tile whose fp32 sums already fill half of the registers.
 """
 
+from typing import NamedTuple
+
 import triton.language as tl
 
 from agg.kernels.portable.tile_steps import joined, subtiles
-from agg.kernels.protocol.instructions import accumulate, add_to_either, device_function, loop_bound
+from agg.kernels.protocol.call import Call
+from agg.kernels.protocol.instructions import LANES, accumulate, add_to_either, device_function, loop_bound
 
-# How a tile is summed.
+# How a tile is accumulated.
 PLAIN = tl.constexpr(0)
 PROMOTED = tl.constexpr(1)  # by Triton, after each step
-BY_SUBTILES = tl.constexpr(2)
+PROMOTED_SUBTILES = tl.constexpr(2)  # one subtile in each step
 BANKED = tl.constexpr(3)
 
 # The error of the tensor cores' sums grows with the root of their length, and reaches 6e-3 at twice this.
@@ -19,13 +22,13 @@ BANK_DEPTH = tl.constexpr(16384)
 
 
 @device_function
-def steps_by_subtiles(
+def promoted_subtile_steps(
     a: tl.tensor_descriptor, row: tl.tensor, weight: tl.tensor_descriptor, column: tl.tensor,
     start: tl.tensor, stop: tl.tensor, accumulator: tl.tensor,
 ) -> tl.tensor:  # fmt: skip
-    """Promotes each half's sum after two steps. `weight` loads half a tile.
+    """Promotes each subtile's sum after two steps. `weight` loads one subtile.
 
-    A step begins with the half that the last one ended with, so the tensor cores work on from one into the next.
+    A step begins with the subtile that the last one ended with, so the tensor cores work on from one into the next.
     """
     WIDTH: tl.constexpr = weight.block_shape[0]
     STEP: tl.constexpr = weight.block_shape[1]
@@ -66,3 +69,50 @@ def banked_steps(
         if (((BANK_DEPTH - 1) & step) == 0) & (step > 0):
             accumulator, bank = _deposit(withdraw(accumulator, bank))
     return accumulator, bank
+
+
+class Scales(NamedTuple):
+    """In float32. A stride of 0 is a scale per tensor."""
+
+    shard: tl.tensor
+    shard_stride: tl.tensor
+    weight: tl.tensor
+    weight_stride: tl.tensor
+    gathered: tl.tensor  # one per row of A: they travel with their rows, and lie after them in the buffer
+
+
+@device_function
+def _copy_scales(source: tl.tensor, stride: tl.tensor, target: tl.tensor, rows: tl.tensor) -> None:
+    for first in range(0, loop_bound(rows), LANES):
+        row = first + tl.arange(0, LANES)
+        tl.store(target + row, tl.load(source + row * stride, mask=row < rows, cache_modifier=".cg"), row < rows)
+
+
+@device_function
+def stage_scales(call: Call, scales: Scales, row: tl.tensor, rows: tl.tensor) -> None:
+    """Before the rows themselves, whose release then covers them."""
+    target = scales.gathered + call.rank * call.rows_per_rank + row
+    _copy_scales(scales.shard + row * scales.shard_stride, scales.shard_stride, target, rows)
+
+
+@device_function
+def pull_scales(scales: Scales, to_peer_bytes: tl.tensor, first_row: tl.tensor, rows: tl.tensor) -> None:
+    """With the rows' first segment, which every tile acquires before any other."""
+    source = (scales.gathered.to(tl.int64) + to_peer_bytes).to(tl.pointer_type(tl.float32))
+    _copy_scales(source + first_row, 1, scales.gathered + first_row, rows)
+
+
+@device_function
+def row_scales(call: Call, scales: Scales, row: tl.tensor, BLOCK_M: tl.constexpr) -> tl.tensor:
+    """Of a tile that has acquired its rows' first segment."""
+    rows = row + tl.arange(0, BLOCK_M)
+    own_rows = rows - call.rank * call.rows_per_rank
+    own = (own_rows >= 0) & (own_rows < call.rows_per_rank)
+    places = tl.where(own, scales.shard + own_rows * scales.shard_stride, scales.gathered + rows)
+    return tl.load(places, mask=rows < call.world * call.rows_per_rank, other=0, cache_modifier=".cg")
+
+
+@device_function
+def column_scales(scales: Scales, column: tl.tensor, n: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tensor:
+    columns = column + tl.arange(0, BLOCK_N)
+    return tl.load(scales.weight + columns * scales.weight_stride, mask=columns < n, other=0)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton.language as tl
 
 from agg.kernels.portable.block_copy import STEP_BYTES, copy_block
-from agg.kernels.portable.scales import Scales, pull_scales, stage_scales
+from agg.kernels.portable.fp8 import Scales, pull_scales, stage_scales
 from agg.kernels.protocol.call import (
     HEAD_READY,
     NEXT_CHUNK,
@@ -61,12 +61,7 @@ def _head_vectors(route: Route) -> tl.tensor:
 
 @device_function
 def stage_shard(
-    call: Call,
-    route: Route,
-    pulls: tl.tensor,
-    trace_events: tl.tensor | None,
-    TMA: tl.constexpr,
-    STAGES: tl.constexpr,
+    call: Call, route: Route, pulls: tl.tensor, trace_events: tl.tensor | None, CONST: tl.constexpr
 ) -> tl.tensor:
     """Copy the shard into its rows of the gathered buffer, where the peers can reach it. False after an abort.
 
@@ -94,7 +89,7 @@ def stage_shard(
             vectors = tl.where(topic == HEAD_READY, head_vectors, route.row_vectors - head_vectors)
             offset = row * row_bytes + first.to(tl.int64) * 16
             target = route.gathered.to(tl.int64) + call.rank * call.rows_per_rank * row_bytes + offset
-            copy_block(route.shard.to(tl.int64) + offset, target, route.row_vectors, rows, vectors, TMA, STAGES)
+            copy_block(route.shard.to(tl.int64) + offset, target, route.row_vectors, rows, vectors, CONST)
             release_staged(call, topic, pieces)
         piece = claim(call, NEXT_PIECE)
         record_event(trace_events, slot + 1, WAITING)
@@ -105,15 +100,13 @@ def stage_shard(
 def pull_chunks(
     call: Call,
     route: Route,
-    link: EmulatedLink,
+    link: EmulatedLink | None,
     healthy: tl.tensor,
     comm_ctas: tl.tensor,
     trace_events: tl.tensor | None,
-    BLOCK_M: tl.constexpr,
-    TMA: tl.constexpr,
-    STAGES: tl.constexpr,
+    CONST: tl.constexpr,
 ) -> None:
-    """Step s pulls from rank + s, so no peer serves two ranks at once. With a BLOCK_M of 0, no rows are counted."""
+    """Step s pulls from rank + s, so no peer serves two ranks at once."""
     source, source_rank, source_topic = tl.full((), 0, tl.int64), call.rank, tl.full((), 0, tl.int32)
     present_rows = call.rows_per_rank
     chunk = claim(call, NEXT_CHUNK)
@@ -151,16 +144,18 @@ def pull_chunks(
             booking = book_link(link, size_bytes)
             offset = (first_row.to(tl.int64) * route.row_vectors + segment * route.segment_vectors) * 16
             target = route.gathered.to(tl.int64) + offset
-            copy_block(source + offset, target, route.row_vectors, rows, vectors, TMA, STAGES)
+            copy_block(source + offset, target, route.row_vectors, rows, vectors, CONST)
             if route.scales is not None:
-                pull_scales(route.scales, source, first_row, tl.where(segment == 0, rows, 0))
-            if link.ns_per_byte > 0:
+                pull_scales(
+                    route.scales, source - route.gathered.to(tl.int64), first_row, tl.where(segment == 0, rows, 0)
+                )
+            if link is not None:
                 record_event(trace_events, slot + 2, RATE_LIMITED)
             healthy = wait_for_link(link, booking, size_bytes, call.abort_flag, owner)
         if healthy:
             next_claim = begin_claim(call, NEXT_CHUNK)
-            if BLOCK_M:
-                release_rows(call, first_row, rows, segment, BLOCK_M)
+            if CONST.block_m:
+                release_rows(call, first_row, rows, segment, CONST.block_m)
             chunk = finish_add(next_claim)
     if healthy:
         release_peers(call, comm_ctas)

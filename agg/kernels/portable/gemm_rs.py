@@ -18,20 +18,31 @@ from agg.kernels.protocol.call import (
     NEXT_TILE,
     TICKETS,
     Call,
+    CtaRoles,
+    Setup,
     begin_claim,
     claim,
     count,
-    enter,
     leave,
+    next_epoch,
     release_peers,
     wait_for_readers,
 )
 from agg.kernels.protocol.emulated_link import EmulatedLink
-from agg.kernels.protocol.instructions import cdiv, device_function, loop_bound, narrow
-from agg.kernels.protocol.signals import finish_add, make_abort_flag
+from agg.kernels.protocol.instructions import device_function, loop_bound, narrow
+from agg.kernels.protocol.signals import finish_add
 from agg.kernels.protocol.tile_flags import TileFlags, acquire_tile, flag_address, release_tile
 from agg.kernels.protocol.tile_order import swizzle
-from agg.kernels.protocol.trace_events import COMPUTING, COPYING, DONE, PER_STRIP, SUMMING, WAITING, record_event
+from agg.kernels.protocol.trace_events import (
+    COMPUTING,
+    COPYING,
+    DONE,
+    PER_STRIP,
+    SUMMING,
+    WAITING,
+    Trace,
+    record_event,
+)
 
 
 class Grid(NamedTuple):
@@ -51,10 +62,13 @@ class Partials(NamedTuple):
 
 @device_function
 def _compute_partials(
-    call: Call, grid: Grid, partials: Partials, flags: TileFlags, trace_events: tl.tensor | None,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    TRANSPOSED: tl.constexpr, TMA: tl.constexpr,
-) -> None:  # fmt: skip
+    call: Call,
+    grid: Grid,
+    partials: Partials,
+    flags: TileFlags,
+    trace_events: tl.tensor | None,
+    CONST: tl.constexpr,
+) -> None:
     """A tile is released after the next one's sum, by when its store has drained; the last ones at once."""
     tiles = tl.where(wait_for_readers(call), grid.blocks * grid.columns * call.world, 0)
     tile, unreleased = claim(call, NEXT_TILE), tl.full((), 0, tl.int64)
@@ -64,28 +78,25 @@ def _compute_partials(
                 record_event(trace_events, tl.num_programs(0) + tile, COMPUTING)
                 owner, flag = tile % call.world, flag_address(call, flags, tile)
                 block, column_block = swizzle(tile // call.world, grid.blocks, grid.columns, grid.group)
-                row, column = block * BLOCK_M, column_block * BLOCK_N
+                row, column = block * CONST.block_m, column_block * CONST.block_n
                 a_row = owner * call.rows_per_rank + row
-                accumulator = _multiply_tile(partials, a_row, column, BLOCK_M, BLOCK_N, BLOCK_K, TRANSPOSED)
+                accumulator = _multiply_tile(partials, a_row, column, CONST)
                 if unreleased != 0:
-                    release_tile(call, unreleased, TMA)
+                    release_tile(call, unreleased, CONST.tma)
                 next_claim = begin_claim(call, NEXT_TILE)
                 _store_tile(partials, (owner + call.world - call.rank) % call.world, row, column, accumulator)
                 unreleased, tile = flag, finish_add(next_claim)
                 if tile + tl.num_programs(0) >= tiles:
-                    release_tile(call, unreleased, TMA)
+                    release_tile(call, unreleased, CONST.tma)
                     unreleased *= 0
 
 
 @device_function
-def _multiply_tile(
-    partials: Partials, row: tl.tensor, column: tl.tensor,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, TRANSPOSED: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    accumulator = tl.full((BLOCK_M, BLOCK_N), 0, tl.float32)
-    for step in range(0, loop_bound(partials.k), BLOCK_K):
+def _multiply_tile(partials: Partials, row: tl.tensor, column: tl.tensor, CONST: tl.constexpr) -> tl.tensor:
+    accumulator = tl.full((CONST.block_m, CONST.block_n), 0, tl.float32)
+    for step in range(0, loop_bound(partials.k), CONST.block_k):
         accumulator = multiply_step(
-            partials.a.load([row, step]), partials.weight, column, step, accumulator, TRANSPOSED, False
+            partials.a.load([row, step]), partials.weight, column, step, accumulator, CONST.transposed, False
         )
     return accumulator
 
@@ -101,9 +112,15 @@ def _store_tile(
 
 @device_function
 def _reduce_strips(
-    call: Call, grid: Grid, sums: Sums, link: EmulatedLink, flags: TileFlags, activity: tl.tensor,
-    trace_events: tl.tensor | None, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, LOAD_STAGES: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
+    call: Call,
+    grid: Grid,
+    sums: Sums,
+    link: EmulatedLink | None,
+    flags: TileFlags,
+    activity: tl.tensor,
+    trace_events: tl.tensor | None,
+    CONST: tl.constexpr,
+) -> tl.tensor:
     """After an abort it goes on, to poison the rest, and returns False."""
     cells = grid.blocks * grid.columns
     healthy = tl.full((), True, tl.int1)
@@ -115,59 +132,28 @@ def _reduce_strips(
             healthy = acquire_tile(call, flags, strip // STRIPS)
         record_event(trace_events, slot + 1, activity)
         block, column_block = swizzle(strip // STRIPS, grid.blocks, grid.columns, grid.group)
-        row = block * BLOCK_M + strip % STRIPS * (BLOCK_M // STRIPS)
+        row = block * CONST.block_m + strip % STRIPS * (CONST.block_m // STRIPS)
         next_claim = begin_claim(call, NEXT_CHUNK)
-        healthy = reduce_strip(
-            sums,
-            link,
-            call.abort_flag,
-            healthy,
-            row,
-            column_block * BLOCK_N,
-            BLOCK_M // STRIPS,
-            BLOCK_N,
-            LOAD_STAGES,
-        )
+        healthy = reduce_strip(sums, link, call.abort_flag, healthy, row, column_block * CONST.block_n, CONST)
         strip = finish_add(next_claim)
     return healthy
 
 
-_SIZES = [
-    "timeout_ms", "rank", "world", "rows_per_rank", "k", "n_vectors", "group", "comm_ctas", "rejoin", "end_slot",
-]  # fmt: skip
-
-
-@triton.jit(do_not_specialize=_SIZES)
+@triton.jit
 def gemm_reduce_scatter_kernel(
-    state: tl.tensor, inbox: tl.tensor, outbox: tl.tensor,
-    raised: tl.tensor, report: tl.tensor, timeout_ms: tl.tensor,
-    free_at_ns: tl.tensor, ns_per_byte: tl.tensor,
-    rank: tl.tensor, world: tl.tensor, rows_per_rank: tl.tensor,
-    tile_inbox: tl.tensor, tile_outbox: tl.tensor, sources: tl.tensor,
-    a_tiles: tl.tensor_descriptor, weight_tiles: tl.tensor_descriptor, slot_tiles: tl.tensor_descriptor,
-    k: tl.tensor, out: tl.tensor, n_vectors: tl.tensor, group: tl.tensor,
-    comm_ctas: tl.tensor, rejoin: tl.tensor, trace_events: tl.tensor | None, end_slot: tl.tensor,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    TRANSPOSED: tl.constexpr, TMA: tl.constexpr, LOAD_STAGES: tl.constexpr,
+    setup: Setup, roles: CtaRoles, grid: Grid, flags: TileFlags, sums: Sums, link: EmulatedLink | None,
+    trace: Trace, a_tiles: tl.tensor_descriptor, weight_tiles: tl.tensor_descriptor,
+    slot_tiles: tl.tensor_descriptor, k: tl.tensor, CONST: tl.constexpr,
 ) -> None:  # fmt: skip
-    record_event(trace_events, tl.program_id(0), WAITING)
-    abort_flag = make_abort_flag(raised, report, timeout_ms)
-    call = Call(
-        None, *enter(state, inbox, outbox, None, abort_flag, rank, world, rows_per_rank, rows_per_rank, world * 0)
-    )
-    grid = Grid(cdiv(rows_per_rank, BLOCK_M), cdiv(n_vectors * 8, BLOCK_N), group)
-    flags = TileFlags(tile_inbox, tile_outbox)
+    record_event(trace.events, tl.program_id(0), WAITING)
+    call = Call(*setup, next_epoch(setup))
     # The first tickets compute: here they are the producers.
-    computes = claim(call, TICKETS) < tl.num_programs(0) - comm_ctas
+    computes = claim(call, TICKETS) < tl.num_programs(0) - roles.comm_ctas
     count(call, tl.where(computes, COMPUTE_ROLE, INTRA_ROLE), 1)
     if computes:
-        partials = Partials(a_tiles, weight_tiles, slot_tiles, k)
-        _compute_partials(call, grid, partials, flags, trace_events, BLOCK_M, BLOCK_N, BLOCK_K, TRANSPOSED, TMA)
-    if (computes == 0) | (rejoin != 0):
-        slot_bytes = rows_per_rank.to(tl.int64) * n_vectors * 16
-        sums = Sums(sources, slot_bytes, rank, world, out, rows_per_rank, n_vectors * 8)
-        link, activity = EmulatedLink(free_at_ns, ns_per_byte), tl.where(computes, SUMMING, COPYING)
-        if _reduce_strips(call, grid, sums, link, flags, activity, trace_events, BLOCK_M, BLOCK_N, LOAD_STAGES):
-            release_peers(call, tl.where(rejoin != 0, tl.num_programs(0), comm_ctas))
-    record_event(trace_events, end_slot + tl.program_id(0), DONE)
+        _compute_partials(call, grid, Partials(a_tiles, weight_tiles, slot_tiles, k), flags, trace.events, CONST)
+    if (computes == 0) | (roles.rejoin != 0):
+        if _reduce_strips(call, grid, sums, link, flags, tl.where(computes, SUMMING, COPYING), trace.events, CONST):
+            release_peers(call, tl.where(roles.rejoin != 0, tl.num_programs(0), roles.comm_ctas))
+    record_event(trace.events, trace.end_slot + tl.program_id(0), DONE)
     leave(call, 0)

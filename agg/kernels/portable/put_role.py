@@ -19,14 +19,7 @@ from agg.kernels.protocol.trace_events import PER_PIECE, PER_PUT, PUTTING, WAITI
 
 @device_function
 def exchange_shards(
-    call: Call,
-    route: Route,
-    healthy: tl.tensor,
-    trace_events: tl.tensor | None,
-    BLOCK_M: tl.constexpr,
-    NVSHMEM: tl.constexpr,
-    TMA: tl.constexpr,
-    STAGES: tl.constexpr,
+    call: Call, route: Route, healthy: tl.tensor, trace_events: tl.tensor | None, CONST: tl.constexpr
 ) -> tl.tensor:
     """Each item sends one put and then receives its twin. False after an abort.
 
@@ -38,7 +31,7 @@ def exchange_shards(
     open_step = tl.full((), 0, tl.int32)
     item = claim(call, NEXT_PUT)
     while healthy & (item < steps):
-        offer_landing(call, item + 1, NVSHMEM)
+        offer_landing(call, item + 1, CONST.nvshmem)
         item = claim(call, NEXT_PUT)
     while healthy & (item < steps * (1 + puts)):
         step, put = 1 + (item - steps) // puts, (item - steps) % puts
@@ -52,14 +45,14 @@ def exchange_shards(
         if healthy:
             record_event(trace_events, slot + 1, PUTTING)
             healthy = send_rows(
-                place, step, put, call.epoch, call.abort_flag,
-                call.rows_per_rank, row, rows, route.row_vectors, NVSHMEM, TMA, STAGES,
+                place, call.network_link, step, put, call.epoch, call.abort_flag,
+                call.rows_per_rank, row, rows, route.row_vectors, CONST,
             )  # fmt: skip
             count(call, ROWS_PUT, rows)
         if healthy:
             record_event(trace_events, slot + 2, WAITING)
             healthy = wait_for_put(call, counterpart(place, step), put)
         if healthy:
-            release_landed(call, counterpart(place, step), put, row, rows, BLOCK_M)
+            release_landed(call, counterpart(place, step), put, row, rows, CONST.block_m)
             item = claim(call, NEXT_PUT)
     return healthy

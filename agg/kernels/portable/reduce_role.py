@@ -8,7 +8,7 @@ import triton.language as tl
 from agg.config.device import DeviceSpec
 from agg.kernels.protocol.emulated_link import EmulatedLink, book_link, wait_for_link
 from agg.kernels.protocol.instructions import cdiv, device_function, loop_bound, narrow, widen
-from agg.kernels.protocol.signals import AbortFlag, make_abort_flag
+from agg.kernels.protocol.signals import AbortFlag
 
 # A tile is reduced in this many strips, which keeps the sums within the registers beside the loads in flight.
 STRIPS = tl.constexpr(2)
@@ -17,12 +17,12 @@ _MOST_LOAD_STAGES = 5
 
 class Sums(NamedTuple):
     sources: tl.tensor  # per rank, the address of its partial sums
-    slot_bytes: tl.tensor  # rank p has this rank's rows (rank - p) mod world of these further on
+    slot_rows: tl.tensor  # rank p has this rank's rows (rank - p) mod world times this many further on
     rank: tl.tensor
     world: tl.tensor
     out: tl.tensor
     rows: tl.tensor
-    n: tl.tensor
+    n_vectors: tl.tensor  # a row's 16-byte vectors, which tells the compiler its alignment
 
 
 def load_stages(strip_elements: int, spec: DeviceSpec) -> int:
@@ -32,18 +32,21 @@ def load_stages(strip_elements: int, spec: DeviceSpec) -> int:
 
 @device_function
 def reduce_strip(
-    sums: Sums, link: EmulatedLink, abort_flag: AbortFlag, healthy: tl.tensor, row: tl.tensor, column: tl.tensor,
-    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, LOAD_STAGES: tl.constexpr,
+    sums: Sums, link: EmulatedLink | None, abort_flag: AbortFlag, healthy: tl.tensor,
+    row: tl.tensor, column: tl.tensor, CONST: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """The order never changes, so the result repeats bit for bit. Writes NaN unless `healthy`, which it returns."""
+    HEIGHT: tl.constexpr = CONST.block_m // STRIPS
+    WIDTH: tl.constexpr = CONST.block_n
+    n, slot_bytes = sums.n_vectors * 8, sums.slot_rows.to(tl.int64) * sums.n_vectors * 16
     rows, columns = (row + tl.arange(0, HEIGHT))[:, None], (column + tl.arange(0, WIDTH))[None, :]
-    inside, places = (rows < sums.rows) & (columns < sums.n), rows.to(tl.int64) * sums.n + columns
-    elements = tl.maximum(0, tl.minimum(HEIGHT, sums.rows - row)) * tl.minimum(WIDTH, sums.n - column)
+    inside, places = (rows < sums.rows) & (columns < n), rows.to(tl.int64) * n + columns
+    elements = tl.maximum(0, tl.minimum(HEIGHT, sums.rows - row)) * tl.minimum(WIDTH, n - column)
     size_bytes = tl.where(healthy, elements.to(tl.int64) * 2 * (sums.world - 1), 0)
     booking = book_link(link, size_bytes)
     accumulator = tl.full((HEIGHT, WIDTH), 0, tl.float32)
-    for peer in tl.range(0, loop_bound(tl.where(healthy, sums.world, 0)), num_stages=LOAD_STAGES):
-        address = tl.load(sums.sources + peer) + (sums.rank + sums.world - peer) % sums.world * sums.slot_bytes
+    for peer in tl.range(0, loop_bound(tl.where(healthy, sums.world, 0)), num_stages=CONST.load_stages):
+        address = tl.load(sums.sources + peer) + (sums.rank + sums.world - peer) % sums.world * slot_bytes
         partial = tl.multiple_of(address.to(sums.out.dtype), 16)
         accumulator += widen(tl.load(partial + places, mask=inside, cache_modifier=".cg"))
     healthy = healthy & wait_for_link(link, booking, size_bytes, abort_flag, (sums.rank + 1) % sums.world)
@@ -53,18 +56,13 @@ def reduce_strip(
     return healthy
 
 
-@triton.jit(do_not_specialize=["timeout_ms", "world", "rows", "n_vectors"])
-def reduce_kernel(
-    raised: tl.tensor, report: tl.tensor, timeout_ms: tl.tensor, free_at_ns: tl.tensor, ns_per_byte: tl.tensor,
-    sources: tl.tensor, world: tl.tensor, out: tl.tensor, rows: tl.tensor, n_vectors: tl.tensor,
-    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, LOAD_STAGES: tl.constexpr,
-) -> None:  # fmt: skip
+@triton.jit
+def reduce_kernel(sums: Sums, link: EmulatedLink | None, abort_flag: AbortFlag, CONST: tl.constexpr) -> None:
     """For the baselines, whose partial sums are all there. No CTA waits for another, so strips go by index."""
-    abort_flag, link = make_abort_flag(raised, report, timeout_ms), EmulatedLink(free_at_ns, ns_per_byte)
-    sums = Sums(sources, tl.full((), 0, tl.int64), world * 0, world, out, rows, n_vectors * 8)
-    across, strip = cdiv(sums.n, WIDTH), tl.program_id(0)
+    HEIGHT: tl.constexpr = CONST.block_m // STRIPS
+    across, strip = cdiv(sums.n_vectors * 8, CONST.block_n), tl.program_id(0)
     healthy = tl.full((), True, tl.int1)
-    while strip < cdiv(rows, HEIGHT) * across:
-        row, column = strip // across * HEIGHT, strip % across * WIDTH
-        healthy = reduce_strip(sums, link, abort_flag, healthy, row, column, HEIGHT, WIDTH, LOAD_STAGES)
+    while strip < cdiv(sums.rows, HEIGHT) * across:
+        row, column = strip // across * HEIGHT, strip % across * CONST.block_n
+        healthy = reduce_strip(sums, link, abort_flag, healthy, row, column, CONST)
         strip += tl.num_programs(0)

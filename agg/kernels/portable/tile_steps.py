@@ -1,4 +1,4 @@
-"""What both GEMMs do with a tile: a step along K in either layout of the weight, and halving it."""
+"""What both GEMMs do with a tile: a step along K in either layout of the weight, and its epilogue subtiles."""
 
 import triton.language as tl
 
@@ -23,7 +23,7 @@ def multiply_step(
 
 @device_function
 def subtiles(tile: tl.tensor) -> tl.tuple:
-    """Half a tile fits beside the operand pipeline, and can drain while that fills again."""
+    """A subtile is half a tile: it fits beside the operand pipeline, and can drain while that fills again."""
     height: tl.constexpr = tile.shape[0]
     half: tl.constexpr = tile.shape[1] // 2
     return tl.split(tl.permute(tl.reshape(tile, (height, 2, half)), (0, 2, 1)))

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import triton.language as tl
 
 from agg.config.tiles import MAX_SPLIT_PARTS
+from agg.kernels.protocol.emulated_link import EmulatedLink
 from agg.kernels.protocol.instructions import (
     LANES,
-    cdiv,
     device_function,
     fence_proxy_async,
     load_acquire,
@@ -15,7 +15,7 @@ from agg.kernels.protocol.instructions import (
     lowest,
     now_ns,
 )
-from agg.kernels.protocol.network import MAX_PUTS, node_size
+from agg.kernels.protocol.network import MAX_PUTS
 from agg.kernels.protocol.signals import (
     FOR_READERS,
     FOR_ROWS,
@@ -33,7 +33,7 @@ from agg.kernels.protocol.signals import (
 )
 from agg.kernels.protocol.trace_events import PER_PIECE, PER_PUT
 
-# Mailbox topics. Each flag holds the epoch of the latest call for which it is true.
+# The signal pad's topics. Each flag holds the epoch of the latest call for which it is true.
 HEAD_READY = tl.constexpr(0)  # the start of every row is staged
 SHARD_READY = tl.constexpr(1)
 PULLS_DONE = tl.constexpr(2)
@@ -55,7 +55,7 @@ CHUNKS_ARRIVED = tl.constexpr(224)
 PULLERS_LEFT = tl.constexpr(256)
 CTAS_LEFT = tl.constexpr(288)
 TILES_DONE = tl.constexpr(320)
-PARTS_STORED = tl.constexpr(352)  # per split tile
+PARTS_STORED = tl.constexpr(352)  # per split-K tile
 ROWS_ARRIVED = tl.constexpr(352 + MAX_SPLIT_PARTS)  # per row block and segment
 
 # What a call counts: CTAs by their first role, and the rows that it sent to other nodes.
@@ -70,14 +70,14 @@ _LONGER_WAIT = tl.constexpr(4)
 _LONGEST_WAIT = tl.constexpr(8)
 
 
-class Call(NamedTuple):
-    """What every role knows about the call that it serves."""
+class Setup(NamedTuple):
+    """What the host knows about a call."""
 
-    network: tl.tensor | None  # its table; None on one node, where all code for others compiles to nothing
     state: tl.tensor
     signal_pad: SignalPad
     abort_flag: AbortFlag
-    epoch: tl.tensor
+    network: tl.tensor | None  # its table; None on one node, where all inter-node code compiles to nothing
+    network_link: EmulatedLink | None
     rank: tl.tensor
     world: tl.tensor
     rows_per_rank: tl.tensor
@@ -85,16 +85,48 @@ class Call(NamedTuple):
     chunks_per_shard: tl.tensor
 
 
+class Call(NamedTuple):
+    """What every role knows: the `Setup`, and then the epoch, which only the device has.
+
+    Each kernel makes it itself, since a device function of Triton 3.6 cannot return a None.
+    """
+
+    state: tl.tensor
+    signal_pad: SignalPad
+    abort_flag: AbortFlag
+    network: tl.tensor | None
+    network_link: EmulatedLink | None
+    rank: tl.tensor
+    world: tl.tensor
+    rows_per_rank: tl.tensor
+    segments: tl.tensor
+    chunks_per_shard: tl.tensor
+    epoch: tl.tensor
+
+
+class CtaRoles(NamedTuple):
+    """How many CTAs take each role, in the order of their tickets."""
+
+    comm_ctas: tl.tensor
+    inter_ctas: tl.tensor = 0  # of those, how many serve the other nodes first
+    stage_ctas: tl.tensor = 0  # the communication CTAs and their helpers
+    rejoin: tl.tensor = 0  # 1 if a CTA that has finished its role takes up the other
+
+
 @device_function
-def enter(
-    state: tl.tensor, inbox: tl.tensor, outbox: tl.tensor, network: tl.tensor | None, abort_flag: AbortFlag,
-    rank: tl.tensor, world: tl.tensor, rows_per_rank: tl.tensor, chunk_rows: tl.tensor, segments: tl.tensor,
-) -> tl.tuple:  # fmt: skip
-    """A `Call`'s fields but the first, since Triton 3.6 cannot return a None."""
-    epoch = tl.load(state + EPOCH) + 1
-    signal_pad = SignalPad(inbox, outbox, node_size(network, world))
-    chunks_per_shard = cdiv(rows_per_rank, chunk_rows) * segments
-    return state, signal_pad, abort_flag, epoch, rank, world, rows_per_rank, segments, chunks_per_shard
+def next_epoch(setup: Setup) -> tl.tensor:
+    return tl.load(setup.state + EPOCH) + 1
+
+
+@device_function
+def take_ticket(call: Call, roles: CtaRoles) -> tl.tensor:
+    """The first tickets copy, for other nodes before this one: producers run before anything waits for them."""
+    ticket = claim(call, TICKETS)
+    role = tl.where(ticket < roles.comm_ctas, INTRA_ROLE, COMPUTE_ROLE)
+    if call.network is not None:
+        role = tl.where(ticket < roles.inter_ctas, INTER_ROLE, role)
+    count(call, role, 1)
+    return ticket
 
 
 @device_function

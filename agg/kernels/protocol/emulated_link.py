@@ -1,4 +1,7 @@
-"""A modelled link: bytes queue for it at a fixed rate, and time that it sat idle is lost."""
+"""An emulated link: bytes queue for it at a fixed rate, and time that it sat idle is lost.
+
+A link that is not rate-limited is None, and all of this then compiles to nothing.
+"""
 
 from typing import NamedTuple
 
@@ -10,7 +13,7 @@ from agg.kernels.protocol.signals import FOR_LINK, AbortFlag, begin_add, finish_
 
 class EmulatedLink(NamedTuple):
     free_at_ns: tl.tensor  # int64: when the link will have delivered all that is booked
-    ns_per_byte: tl.tensor  # 0 on a link that is not rate-limited
+    ns_per_byte: tl.tensor
 
 
 @device_function
@@ -19,24 +22,26 @@ def _cost_ns(link: EmulatedLink, size_bytes: tl.tensor) -> tl.tensor:
 
 
 @device_function
-def book_link(link: EmulatedLink, size_bytes: tl.tensor) -> tl.tensor:
+def book_link(link: EmulatedLink | None, size_bytes: tl.tensor) -> tl.tensor:
     """Queue bytes on the link, never from a time in the past. Returns the booking for `wait_for_link`."""
     lanes = tl.arange(0, LANES)
     booking = tl.full((LANES,), 0, tl.int64)
-    if (link.ns_per_byte > 0) & (size_bytes > 0):
-        tl.atomic_max(link.free_at_ns + lanes, now_ns(), mask=lanes == 0, sem="relaxed")
-        booking = begin_add(link.free_at_ns, _cost_ns(link, size_bytes))
+    if link is not None:
+        if size_bytes > 0:
+            tl.atomic_max(link.free_at_ns + lanes, now_ns(), mask=lanes == 0, sem="relaxed")
+            booking = begin_add(link.free_at_ns, _cost_ns(link, size_bytes))
     return booking
 
 
 @device_function
 def wait_for_link(
-    link: EmulatedLink, booking: tl.tensor, size_bytes: tl.tensor, abort_flag: AbortFlag, peer: tl.tensor
+    link: EmulatedLink | None, booking: tl.tensor, size_bytes: tl.tensor, abort_flag: AbortFlag, peer: tl.tensor
 ) -> tl.tensor:
     """Hold copied bytes back until their booked arrival; False if the abort came first."""
     healthy = tl.full((), True, tl.int1)
-    if (link.ns_per_byte > 0) & (size_bytes > 0):
-        healthy = wait_for_time(finish_add(booking) + _cost_ns(link, size_bytes), abort_flag, peer)
+    if link is not None:
+        if size_bytes > 0:
+            healthy = wait_for_time(finish_add(booking) + _cost_ns(link, size_bytes), abort_flag, peer)
     return healthy
 
 

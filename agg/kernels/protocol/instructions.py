@@ -15,7 +15,7 @@ HALF_SHARE = tl.constexpr(64)
 
 
 def _add_to_either_ptx(share: int) -> tuple[str, str]:
-    """Code and constraints. The operands are both halves as outputs and as inputs, the part, and the choice."""
+    """Code and constraints. The operands are both subtiles as outputs and as inputs, the part, and the choice."""
     left, right = (
         "".join(f"add.f32 ${first + i}, ${first + i}, ${4 * share + i};" for i in range(share))
         for first in (0, share)
@@ -90,7 +90,7 @@ if not INTERPRETED:
 
     @triton.jit
     def accumulate(a: tl.tensor, b: tl.tensor, accumulator: tl.tensor, PROMOTE: tl.constexpr) -> tl.tensor:
-        """total + a · b. With PROMOTE, FP8's product is added in fp32 and not by the tensor cores."""
+        """accumulator + a · b. With PROMOTE, FP8's product is added in fp32 and not by the tensor cores."""
         if PROMOTE:
             accumulator = tl.dot(a, b, accumulator, max_num_imprecise_acc=a.shape[1])
         else:

@@ -1,4 +1,4 @@
-"""The ordering steps of a call that spans nodes, each with the hazard that it prevents."""
+"""The ordering steps of an inter-node call, each with the hazard that it prevents."""
 
 import triton.language as tl
 

@@ -30,10 +30,7 @@ AT_START = tl.constexpr(chunks.MAX_PUTS + 1)  # counts timed calls instead
 _SPARE = tl.constexpr(chunks.MAX_PUTS + 2)  # two of them: the payload of a put that is only a signal
 SIGNAL_ROW_BYTES = tl.constexpr(NETWORK_ROW_BYTES)
 
-LOCAL_WORLD = tl.constexpr(NetworkTable.LOCAL_WORLD.value)
 SIGNALS = tl.constexpr(NetworkTable.SIGNALS.value)
-FREE_AT_NS = tl.constexpr(NetworkTable.FREE_AT_NS.value)
-FS_PER_BYTE = tl.constexpr(NetworkTable.FS_PER_BYTE.value)
 RELAYS = tl.constexpr(NetworkTable.RELAYS.value)
 ROUTES = tl.constexpr(NetworkTable.ROUTES.value)
 SOURCE, TARGET, TARGET_SIGNALS, SENDER, RECEIVER = map(tl.constexpr, range(5))
@@ -47,14 +44,6 @@ class Place(NamedTuple):
     rank: tl.tensor
     world: tl.tensor
     local_world: tl.tensor
-
-
-@device_function
-def node_size(network: tl.tensor | None, world: tl.tensor) -> tl.tensor:
-    size = world
-    if network is not None:
-        size = tl.load(network + LOCAL_WORLD).to(tl.int32)
-    return size
 
 
 @device_function
@@ -91,22 +80,21 @@ def send_signal(place: Place, step: tl.tensor, slot: tl.tensor, epoch: tl.tensor
 
 @device_function
 def send_rows(
-    place: Place, step: tl.tensor, slot: tl.tensor, epoch: tl.tensor, abort_flag: AbortFlag,
-    rows_per_rank: tl.tensor, row: tl.tensor, rows: tl.tensor, row_vectors: tl.tensor,
-    NVSHMEM: tl.constexpr, TMA: tl.constexpr, STAGES: tl.constexpr,
+    place: Place, link: EmulatedLink | None, step: tl.tensor, slot: tl.tensor, epoch: tl.tensor,
+    abort_flag: AbortFlag, rows_per_rank: tl.tensor, row: tl.tensor, rows: tl.tensor, row_vectors: tl.tensor,
+    CONST: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """Put `rows` of the staged shard into the same place at the receiver. Returns once they have been read."""
     offset = (_route(place, step, SENDER) * rows_per_rank + row) * row_vectors * 16
     source, target = _route(place, step, SOURCE) + offset, _route(place, step, TARGET) + offset
     size_bytes = rows.to(tl.int64) * row_vectors * 16
     healthy = tl.full((), True, tl.int1)
-    if not NVSHMEM:
-        link = EmulatedLink(place.table + FREE_AT_NS, tl.load(place.table + FS_PER_BYTE).to(tl.float32) * 1e-6)
+    if not CONST.nvshmem:
         booking = book_link(link, size_bytes)
-        copy_block(source, target, row_vectors, rows, row_vectors, TMA, STAGES)
+        copy_block(source, target, row_vectors, rows, row_vectors, CONST)
         healthy = wait_for_link(link, booking, size_bytes, abort_flag, counterpart(place, step))
     if healthy:
-        _put(place, step, target, source, size_bytes, slot, epoch, NVSHMEM)
+        _put(place, step, target, source, size_bytes, slot, epoch, CONST.nvshmem)
     return healthy
 
 

@@ -43,20 +43,15 @@ class AbortFlag(NamedTuple):
 
     raised: tl.tensor  # int32 on the device; every wait polls it
     report: tl.tensor  # int64 in host memory
-    timeout_ns: tl.tensor
+    timeout_ms: tl.tensor
 
 
 class SignalPad(NamedTuple):
     """Peers write here and this rank polls, so that no poll crosses a link."""
 
-    inbox: tl.tensor
-    outbox: tl.tensor  # per peer, the address of this rank's first flag in that peer's inbox
+    flags: tl.tensor
+    peer_flags: tl.tensor  # per peer, the address of this rank's first flag in that peer's pad
     world: tl.tensor  # the ranks of this node, which here go by their local index
-
-
-@device_function
-def make_abort_flag(raised: tl.tensor, report: tl.tensor, timeout_ms: tl.tensor) -> AbortFlag:
-    return AbortFlag(raised, report, timeout_ms.to(tl.int64) * 1_000_000)
 
 
 @device_function
@@ -89,7 +84,7 @@ def keep_waiting(
     pause()
     healthy = tl.full((), True, tl.int1)
     if any_thread(now_ns() - since_ns > _BRIEF_NS):
-        if any_thread(now_ns() - since_ns > patience * abort_flag.timeout_ns):
+        if any_thread(now_ns() - since_ns > abort_flag.timeout_ms.to(tl.int64) * 1_000_000 * patience):
             if tl.atomic_xchg(abort_flag.raised, 1, sem="relaxed") == 0:
                 report = (tl.cast(cause, tl.int64) << 48) | (tl.cast(peer, tl.int64) << 32) | block
                 tl.store(abort_flag.report, report)
@@ -124,7 +119,7 @@ def wait_until(
 def _first_behind(signal_pad: SignalPad, topic: tl.tensor, epoch: tl.tensor, wanted: tl.tensor) -> tl.tensor:
     """The lowest wanted rank that has not yet posted `epoch`, or the world size if all have."""
     ranks = tl.arange(0, LANES)
-    posted = load_acquire(signal_pad.inbox + topic * SIGNAL_PAD_ROW + ranks, wanted, "sys")
+    posted = load_acquire(signal_pad.flags + topic * SIGNAL_PAD_ROW + ranks, wanted, "sys")
     return lowest(tl.where(wanted & (posted - epoch < 0), ranks, signal_pad.world))
 
 
@@ -160,6 +155,6 @@ def post_to_all(signal_pad: SignalPad, topic: tl.tensor, epoch: tl.tensor) -> No
     """Release `epoch` to every rank. The barrier puts all this CTA's accesses before the flag."""
     ranks = tl.arange(0, SIGNAL_PAD_ROW)
     present = ranks < signal_pad.world
-    flags = tl.load(signal_pad.outbox + ranks, mask=present, other=0) + topic * SIGNAL_PAD_ROW * 4
+    flags = tl.load(signal_pad.peer_flags + ranks, mask=present, other=0) + topic * SIGNAL_PAD_ROW * 4
     tl.debug_barrier()
     store_release_sys(flags, epoch, present)

@@ -20,14 +20,14 @@ from agg.kernels.protocol.signals import FOR_PARTIAL, keep_waiting
 class TileFlags(NamedTuple):
     """Per cell, one flag for each rank: the epoch of the latest call for which its partial sum is stored."""
 
-    inbox: tl.tensor
-    outbox: tl.tensor  # per rank, the address of this rank's first flag there
+    local: tl.tensor
+    peers: tl.tensor  # per rank, the address of this rank's first flag there
 
 
 @device_function
 def flag_address(call: Call, flags: TileFlags, tile: tl.tensor) -> tl.tensor:
     """Of this rank's flag for a tile, at the tile's owner."""
-    return tl.load(flags.outbox + tile % call.world) + (tile - tile % call.world).to(tl.int64) * 4
+    return tl.load(flags.peers + tile % call.world) + (tile - tile % call.world).to(tl.int64) * 4
 
 
 @device_function
@@ -44,7 +44,7 @@ def release_tile(call: Call, flag: tl.tensor, TMA: tl.constexpr) -> None:
 def _first_missing(call: Call, flags: TileFlags, cell: tl.tensor) -> tl.tensor:
     """Only this very epoch counts: the flag of a cell that the latest shapes lacked may be of any age."""
     ranks = tl.arange(0, LANES)
-    posted = load_acquire(flags.inbox + cell * call.world + ranks, ranks < call.world, "sys")
+    posted = load_acquire(flags.local + cell * call.world + ranks, ranks < call.world, "sys")
     return lowest(tl.where((ranks < call.world) & (posted != call.epoch), ranks, call.world))
 
 

@@ -3,6 +3,8 @@
 Every event has a slot of its own, so that none waits for a counter. A CTA fills its slots in rising order.
 """
 
+from typing import NamedTuple
+
 import triton.language as tl
 
 from agg.config.chunks import MAX_SEGMENTS
@@ -25,9 +27,14 @@ PER_PUT = tl.constexpr(3)
 PER_CHUNK = tl.constexpr(3)
 PER_STRIP = tl.constexpr(2)  # in a reduce-scatter, after one slot per tile
 PER_TILE = tl.constexpr(2 * MAX_SEGMENTS + 2)
-# A mark is: the time's low bits << TIME_SHIFT | CTA << CTA_SHIFT | activity.
+# An event is: the time's low bits << TIME_SHIFT | CTA << CTA_SHIFT | activity.
 TIME_SHIFT = tl.constexpr(16)
 CTA_SHIFT = tl.constexpr(4)
+
+
+class Trace(NamedTuple):
+    events: tl.tensor | None
+    end_slot: tl.tensor  # the first CTA's last slot
 
 
 @device_function

@@ -10,13 +10,17 @@ from agg.config.options import LaunchOptions
 from agg.config.problem import Problem
 from agg.config.shape import Shape
 from agg.errors import BadInput
-from agg.kernels.launch import KernelCall, Launch, assembler, copy_constants, row_vectors
+from agg.kernels.launch import KernelCall, Launch, Unaligned, assembler, constants_for, row_vectors
 from agg.kernels.portable import fp8
 from agg.kernels.portable.ag_gemm import all_gather_gemm_kernel
+from agg.kernels.portable.compute_role import Tiling
+from agg.kernels.portable.split_k import SplitK
+from agg.kernels.protocol.call import CtaRoles
 from agg.kernels.protocol.instructions import HALF_SHARE
 from agg.ops.ag_gemm.rules import AG_GEMM
 from agg.ops.launching import Options, prepare
-from agg.ops.operands import check_matrix, check_shard, check_weight, copy_arguments, weight_tiles
+from agg.ops.operands import check_matrix, check_shard, check_weight, weight_tiles
+from agg.ops.parameters import link_of, route_of, setup_of, trace_of
 from agg.ops.workspace import Workspace
 
 
@@ -88,41 +92,81 @@ def all_gather_gemm_call(
     spec, roles = fabric.spec, options.roles(fabric.nodes)
     problem = _checked_problem(shard, weight, out, workspace, scales)
     problem.check(options, workspace.shard_bytes)
-    m, n, k = problem.shape
+    m, _, k = problem.shape
     chunks = chunks_of(shard, options)
     group_chunks = max(1, options.group_m * options.block_m // chunks.rows)
     stage_ctas = min(roles.comm_ctas + options.stage_helpers, spec.sm_count)
     # With helpers enough, the communication CTAs are left free to pull the head of the first shard.
     pieces = stage_ctas - roles.comm_ctas if 2 * stage_ctas >= 5 * roles.comm_ctas else stage_ctas
-    tiles = ceil_div(m, options.block_m) * ceil_div(n, options.block_n)
-    a_tile, sums = [options.block_m, options.block_k], _way_to_sum(problem, options)
-    scaling = [part for scale in scales for part in (scale, int(scale.numel() > 1))] if scales else [None] * 4
+    a_tile, accumulation = [options.block_m, options.block_k], _accumulation(problem, options)
+    weight_rows = options.block_n // (2 if accumulation == fp8.PROMOTED_SUBTILES.value else 1)
+    constants = constants_for(
+        spec, nvshmem=bool(fabric.library), transposed=not weight.is_contiguous(), accumulation=accumulation,
+        block_m=options.block_m, block_n=options.block_n, block_k=options.block_k,
+    )  # fmt: skip
     return KernelCall(
-        all_gather_gemm_kernel, spec.sm_count,
-        *copy_arguments(shard, workspace, roles, pieces, chunks, group_chunks),
+        all_gather_gemm_kernel,
+        spec.sm_count,
+        setup_of(workspace, len(shard), chunks),
+        CtaRoles(
+            comm_ctas=roles.comm_ctas,
+            inter_ctas=roles.inter_ctas,
+            stage_ctas=stage_ctas,
+            rejoin=int(options.rejoin),
+        ),
+        route_of(
+            shard, workspace, chunks, pieces, group_chunks, _scales(scales, workspace, m, k) if scales else None
+        ),
+        link_of(fabric),
+        _tiling(out, workspace, options),
+        trace_of(trace_events, spec.sm_count),
         TensorDescriptor.from_tensor(shard, a_tile),
         TensorDescriptor.from_tensor(workspace.gathered(m, k), a_tile),
-        weight_tiles(weight, options.block_n // (2 if sums == fp8.BY_SUBTILES.value else 1), options.block_k),
+        weight_tiles(weight, weight_rows, options.block_k),
         TensorDescriptor.from_tensor(out, [options.block_m, options.block_n // 2]),
-        out, row_vectors(out), options.group_m, *scaling,
-        min(options.split_tiles, tiles), options.split_parts, int(options.taper_parts), workspace.partial_sums,
-        roles.comm_ctas, stage_ctas, int(options.rejoin), int(options.lockstep),
-        trace_events, 0 if trace_events is None else len(trace_events) - spec.sm_count,
-        *options.tile, *copy_constants(spec), bool(fabric.library),
-        not weight.is_contiguous(), sums,
-        library=fabric.library, num_warps=options.num_warps, num_stages=options.num_stages,
+        constants,
+        library=fabric.library,
+        num_warps=options.num_warps,
+        num_stages=options.num_stages,
         **assembler(options.opt_level),
-    )  # fmt: skip
+    )
 
 
-def _way_to_sum(problem: Problem, options: LaunchOptions) -> int:
+def _scales(scales: Scales, workspace: Workspace, m: int, k: int) -> fp8.Scales:
+    return fp8.Scales(
+        shard=Unaligned(scales.shard),
+        shard_stride=int(scales.shard.numel() > 1),
+        weight=Unaligned(scales.weight),
+        weight_stride=int(scales.weight.numel() > 1),
+        gathered=Unaligned(workspace.buffer.local[m * k :].view(torch.float32)),
+    )
+
+
+def _tiling(out: torch.Tensor, workspace: Workspace, options: LaunchOptions) -> Tiling:
+    tiles = ceil_div(out.shape[0], options.block_m) * ceil_div(out.shape[1], options.block_n)
+    split_k = SplitK(
+        tiles=min(options.split_tiles, tiles),
+        parts=options.split_parts,
+        taper=int(options.taper_parts),
+        accumulators=workspace.partial_sums,
+    )
+    return Tiling(
+        out=out,
+        n_vectors=row_vectors(out),
+        group_m=options.group_m,
+        lockstep=int(options.lockstep),
+        split_k=split_k,
+    )
+
+
+def _accumulation(problem: Problem, options: LaunchOptions) -> int:
     if not problem.is_fp8:
         return fp8.PLAIN.value
     on_hopper = problem.device.arch == 90
     if options.fast_accum:
         return (fp8.BANKED if on_hopper else fp8.PLAIN).value
     fills_registers = options.block_m * options.block_n == 2 * HALF_SHARE.value * 32 * options.num_warps
-    return (fp8.BY_SUBTILES if on_hopper and fills_registers else fp8.PROMOTED).value
+    return (fp8.PROMOTED_SUBTILES if on_hopper and fills_registers else fp8.PROMOTED).value
 
 
 def chunks_of(shard: torch.Tensor, options: LaunchOptions) -> Chunks:

@@ -5,23 +5,33 @@ from contextlib import nullcontext
 import torch
 
 from agg.comm.bootstrap import COMPILE_GRACE_S
-from agg.config.chunks import STEP_ROWS, cut_chunks
+from agg.config.chunks import STEP_ROWS, Chunks, cut_chunks
 from agg.config.options import GatherOptions
 from agg.errors import BadInput
-from agg.kernels.launch import Launch, bind, copy_constants
-from agg.kernels.portable.ag_gemm import all_gather_kernel
-from agg.kernels.portable.gather_rows import gather_rows_kernel
+from agg.kernels.launch import Launch, bind, constants_for
+from agg.kernels.portable.gather import Selection, all_gather_kernel, gather_rows_kernel
+from agg.kernels.protocol.call import CtaRoles
 from agg.ops.gather.defaults import gather_chunk_kib
-from agg.ops.operands import check_shard, copy_arguments
+from agg.ops.operands import check_shard
+from agg.ops.parameters import link_of, route_of, setup_of
 from agg.ops.workspace import Workspace
 
 
 def prepare_all_gather(shard: torch.Tensor, workspace: Workspace, options: GatherOptions) -> Launch:
     """A launch that fills the workspace's gathered A. Collective."""
     check_shard(shard, workspace)
-    fabric = workspace.fabric
-    arguments = [*_copy_arguments(shard, workspace, options), *copy_constants(fabric.spec), bool(fabric.library)]
-    return bind(all_gather_kernel, options.num_comm_sms, *arguments, library=fabric.library, num_warps=8)
+    fabric, chunks, ctas = workspace.fabric, _chunks_of(shard, options), options.num_comm_sms
+    return bind(
+        all_gather_kernel,
+        ctas,
+        setup_of(workspace, len(shard), chunks),
+        CtaRoles(comm_ctas=ctas, inter_ctas=options.roles(fabric.nodes).inter_ctas),
+        route_of(shard, workspace, chunks, pieces=ctas),
+        link_of(fabric),
+        constants_for(fabric.spec, nvshmem=bool(fabric.library)),
+        library=fabric.library,
+        num_warps=8,
+    )
 
 
 def prepare_gather_rows(
@@ -49,11 +59,23 @@ def prepare_gather_rows(
     if (out.shape, out.dtype, out.device) != wanted or not out.is_contiguous():
         raise BadInput("out must be a contiguous tensor of shape {}, {} on {}.".format(*wanted))
     grain = 1 if chosen.start % 8 or len(chosen) % 8 or out.data_ptr() % 16 else 8
+    chunks = _chunks_of(shard, options)
     launch = bind(
-        gather_rows_kernel, options.num_comm_sms, *_copy_arguments(shard, workspace, options),
-        rows, out.view(torch.int16), len(rows), chosen.start // grain, len(chosen) // grain,
-        grain, *copy_constants(workspace.fabric.spec), num_warps=8,
-    )  # fmt: skip
+        gather_rows_kernel,
+        options.num_comm_sms,
+        setup_of(workspace, len(shard), chunks),
+        route_of(shard, workspace, chunks, pieces=options.num_comm_sms),
+        link_of(workspace.fabric),
+        Selection(
+            index=rows,
+            out=out.view(torch.int16),
+            rows=len(rows),
+            first_grain=chosen.start // grain,
+            grains=len(chosen) // grain,
+        ),
+        constants_for(workspace.fabric.spec, grain=grain),
+        num_warps=8,
+    )
     return lambda held=rows: launch()  # type: ignore[misc]
 
 
@@ -66,11 +88,10 @@ def _checked_rows(index: torch.Tensor, m: int) -> torch.Tensor:
     return index % m
 
 
-def _copy_arguments(shard: torch.Tensor, workspace: Workspace, options: GatherOptions) -> list[object]:
+def _chunks_of(shard: torch.Tensor, options: GatherOptions) -> Chunks:
     row_bytes, chunk_bytes = shard[0].nbytes, options.chunk_kib * 1024
     rows = min(len(shard), max(1, chunk_bytes // row_bytes // STEP_ROWS) * STEP_ROWS)
-    roles = options.roles(workspace.fabric.nodes)
-    return copy_arguments(shard, workspace, roles, roles.comm_ctas, cut_chunks(rows, row_bytes, chunk_bytes), 1)
+    return cut_chunks(rows, row_bytes, chunk_bytes)
 
 
 def prepare_copy(shard: torch.Tensor, workspace: Workspace) -> Launch:

@@ -3,16 +3,20 @@
 import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from agg.config.chunks import ceil_div
 from agg.config.options import LaunchOptions
 from agg.config.problem import Problem
 from agg.config.shape import Shape
 from agg.errors import BadInput
-from agg.kernels.launch import KernelCall, Launch, assembler, copy_constants, row_vectors, words
-from agg.kernels.portable.gemm_rs import gemm_reduce_scatter_kernel
-from agg.kernels.portable.reduce_role import STRIPS, load_stages
+from agg.kernels.launch import KernelCall, Launch, assembler, constants_for, row_vectors, words
+from agg.kernels.portable.gemm_rs import Grid, gemm_reduce_scatter_kernel
+from agg.kernels.portable.reduce_role import STRIPS, Sums, load_stages
+from agg.kernels.protocol.call import CtaRoles
+from agg.kernels.protocol.tile_flags import TileFlags
 from agg.ops.gemm_rs.rules import GEMM_RS
 from agg.ops.launching import Options, prepare
 from agg.ops.operands import check_matrix, check_weight, check_width, weight_tiles
+from agg.ops.parameters import link_of, setup_of, trace_of
 from agg.ops.workspace import Workspace
 
 
@@ -63,16 +67,36 @@ def gemm_reduce_scatter_call(
     _checked_problem(a, weight, out, workspace).check(options)
     assert flags, "a workspace with an n has them"
     slots = workspace.gathered(len(a), len(weight)).view(fabric.world, *out.shape)
+    grid = Grid(
+        blocks=ceil_div(len(out), options.block_m),
+        columns=ceil_div(len(weight), options.block_n),
+        group=max(1, options.group_m // fabric.world),
+    )
+    sums = Sums(
+        sources=workspace.buffer.addresses, slot_rows=len(out), rank=fabric.rank, world=fabric.world,
+        out=out, rows=len(out), n_vectors=row_vectors(out),
+    )  # fmt: skip
+    constants = constants_for(
+        fabric.spec, block_m=options.block_m, block_n=options.block_n, block_k=options.block_k,
+        transposed=not weight.is_contiguous(),
+        load_stages=load_stages(options.block_m * options.block_n // STRIPS.value, fabric.spec),
+    )  # fmt: skip
     return KernelCall(
-        gemm_reduce_scatter_kernel, fabric.spec.sm_count,
-        *workspace.protocol_arguments, len(out), words(flags.local), flags.addresses, workspace.buffer.addresses,
+        gemm_reduce_scatter_kernel,
+        fabric.spec.sm_count,
+        setup_of(workspace, len(out)),
+        CtaRoles(comm_ctas=options.num_comm_sms, rejoin=int(options.rejoin)),
+        grid,
+        TileFlags(local=words(flags.local), peers=flags.addresses),
+        sums,
+        link_of(fabric),
+        trace_of(trace_events, fabric.spec.sm_count),
         TensorDescriptor.from_tensor(a, [options.block_m, options.block_k]),
         weight_tiles(weight, options.block_n, options.block_k),
         TensorDescriptor.from_tensor(slots, [1, options.block_m, options.block_n // 2]),
-        a.shape[1], out, row_vectors(out), max(1, options.group_m // fabric.world),
-        options.num_comm_sms, int(options.rejoin), trace_events,
-        0 if trace_events is None else len(trace_events) - fabric.spec.sm_count,
-        *options.tile, not weight.is_contiguous(), copy_constants(fabric.spec)[0],
-        load_stages(options.block_m * options.block_n // STRIPS.value, fabric.spec),
-        num_warps=options.num_warps, num_stages=options.num_stages, **assembler(options.opt_level),
-    )  # fmt: skip
+        a.shape[1],
+        constants,
+        num_warps=options.num_warps,
+        num_stages=options.num_stages,
+        **assembler(options.opt_level),
+    )

@@ -27,7 +27,7 @@ def test_each_row_is_paced_at_its_own_rate_from_a_log_and_leaves_no_pace_behind(
         ("ok", "nccl-tests", 1e9),
         ("ok", "nccl-tests", 2e9),
     ]
-    assert (paces, fabric.link_arguments[1]) == ([1.0, 0.5], 0.0)
+    assert (paces, fabric.link_ns_per_byte) == ([1.0, 0.5], 0.0)
 
 
 def test_a_row_on_a_throttling_gpu_passes_with_its_state_and_a_flag_and_can_be_read_back(tmp_path, monkeypatch):
@@ -69,7 +69,7 @@ def test_every_kernel_of_a_row_is_loaded_before_the_ranks_agree_to_run_any(monke
 
 def spy_on(paces):
     def spy(kernel, ctas, *arguments, **settings):
-        paces.append(arguments[kernel.arg_names.index("ns_per_byte")])
+        paces.append(arguments[kernel.arg_names.index("link")].ns_per_byte)
         return KernelCall(kernel, ctas, *arguments, **settings)
 
     return spy
