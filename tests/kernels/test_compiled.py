@@ -117,7 +117,9 @@ def test_one_binary_serves_sizes_of_one_multiples_of_sixteen_and_odd_ones(compil
 
 def test_the_emulated_link_and_network_are_compiled_out_unless_rate_limited(compiled):
     """Booking one of them is the only atomic maximum."""
-    bookings = {name: len(re.findall(r"atom\S*\.max", kernel["ptx"])) for name, kernel in compiled[90].items()}
+    bookings = {
+        name: len(re.findall(r"(atom|red)\S*\.max", kernel["ptx"])) for name, kernel in compiled[90].items()
+    }
     assert {name: count for name, count in bookings.items() if count} == {"rate-limited": 2, "compiled ahead": 2}
 
 
