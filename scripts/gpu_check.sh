@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Run the tests that need a GPU, and the kernel's tests on the GPU instead of in the interpreter.
 # Arguments go to pytest. AGG_PYTHON names a Python that has agg's requirements, in place of .venv.
+# They run in one process, unless the arguments hold -n N --dist loadgroup.
 set -euo pipefail
 
 root=$(CDPATH='' cd -- "$(dirname -- "$(readlink -f -- "${BASH_SOURCE[0]}")")/.." && pwd -P)

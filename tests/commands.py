@@ -8,6 +8,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 AGG = [sys.executable, "-m", "agg"]
+# Variables that give the cpu placement 8 SMs. Its own 132 take the interpreter a second per call, on any shape.
+FEW_SMS = {"TESTS_INTERPRETED_SMS": "8"}
 
 
 def torchrun(ranks):

@@ -9,27 +9,31 @@ import torch
 import agg
 from agg.api import library
 from agg.config.option_values import OPTION_NAMES, accepted_values, encode_option
-from tests.commands import ROOT, run, torchrun
+from tests.commands import FEW_SMS, ROOT, run, torchrun
 from tests.one_rank import DEVICE, integers
 
 
+@pytest.mark.slow
 def test_on_two_ranks_of_a_subgroup(tmp_path):
-    done = run([*torchrun(3), "-m", "tests.api.on_ranks"], tmp_path, GLOO_SOCKET_IFNAME="lo")
+    done = run([*torchrun(3), "-m", "tests.api.on_ranks"], tmp_path, GLOO_SOCKET_IFNAME="lo", **FEW_SMS)
     assert (done.returncode, done.stdout.count("passed")) == (0, 2), done.stderr
 
 
+@pytest.mark.slow
 def test_ranks_that_part_ways_get_an_error_or_nan_and_never_a_wrong_number(tmp_path):
-    done = run([*torchrun(2), "-m", "tests.api.out_of_step"], tmp_path, GLOO_SOCKET_IFNAME="lo")
+    done = run([*torchrun(2), "-m", "tests.api.out_of_step"], tmp_path, GLOO_SOCKET_IFNAME="lo", **FEW_SMS)
     assert (done.returncode, done.stdout.count("passed")) == (0, 2), done.stderr
 
 
+@pytest.mark.slow
 def test_the_examples_output_and_gradients_match_the_whole_block(tmp_path):
-    done = run([*torchrun(2), ROOT / "examples" / "llama_mlp.py"], tmp_path, GLOO_SOCKET_IFNAME="lo")
+    done = run([*torchrun(2), ROOT / "examples" / "llama_mlp.py"], tmp_path, GLOO_SOCKET_IFNAME="lo", **FEW_SMS)
     assert (done.returncode, done.stdout.count("matches")) == (0, 2), done.stdout + done.stderr
 
 
 @pytest.mark.parametrize("operator", [library.all_gather_matmul, library.matmul_reduce_scatter])
 @pytest.mark.parametrize("options", [agg.KernelOptions(), agg.KernelOptions(group_m=2)])
+@pytest.mark.slow
 def test_they_pass_opcheck(workspace, operator, options):
     a, weight = integers(6, 16).view(3, 2, 16).requires_grad_(), integers(24, 16).requires_grad_()
     results = torch.library.opcheck(operator, (a, weight, workspace._handle, 1, library.encode(options, 90)))

@@ -16,7 +16,7 @@ from agg.comm.host_memory import InterpretingFabric
 from agg.comm.process_group import count_nodes
 from agg.config.links import Link
 from agg.errors import BadInput
-from tests.commands import run, torchrun
+from tests.commands import FEW_SMS, run, torchrun
 from tests.one_rank import integers
 
 
@@ -110,6 +110,7 @@ def test_a_thread_without_a_context_gets_its_gpus_primary_one(monkeypatch, curre
         cuda.bind_thread(torch.device("cuda", 2))
 
 
+@pytest.mark.slow
 def test_a_program_that_never_closes_its_second_workspace_ends_well(tmp_path):
     program = tmp_path / "unclosed.py"
     program.write_text(
@@ -122,5 +123,5 @@ def test_a_program_that_never_closes_its_second_workspace_ends_well(tmp_path):
         "torch.distributed.barrier()\n"
         "torch.distributed.destroy_process_group()\n"
     )
-    done = run([*torchrun(2), program], tmp_path, GLOO_SOCKET_IFNAME="lo")
+    done = run([*torchrun(2), program], tmp_path, GLOO_SOCKET_IFNAME="lo", **FEW_SMS)
     assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr

@@ -8,7 +8,7 @@ from agg.benchmark.doctor.diagnosis import obstacles, run_checks
 from agg.benchmark.doctor.machine import Machine
 from agg.config.device import NOMINAL_DEVICES, NOMINAL_H100
 from tests.benchmark.sweep.faults import WITH_FAULTS
-from tests.commands import agg
+from tests.commands import FEW_SMS, agg
 
 TORCH = {"version": "2.11.0+cu130", "cuda": "13.0", "sees_gpu": True}
 LIBRARIES = {
@@ -41,12 +41,14 @@ def test_it_says_which_placements_work_and_how_to_mend_the_others(change, workin
     assert remedy in " ".join(check.remedy or "" for check in checks.values())
 
 
+@pytest.mark.slow
 def test_without_a_gpu_its_case_runs_on_cpu(tmp_path):
-    done = agg("doctor", cwd=tmp_path, CUDA_VISIBLE_DEVICES="")
+    done = agg("doctor", cwd=tmp_path, CUDA_VISIBLE_DEVICES="", **FEW_SMS)
     assert (done.returncode, list(tmp_path.iterdir())) == (0, []), done.stderr
     assert "cpu     works" in done.stdout and "is right on every rank" in done.stdout
 
 
+@pytest.mark.slow
 def test_a_wrong_result_fails_it(tmp_path):
     """The case's N is the one for which a gather is spoilt."""
     done = agg("doctor", cwd=tmp_path, CUDA_VISIBLE_DEVICES="", **WITH_FAULTS)

@@ -131,6 +131,7 @@ def test_what_is_accepted_resolves_exactly_on_any_gpu_or_is_refused_in_words(val
 
 @settings(max_examples=40)
 @given(DEFINITIONS)
+@pytest.mark.slow
 def test_what_is_accepted_gives_the_right_product_or_is_refused_in_words(values):
     workspace, a, weight, out = make_workspace(2, 9, 72), integers(18, 72), integers(24, 72), integers(18, 24)
     with suppress(BadInput):

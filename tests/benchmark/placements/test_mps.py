@@ -84,6 +84,7 @@ def test_the_daemon_quits_although_the_current_folder_holds_another_agg(calls, m
     assert calls()[-1][0] == "quit"
 
 
+@pytest.mark.slow
 def test_the_launcher_gives_its_workers_the_daemon_and_quits_it_when_they_fail(calls, tmp_path):
     (tmp_path / "failing_worker.py").write_text(
         "import os; print(os.environ['AGG_MPS_FOLDER']); raise SystemExit(2)"

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from tests.benchmark.sweep.outcome import rows_in
-from tests.commands import AGG, user_environment, wait_for
+from tests.commands import AGG, FEW_SMS, user_environment, wait_for
 
 
 def _process_file(pid, name):
@@ -27,7 +27,7 @@ def is_running(pid):
 
 
 class RunningSweep:
-    def __init__(self, folder, *arguments, prefix=(), shapes=("16",) * 200, **variables):
+    def __init__(self, folder, *arguments, prefix=(), shapes=("16",) * 400, **variables):
         self.out, self._log, self.workers = folder / "run.json", folder / "log", []
         self.temporary = folder / "tmp"
         self.temporary.mkdir()
@@ -37,7 +37,7 @@ class RunningSweep:
             self.launcher = subprocess.Popen(
                 command,
                 cwd=folder,
-                env=user_environment(TMPDIR=str(self.temporary), **variables),
+                env=user_environment(TMPDIR=str(self.temporary), **FEW_SMS | variables),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

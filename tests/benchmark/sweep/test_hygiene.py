@@ -5,8 +5,11 @@ import stat
 from contextlib import suppress
 from pathlib import Path
 
+import pytest
+
 from tests.benchmark.sweep.running import RunningSweep
 
+pytestmark = pytest.mark.slow
 LOOPBACK = ("0100007F", "0000000000000000FFFF00000100007F", "00000000000000000000000001000000")
 
 

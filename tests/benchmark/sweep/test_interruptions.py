@@ -11,7 +11,9 @@ from tests.benchmark.sweep.faults import WITH_FAULTS
 from tests.benchmark.sweep.faults.sitecustomize import ASLEEP, FROZEN
 from tests.benchmark.sweep.outcome import rows_in
 from tests.benchmark.sweep.running import RunningSweep, is_running
-from tests.commands import agg, wait_for
+from tests.commands import FEW_SMS, agg, wait_for
+
+pytestmark = pytest.mark.slow
 
 
 def test_ctrl_c_keeps_the_finished_rows(tmp_path):
@@ -81,7 +83,7 @@ def test_a_rank_that_stays_away_ends_the_run_after_the_timeout_and_resuming_comp
     assert "waiting for rank 1" in failed["error"] and f"Shape 16x{n}x16: {failed['error']}" in sweep.said()
     assert ("No sign of life comes from rank 1" in failed["error"]) == (n == FROZEN)
     flags = ("--placement", "cpu", "--impls", "fused", "--iters", "1", "--shapes", ",".join(shapes))
-    assert agg("sweep", *flags, "--out", sweep.out, "--resume", cwd=tmp_path).returncode == 0
+    assert agg("sweep", *flags, "--out", sweep.out, "--resume", cwd=tmp_path, **FEW_SMS).returncode == 0
     assert (rows_in(sweep.out)[0], sweep.saved_statuses()) == (finished, {"ok"})
 
 

@@ -8,6 +8,7 @@ from tests.benchmark.sweep.outcome import rows_in
 from tests.commands import agg
 
 
+@pytest.mark.slow
 def test_a_shape_that_one_rank_has_no_memory_for_fails_on_all_and_the_sweep_goes_on(tmp_path):
     shapes = f"16x{NO_MEMORY}x16,16x{NO_MEMORY_LATER}x16,16"
     flags = ("--placement", "cpu", "--shapes", shapes, "--impls", "fused", "--iters", "1", "--out", "run.json")

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.commands import ROOT, run, torchrun
+from tests.commands import FEW_SMS, ROOT, run, torchrun
 
 BENCH = ROOT / "bench" / "ag_gemm_bench.py"
 EARLIER = {"sizes": ["M=32", "M=64"], "fused_ms": [1e6, 7.0], "world_size": 2, "placement": "cpu", "link": "none"}
@@ -26,6 +26,7 @@ def patched(folder, table, sms=132):
     return "bench.py"
 
 
+@pytest.mark.slow
 def test_a_size_after_one_in_the_table_gets_the_default_of_64_and_the_variable_wins(tmp_path):
     flags = ["--mode", "check", "--placement", "cpu", "--shapes", "16,32,48", "--node-idx", 0]
     done = run([*torchrun(2), patched(tmp_path, {16: 8}), *flags], tmp_path, AG_GEMM_INTRA_OVERRIDE_48="3")
@@ -35,10 +36,13 @@ def test_a_size_after_one_in_the_table_gets_the_default_of_64_and_the_variable_w
     ]
 
 
+@pytest.mark.slow
 def test_times_are_merged_by_size_and_a_size_that_the_reference_lacks_fails(tmp_path):
     (tmp_path / "run.json").write_text(json.dumps(EARLIER))
     flags = ["--placement", "cpu", "--shapes", "32,16", "--iters", 1, "--save-json", "run.json"]
-    done = run([sys.executable, BENCH, *flags, "--compare-to", "run.json"], tmp_path)
+    done = run(
+        [sys.executable, BENCH, *flags, "--compare-to", "run.json", "--num-comm-sms", 4], tmp_path, **FEW_SMS
+    )
     saved = json.loads((tmp_path / "run.json").read_text())
     assert (saved["kernel"], saved["sizes"]) == ("ag_gemm", ["M=16", "M=32", "M=64"])
     assert 0 < saved["fused_ms"][1] < 1e6 and saved["fused_ms"][2] == 7.0
@@ -59,6 +63,7 @@ def test_times_are_merged_by_size_and_a_size_that_the_reference_lacks_fails(tmp_
         ("--compare-to absent.json", {}, "Cannot read"),
     ],
 )
+@pytest.mark.slow
 def test_bad_input_is_refused_before_anything_runs(tmp_path, flags, earlier, message):
     (tmp_path / "run.json").write_text(text := json.dumps(EARLIER | earlier))
     done = run([sys.executable, BENCH, "--placement", "cpu", "--shapes", "32", *flags.split()], tmp_path)
@@ -67,6 +72,7 @@ def test_bad_input_is_refused_before_anything_runs(tmp_path, flags, earlier, mes
 
 
 @pytest.mark.parametrize("table", [{}, {32: 16}], ids=["default", "table"])
+@pytest.mark.slow
 def test_where_a_count_does_not_fit_the_refusal_gives_a_command_that_works(tmp_path, table):
     flags = ["--mode", "check", "--placement", "cpu", "--shapes", "32"]
     refused = run([sys.executable, patched(tmp_path, table, sms=16), *flags], tmp_path)

@@ -5,6 +5,7 @@ import pytest
 from tests.benchmark.sweep.outcome import launched, outcome
 from tests.commands import agg, run, torchrun
 
+pytestmark = pytest.mark.slow
 QUICK = ["--placement", "cpu", "--impls", "fused", "--iters", "1", "--out", "run.json"]
 NOMINAL_SMS = 132
 

@@ -13,7 +13,7 @@ from agg.errors import BadInput
 from tests.benchmark.plan.planning import job_for, plan
 from tests.benchmark.sweep.outcome import rows_in
 from tests.cli.invoke import invoke, planned_rows
-from tests.commands import ROOT, agg, run
+from tests.commands import FEW_SMS, ROOT, agg, run
 from tests.one_rank import SPEC, AnyRank
 
 SCATTER = {"op": "gemm-rs"}
@@ -55,6 +55,7 @@ def test_what_they_cannot_do_is_refused(asked, message):
     ("asked", "travelling_bytes"),
     [(SCATTER, 80 * 48 * 2), ({"dtype": "fp8"}, 80 * 32), ({"dtype": "fp8-tensor"}, 80 * 32)],
 )
+@pytest.mark.slow
 def test_against_played_peers_every_implementation_is_right(asked, travelling_bytes):
     job = job_for(**asked, world=4, shapes=["80x48x32"], iters=1, check_calls=3, trace=True)
     fabric = AnyRank(4, link="nvlink4")
@@ -65,30 +66,33 @@ def test_against_played_peers_every_implementation_is_right(asked, travelling_by
 
 
 @pytest.mark.parametrize("flags", [("--op", "gemm-rs"), ("--dtype", "fp8")])
+@pytest.mark.slow
 def test_on_real_ranks_they_run_and_plot(tmp_path, flags):
     brief = ("--placement", "cpu", "--world", "3", "--shapes", "27x48x32", "--iters", "1", "--check-calls", "2")
-    done = agg("sweep", *flags, *brief, "--trace", "--out", "run.json", cwd=tmp_path)
+    done = agg("sweep", *flags, *brief, "--trace", "--out", "run.json", cwd=tmp_path, **FEW_SMS)
     assert done.returncode == 0, done.stdout + done.stderr
     [row] = rows_in(tmp_path / "run.json")
     assert row["rel_error"] < 6e-3 and row["options"]["fast_accum"] is False
     assert ("4 rows per rank" in row["skipped"].get("pipelined", "")) == ("fp8" in flags)
     assert invoke("plot", tmp_path / "run.json", "--out", tmp_path).out.count(".png") == 3
     if "gemm-rs" in flags:
-        assert agg("repro", "run.json", cwd=tmp_path).returncode == 0
+        assert agg("repro", "run.json", cwd=tmp_path, **FEW_SMS).returncode == 0
 
 
+@pytest.mark.slow
 def test_gemm_rs_is_tuned_over_its_own_options(tmp_path):
     (tmp_path / "space.toml").write_text("num_comm_sms = [4]\nlockstep = [false, true]\n")
     flags = ("--op", "gemm-rs", "--placement", "cpu", "--shapes", "16", "--space", "space.toml")
-    done = agg("tune", *flags, cwd=tmp_path, XDG_CACHE_HOME=str(tmp_path))
+    done = agg("tune", *flags, cwd=tmp_path, XDG_CACHE_HOME=str(tmp_path), **FEW_SMS)
     assert done.returncode == 0, done.stderr
     variants = json.loads((tmp_path / "tuned.json").read_text())["variants"]
     assert sorted(variant["status"] for variant in variants) == ["ok", "ok", "rejected"]
 
 
+@pytest.mark.slow
 def test_the_blocks_benchmark_runs_and_says_what_it_could_not_time(tmp_path):
     sizes = ("--tokens", "8", "--hidden", "16", "--intermediate", "16")
-    done = run([sys.executable, ROOT / "bench" / "mlp_block.py", "--placement", "cpu", *sizes], tmp_path)
+    done = run([sys.executable, ROOT / "bench" / "mlp_block.py", "--placement", "cpu", *sizes], tmp_path, **FEW_SMS)
     assert done.returncode == 0, done.stderr
     results = json.loads(done.stdout)
     assert (list(results["timings"]), list(results["skipped"])) == (["fused"], ["async-tp"])

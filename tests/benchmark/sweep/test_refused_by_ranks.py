@@ -2,8 +2,11 @@
 
 import shlex
 
+import pytest
+
 from tests.commands import AGG, agg, run, torchrun
 
+pytestmark = pytest.mark.slow
 SWEEP = ["sweep", "--placement", "cpu", "--out", "run.json"]
 
 

@@ -8,8 +8,9 @@ import pytest
 
 from tests.benchmark.sweep.outcome import outcome
 from tests.cli.invoke import invoke
-from tests.commands import agg
+from tests.commands import FEW_SMS, agg
 
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("few_sms")]
 SWEEP = ["sweep", "--placement", "cpu", "--world", "1", "--impls", "fused", "--iters", "1", "--resume"]
 SHAPES = ["--shapes", "8,16,24"]
 
@@ -19,7 +20,7 @@ def first_run(tmp_path_factory):
     """--resume starts a file that is not there yet, so that one command serves every start of a job."""
     folder = tmp_path_factory.mktemp("resume")
     flags = ["--shapes", "16,24", "--max-clock-mhz", "1980", "--record-hosts", "--out", folder / "run.json"]
-    done = agg(*SWEEP, *flags, cwd=folder, NCCL_ALGO="Ring")
+    done = agg(*SWEEP, *flags, cwd=folder, NCCL_ALGO="Ring", **FEW_SMS)
     assert done.returncode == 0, done.stderr
     return folder / "run.json"
 
@@ -78,7 +79,7 @@ def test_a_file_from_other_software_is_refused_and_kept(path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--num-comm-sms 131", "made with num_comm_sms"),
+        ("--num-comm-sms 7", "made with num_comm_sms"),
         ("--dtype fp16", "made with dtype bf16, and this run has fp16"),
         ("--world 1 --iters 2", "made with iters 1 in row ag-gemm-16x16x16-bf16, and this run has 2"),
         ("--warmup 2", "made with warmup unset"),

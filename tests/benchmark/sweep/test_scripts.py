@@ -108,4 +108,9 @@ def test_a_dry_run_is_not_plotted(installed):
 
 def test_the_test_script_runs_pytest_in_the_checkout_and_keeps_its_status(installed):
     calls = installed.call("test.sh", "-k", "a and b", MOCK_STATUS="1", status=1)
-    assert calls == [f"pytest|-k|a and b|in {installed.root}"]
+    assert calls == [f"pytest|-n|auto|--dist|loadgroup|-k|a and b|in {installed.root}"]
+
+
+def test_the_fast_tier_leaves_out_the_slow_tests(installed):
+    [call] = installed.call("test.sh", "--fast")
+    assert "|-m|not slow|" in call and "--fast" not in call

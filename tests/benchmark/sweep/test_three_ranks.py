@@ -5,8 +5,9 @@ import statistics
 import pytest
 
 from tests.benchmark.sweep.outcome import outcome
-from tests.commands import AGG, run
+from tests.commands import AGG, FEW_SMS, run
 
+pytestmark = pytest.mark.slow
 IMPLS = ["fused", "gemm", "gather", "serial", "copy"]
 
 
@@ -27,7 +28,7 @@ def sweep(folder):
     python, *module = AGG
     # -P keeps the current folder off the path, as the installed command does.
     command = [python, "-P", *module, "sweep", *arguments, "--out", "run.json", "--force"]
-    return outcome(run(command, folder, TMPDIR=str(folder / "tmp"), PET_NNODES="2"), folder / "run.json")
+    return outcome(run(command, folder, TMPDIR=str(folder / "tmp"), PET_NNODES="2", **FEW_SMS), folder / "run.json")
 
 
 def test_ragged_rows_are_right_in_fp16(sweep):

@@ -6,8 +6,9 @@ import sys
 
 import pytest
 
-from tests.commands import ROOT, agg, run
+from tests.commands import FEW_SMS, ROOT, agg, run
 
+pytestmark = pytest.mark.slow
 SRUN = """#!/usr/bin/env bash
 while [[ $1 == --* ]]; do shift; done
 export SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=2 PET_LOCAL_ADDR=127.0.0.1
@@ -45,6 +46,7 @@ def folder(tmp_path_factory):
         PATH=f"{folder}:/usr/bin:/bin",
         AGG_PYTHON=sys.executable,
         **job,
+        **FEW_SMS,
     )
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("world 4 as 2 nodes") == 1
@@ -56,12 +58,12 @@ def test_each_byte_enters_each_other_node_once(folder):
     [row] = results["rows"]
     assert [rank["node"] for rank in results["environment"]["ranks"]] == [0, 0, 1, 1]
     assert (row["status"], row["nodes"], row["crossed_bytes"]) == ("ok", 2, 36 * 24 * 2)
-    assert row["launched"] == {"comm_ctas": 5, "intra_ctas": 3, "inter_ctas": 2, "compute_ctas": 127}
+    assert row["launched"] == {"comm_ctas": 5, "intra_ctas": 3, "inter_ctas": 2, "compute_ctas": 3}
     assert list(row["skipped"]) == ["pipelined"]
 
 
 def test_one_machine_reproduces_the_row_with_its_boundary(folder):
-    assert agg("repro", "run.json", "--out", "again.json", cwd=folder).returncode == 0
+    assert agg("repro", "run.json", "--out", "again.json", cwd=folder, **FEW_SMS).returncode == 0
     [stored], [again] = (json.loads((folder / name).read_text())["rows"] for name in ("run.json", "again.json"))
     assert [again[key] for key in ("nodes", "launched", "options")] == [
         stored[key] for key in ("nodes", "launched", "options")

@@ -6,6 +6,8 @@ import pytest
 
 from tests.commands import ROOT, run
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_wheel_holds_every_module_and_the_command(tmp_path):
     pytest.importorskip("setuptools", minversion="77")

@@ -7,6 +7,7 @@ from tests.benchmark.sweep.faults import sitecustomize as faults
 from tests.benchmark.sweep.outcome import outcome
 from tests.commands import agg
 
+pytestmark = pytest.mark.slow
 REPORTS = {
     faults.STALE_BLOCK: ("fused had a rel_error", "before timing"),
     faults.NOT_A_NUMBER: ("fused left NaN", "before timing"),

@@ -7,6 +7,7 @@ from triton.backends.nvidia.compiler import get_ptxas
 
 from tests.cli.invoke import invoke, invoke_without_torch
 
+pytestmark = pytest.mark.slow
 LISTED = {"name": "Some GPU", "arch": "sm_90", "sm_count": 114, "shared_bytes": 232_448}
 ASSEMBLER = """#!/bin/sh
 echo "$@" >> "$0.log"

@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 from tests.cli.invoke import invoke, planned_rows
-from tests.commands import ROOT, agg
+from tests.commands import FEW_SMS, ROOT, agg
 
+pytestmark = pytest.mark.slow
 PATH = os.pathsep.join(map(str, (Path(__file__).parent / "faults", ROOT)))
 SHAPE = ("--placement", "cpu", "--shapes", "16")
 
@@ -17,7 +18,7 @@ SHAPE = ("--placement", "cpu", "--shapes", "16")
 def searched(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tune")
     (folder / "space.toml").write_text("group_m = [3, 5, 9, 7, 2]\nnum_stages = [2, 16]\n")
-    variables = {"PYTHONPATH": PATH, "XDG_CACHE_HOME": str(folder / "cache")}
+    variables = FEW_SMS | {"PYTHONPATH": PATH, "XDG_CACHE_HOME": str(folder / "cache")}
     done = agg("tune", *SHAPE, "--space", "space.toml", "--timeout", "16", cwd=folder, **variables)
     assert done.returncode == 0, done.stderr
     return folder, done, json.loads((folder / "tuned.json").read_text())
@@ -52,7 +53,7 @@ def test_the_search_goes_on_after_all_of_them(searched):
     assert "Traceback" not in done.stderr
 
 
-def test_a_sweep_then_takes_the_winner_unless_told_not_to(searched):
+def test_a_sweep_then_takes_the_winner_unless_told_not_to(searched, few_sms):
     folder, _, tuning = searched
     [row] = planned_rows(*SHAPE, XDG_CACHE_HOME=str(folder / "cache"))
     assert (row["options"], set(row["option_sources"].values())) == (tuning["searches"][0]["winner"], {"tuned"})
@@ -68,7 +69,7 @@ def test_the_field_is_plotted_and_the_other_commands_say_what_the_file_is(search
     assert (refusal.status, "is a search by agg tune" in refusal.err) == (2, True)
 
 
-def test_a_finished_search_is_not_overwritten(searched):
+def test_a_finished_search_is_not_overwritten(searched, few_sms):
     out = searched[0] / "tuned.json"
     before = out.read_bytes()
     assert "exists" in invoke("tune", *SHAPE, "--out", out).err

@@ -1,6 +1,6 @@
 import os
 from pathlib import Path
 
-from tests.commands import ROOT
+from tests.commands import FEW_SMS, ROOT
 
-WITH_FAULTS = {"PYTHONPATH": os.pathsep.join(map(str, (Path(__file__).parent, ROOT)))}
+WITH_FAULTS = FEW_SMS | {"PYTHONPATH": os.pathsep.join(map(str, (Path(__file__).parent, ROOT)))}
