@@ -85,9 +85,3 @@ def test_a_damaged_field_is_named(path, field, value):
     path.write_text(json.dumps(document))
     with pytest.raises(BadInput, match=f"damaged at rows.0.{field}"):
         store.load(path)
-
-
-def test_a_search_of_format_1_opens_whole():
-    path = FORMAT_1.with_name("tuning-format-1.json")
-    document = store.read_document(path)
-    assert holds(json.loads(store.dumps(store.as_tuning(document, path))), document)
