@@ -41,11 +41,20 @@ def test_whatever_is_left_open_gets_a_value_that_the_device_accepts(rows, n, k, 
     assert all(getattr(result, name) == value for name, value in options.items())
 
 
-@pytest.mark.parametrize("gb_per_s", [25, 100, 370, 700])
-def test_enough_sms_copy_to_fill_the_link_and_a_few_more(gb_per_s):
-    """An SM copies 21 to 37 GB/s, with chunks of 256 KiB and up."""
-    count = chosen("32768x512x16384", f"{gb_per_s}GB/s").roles().comm_ctas
-    assert gb_per_s / 37 <= count <= gb_per_s / 21 + 5
+def copying_sms(gb_per_s):
+    """For a shape whose GEMM is far shorter than its gather."""
+    return chosen("32768x512x16384", f"{gb_per_s}GB/s").roles().comm_ctas
+
+
+@given(slow=st.integers(1, 700), more=st.integers(1, 300))
+def test_where_the_link_is_the_limit_a_faster_one_never_gets_fewer_sms(slow, more):
+    assert copying_sms(slow) <= copying_sms(slow + more)
+
+
+@pytest.mark.parametrize(("gb_per_s", "filling"), [(25, 1), (100, 4), (370, 12), (700, 23)])
+def test_enough_sms_copy_to_fill_the_link_and_at_most_four_more(gb_per_s, filling):
+    """An SM copies a chunk of 1 MiB in 34 µs, which is 31 GB/s."""
+    assert filling <= copying_sms(gb_per_s) <= filling + 4
 
 
 def test_tiles_are_smaller_where_the_link_is_the_limit():
@@ -62,7 +71,8 @@ def test_a_few_tiles_over_a_whole_number_of_waves_are_split_and_full_waves_are_n
 
 def test_where_whole_waves_trail_a_slow_link_two_waves_of_tapered_parts_end_the_call():
     options = chosen("8192x13312x16384", "host")
-    assert (options.split_tiles * options.split_parts, options.taper_parts) == (240, True)
+    waves = options.split_tiles * options.split_parts / 132
+    assert 1.75 < waves <= 2 and options.taper_parts
 
 
 @pytest.mark.parametrize(("arch", "block_n"), [(90, 256), (100, 128)])
@@ -76,6 +86,15 @@ def test_the_last_wave_worked_by_hand():
     estimate = Estimate(Shape(640, 256, 65536), 1, 2, math.inf, 128, 256)
     assert estimate.end_us([0, 0], 0, 1) == pytest.approx(3 * estimate.tile_us)
     assert estimate.end_us([0, 0], 1, 2) == pytest.approx(8 / 3 * estimate.tile_us, rel=0.01)
+
+
+@given(tiles=st.integers(20, 200), starts_us=st.lists(st.integers(0, 100), min_size=1, max_size=8))
+def test_the_estimate_ends_when_sms_that_take_one_tile_after_another_do(tiles, starts_us):
+    estimate = Estimate(Shape(128 * tiles, 256, 4096), 1, len(starts_us), math.inf, 128, 256)
+    free_us = list(starts_us)
+    for _ in range(tiles):
+        free_us[free_us.index(min(free_us))] += estimate.tile_us
+    assert estimate.end_us(starts_us, 0, 1) == pytest.approx(max(free_us))
 
 
 @given(rows=st.integers(1, 256), vectors=st.integers(1, 100_000), chunk_kib=st.integers(1, 65536))

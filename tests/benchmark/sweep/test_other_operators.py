@@ -52,16 +52,17 @@ def test_what_they_cannot_do_is_refused(asked, message):
 
 
 @pytest.mark.parametrize(
-    ("asked", "travelling_bytes"),
-    [(SCATTER, 80 * 48 * 2), ({"dtype": "fp8"}, 80 * 32), ({"dtype": "fp8-tensor"}, 80 * 32)],
+    ("asked", "link_ns"),
+    [(SCATTER, 15.567568), ({"dtype": "fp8"}, 5.189189), ({"dtype": "fp8-tensor"}, 5.189189)],
 )
 @pytest.mark.slow
-def test_against_played_peers_every_implementation_is_right(asked, travelling_bytes):
+def test_against_played_peers_every_implementation_is_right(asked, link_ns):
+    """Three peers send 20 rows each: 5,760 bytes of sums, or 1,920 of FP8, at 370 bytes per ns."""
     job = job_for(**asked, world=4, shapes=["80x48x32"], iters=1, check_calls=3, trace=True)
     fabric = AnyRank(4, link="nvlink4")
     row, spans = run_row(job, plan_rows(job, SPEC, None)[0], fabric, make_stopwatch(fabric), print)
     assert (row.status, list(row.skipped), len(row.timings)) == ("ok", ["async-tp"], 5), row.error
-    assert row.link_ms == pytest.approx(travelling_bytes * 3 / 4 / 370e6)
+    assert row.link_ms * 1e6 == pytest.approx(link_ns)
     assert "compute" in {span.activity for span in spans}
 
 
