@@ -16,6 +16,7 @@ from tests.one_rank import DEVICE, integers
 OPERATORS = [agg.all_gather_matmul, agg.matmul_reduce_scatter]
 
 
+@pytest.mark.slow
 def test_a_compiled_block_has_the_gradients_of_the_plain_one(workspace):
     layers = [
         torch.nn.Linear(*size, bias=False, device=DEVICE, dtype=torch.bfloat16) for size in ((16, 8), (8, 16))
@@ -52,6 +53,7 @@ def test_a_reduce_scatters_two_gradients_take_one_gather(workspace):
 
 @pytest.mark.parametrize("operator", OPERATORS)
 @pytest.mark.parametrize("way", ["eager", "compiled", "checkpointed"])
+@pytest.mark.slow
 def test_under_autocast_float32_weights_train_as_they_do_in_linear(workspace, operator, way):
     a, weight = (integers(rows, 16, torch.float32).requires_grad_() for rows in (4, 24))
 

@@ -93,6 +93,7 @@ def write_sweep(file, order, settings, spell):
     by_m=st.dictionaries(st.sampled_from(SIZES), st.integers(0, 32)),
     data=st.data(),
 )
+@pytest.mark.slow
 def test_each_shape_gets_its_own_strongest_value_as_it_would_alone(order, budget, intra, by_m, data):
     variables = {f"AG_GEMM_INTRA_OVERRIDE_{m}": str(value) for m, value in by_m.items()}
 

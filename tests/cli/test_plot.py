@@ -19,6 +19,7 @@ def svg_text(path):
     return "\n".join(text.text or "" for text in ElementTree.parse(path).iterfind(".//{*}text"))
 
 
+@pytest.mark.slow
 def test_a_real_run_gives_png_and_svg_without_torch_on_an_ascii_terminal(tmp_path):
     done = invoke_without_torch("plot", FORMAT_1, "--out", "new/é", cwd=tmp_path, PYTHONIOENCODING="ascii")
     assert done.returncode == 0, done.stderr
@@ -38,6 +39,7 @@ def test_the_title_names_placement_and_link_and_a_files_text_stays_text():
     assert "_$mine$" in text
 
 
+@pytest.mark.slow
 def test_files_of_one_name_and_links_in_one_file_each_get_their_own_plots():
     hbm, host, rate_limited = (make_row({"gather": 1.0}, link=link) for link in ("hbm", "host", "7GB/s"))
     assert invoke("plot", save("a/run.json", hbm, host), save("b/run.json", rate_limited)).status == 0
@@ -64,6 +66,7 @@ def test_an_output_folder_that_is_a_file_is_refused():
     assert "run.json is not a folder" in err
 
 
+@pytest.mark.slow
 def test_several_files_are_overlaid_under_each_ones_set_up():
     Path("theirs.json").write_text('{"sizes": [4096], "nccl_ms": [0.777], "world_size": 8}')
     ours = save("ours.json", make_row({"fused": 0.555, "gemm": 0.4}, m=4096, n=512, k=4096))

@@ -121,6 +121,7 @@ DEFINITIONS = st.lists(st.sampled_from(OPTION_NAMES), max_size=6, unique=True).f
 
 @settings(max_examples=400)
 @given(DEFINITIONS, st.sampled_from(list(NOMINAL_DEVICES)), st.integers(2, 200), st.integers(1, 4000))
+@pytest.mark.slow
 def test_what_is_accepted_resolves_exactly_on_any_gpu_or_is_refused_in_words(values, arch, sm_count, rows):
     device = replace(NOMINAL_DEVICES[arch], sm_count=sm_count)
     with suppress(BadInput):

@@ -24,7 +24,7 @@ def test_the_user_is_asked_last_and_before_the_workers_start(tmp_path, monkeypat
     steps = []
 
     def run_workers(job, module, arguments, scratch):
-        steps.append(pickle.loads(Path(arguments[0]).read_bytes()).max_clock)
+        steps.append(pickle.loads(Path(arguments[0]).read_bytes())[0].max_clock)
 
     monkeypatch.setattr(start, "expected_device", lambda job, dry_run: NOMINAL_H100)
     monkeypatch.setattr(start, "find_max_clock", lambda index: readable)
