@@ -1,0 +1,52 @@
+"""Where the ranks' pushes land and are signalled: what every back end, and the host, must agree in.
+
+A rank has two buffers, each with its own arrival flags. A flag holds the epoch of the call that last set it.
+"""
+
+from enum import IntEnum
+
+from agg.config.chunks import ceil_div
+
+BUFFERS = 2
+# A gather's buffer holds all of A. Each piece of a rank's shard, this many rows by bytes, has a flag.
+PIECE_ROWS, PIECE_BYTES = 8, 1024
+# A reduce's buffer holds, rank by rank, the partial sums of the receiver's rows. Each cell of a rank's whole
+# product, this many rows by columns, has a flag at every rank that owns some of its rows.
+CELL_ROWS, CELL_COLUMNS = 64, 32
+# A row of flags is padded to whole windows, so that one poll can read a window with vector loads.
+FLAG_WINDOW = 8
+MOST_CTAS = 1024
+
+
+class Peer(IntEnum):
+    """A buffer's int64 table has these addresses for each rank of the node."""
+
+    DATA = 0
+    FLAGS = 1
+    STARTED = 2  # per rank, the epoch of the latest call that it has begun
+    WORDS = 4
+
+
+class State(IntEnum):
+    """A rank's int32 words. Every counter is back at 0 when a call ends. Busy ones have a cache line each."""
+
+    TICKETS = 0  # with EPOCH, one 64-bit word
+    EPOCH = 1  # of the latest call
+    NEXT_CHUNK = 32
+    NEXT_TILE = 64
+    LINK_CLOCK = 96  # 64 bits
+    ROLES = 128  # per CTA: epoch << 2 | the `Role` that it took first
+    PARTS_STORED = 128 + MOST_CTAS  # two per split tile
+
+
+class Role(IntEnum):
+    COMPUTE = 0
+    INTRA = 1
+    INTER = 2
+
+
+def flag_count(rows_per_rank: int, world: int, row_bytes: int) -> int:
+    """Enough for a gather or a reduce of up to this size."""
+    pieces = ceil_div(rows_per_rank, PIECE_ROWS) * ceil_div(row_bytes, PIECE_BYTES * FLAG_WINDOW)
+    cells = (ceil_div(rows_per_rank, CELL_ROWS) + 1) * ceil_div(row_bytes // 2, CELL_COLUMNS * FLAG_WINDOW)
+    return world * max(pieces, cells) * FLAG_WINDOW
