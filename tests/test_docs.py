@@ -3,6 +3,7 @@
 import ast
 import re
 import tomllib
+from textwrap import dedent
 from unittest.mock import Mock
 
 import pytest
@@ -73,4 +74,4 @@ def test_the_published_search_opens_and_finished():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_are_valid_toml_or_python(page):
     for language, text in re.findall(r"```(toml|python)\n(.*?)```", page.read_text(), re.DOTALL):
-        assert tomllib.loads(text) if language == "toml" else ast.parse(text).body
+        assert tomllib.loads(text) if language == "toml" else ast.parse(dedent(text)).body
