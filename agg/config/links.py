@@ -15,6 +15,7 @@ class Link:
     rate_limited_bytes_per_s: float | None = None
     nodes: int = 1  # the rest is the link inside each
     inter_bytes_per_s: float | None = None  # one GPU's, on a modelled network
+    latency_us: float = 0.0  # of a rate-limited link: from a peer's store to its flag being visible
 
     def at(self, gathered_bytes: int) -> "Link":
         """The link for a call of this size."""
