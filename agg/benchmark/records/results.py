@@ -103,6 +103,10 @@ class Row(Record):
 
     id: str = Field(description="Unique in the file.")
     label: str | None = _optional("The model and layer that the shape came from.")
+    model: str | None = _optional("That model's name.")
+    layer: str | None = _optional("That layer's name.")
+    tokens: Extent | None = _optional("The tokens asked for. A larger `m` means that they were padded to it.")
+    phase: str | None = _optional("The layer's `forward`, `input-gradient` or `weight-gradient` product.")
     op: str = Field(description="`ag-gemm`, `gemm-rs` or `gather`.")
     variant: str | None = _optional("The gather's variant.")
     m: Extent = Field(description="Rows of A over all ranks; for `gemm-rs`, of the ranks' outputs together.")
@@ -121,6 +125,7 @@ class Row(Record):
     option_sources: dict[str, str] = Field(description="Where each came from.")
     method: RowMethod = Field(default=RowMethod(), description="A RowMethod.")
     status: Literal["planned", "ok", "failed"] = Field(description="`ok`, `failed`, or `planned` in a dry run.")
+    same_as: str | None = _optional("The id of an identical row, whose measurement this one shares.")
     error: str | None = _optional("Why the row failed.")
     flags: list[str] | None = _optional("Cautions: `noisy`, `unsteady`, `clocks differ`, `throttled`.")
     launched: dict[str, int] | None = _optional("CTAs by their first role, as rank 0's kernel counted them.")
