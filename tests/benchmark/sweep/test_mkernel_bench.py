@@ -21,7 +21,7 @@ bench["run_command"](lambda: sys.exit(bench["run_bench"](bench["parse_flags"](),
 """
 
 
-def patched(folder, table, sms=132):
+def patched(folder, table, sms=66):
     (folder / "bench.py").write_text(PATCHED.format(bench=str(BENCH), table=table, sms=sms))
     return "bench.py"
 

@@ -7,7 +7,8 @@ from tests.commands import agg, run, torchrun
 
 pytestmark = pytest.mark.slow
 QUICK = ["--placement", "cpu", "--impls", "fused", "--iters", "1", "--out", "run.json"]
-NOMINAL_SMS = 132
+SMS = 66  # room for 64 that copy
+DEVICE = {"TESTS_INTERPRETED_SMS": str(SMS)}
 
 
 @pytest.fixture(scope="module")
@@ -18,7 +19,8 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def budget_sweep(folder):
     options = ["--num-comm-sms", 64, "--sms-per-shape", "16=8,32=8,48=8", "--option", "group_m=3", "--no-rejoin"]
-    return outcome(agg("sweep", "--shapes", "16,32,48,64", *options, *QUICK, cwd=folder), folder / "run.json")
+    done = agg("sweep", "--shapes", "16,32,48,64", *options, *QUICK, cwd=folder, **DEVICE)
+    return outcome(done, folder / "run.json")
 
 
 @pytest.fixture(scope="module")
@@ -27,19 +29,20 @@ def intra_sweep(tmp_path_factory):
     folder = tmp_path_factory.mktemp("intra")
     options = ["--num-comm-sms", 64, "--num-intra-comm-sms", 40, "--intra-per-shape", "16=4,48=4"]
     command = [*torchrun(2), "-m", "agg", "sweep", "--shapes", "16,32,48,64", *options, *QUICK]
-    return outcome(run(command, folder, AG_GEMM_INTRA_OVERRIDE_48="6"), folder / "run.json")
+    return outcome(run(command, folder, AG_GEMM_INTRA_OVERRIDE_48="6", **DEVICE), folder / "run.json")
 
 
 @pytest.fixture(scope="module")
 def reproduction(budget_sweep, folder):
-    done = agg("repro", "run.json", "--shape", 64, "--out", "again.json", cwd=folder, AG_GEMM_INTRA_OVERRIDE_64="5")
+    variables = DEVICE | {"AG_GEMM_INTRA_OVERRIDE_64": "5"}
+    done = agg("repro", "run.json", "--shape", 64, "--out", "again.json", cwd=folder, **variables)
     return outcome(done, folder / "again.json")
 
 
 def test_a_shape_after_overridden_ones_launches_the_command_lines_count(budget_sweep):
     assert budget_sweep.status == 0, budget_sweep.stderr
     assert launched(budget_sweep.rows) == [8, 8, 8, 64]
-    assert launched(budget_sweep.rows, "compute_ctas") == [NOMINAL_SMS - 8] * 3 + [NOMINAL_SMS - 64]
+    assert launched(budget_sweep.rows, "compute_ctas") == [SMS - 8] * 3 + [SMS - 64]
 
 
 def test_each_row_records_where_its_count_came_from(budget_sweep):
