@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
+from agg.config.backends import BACKENDS, MECHANISMS
 from agg.config.names import choose
 from agg.config.targets import ByTarget
 from agg.config.tiles import MAX_SPLIT_PARTS, TILE_EDGES
@@ -12,7 +13,8 @@ from agg.errors import BadInput
 
 # Leaves an option to the tuning cache, or else to the default.
 AUTO: Literal["auto"] = "auto"
-OptionValue = int | Literal["auto"] | ByTarget
+OptionValue = int | str | ByTarget
+Accepted = range | tuple[int, ...] | tuple[str, ...]
 
 _MOST_SMS = 1024
 _SWITCH = (False, True)
@@ -20,7 +22,7 @@ _SWITCH = (False, True)
 
 class _Option(NamedTuple):
     number: int  # in `torch.ops.agg.*`. Exported programs store it, so it is never changed or used again.
-    accepted: range | tuple[int, ...]
+    accepted: Accepted
 
 
 _OPTIONS: Mapping[str, _Option] = {
@@ -41,9 +43,12 @@ _OPTIONS: Mapping[str, _Option] = {
     "taper_parts": _Option(14, _SWITCH),
     "lockstep": _Option(15, _SWITCH),
     "fast_accum": _Option(16, _SWITCH),
+    "mechanism": _Option(17, MECHANISMS),
+    "backend": _Option(18, BACKENDS),
 }
 OPTION_NAMES = tuple(_OPTIONS)
 _SWITCHES = tuple(name for name, option in _OPTIONS.items() if option.accepted is _SWITCH)
+_WORDS = {"mechanism": MECHANISMS, "backend": BACKENDS}
 _NAMES_BY_NUMBER = {option.number: name for name, option in _OPTIONS.items()}
 _SM_COUNTS = {
     "num_comm_sms": "a whole number from 1 to one less than the SM count, or auto",
@@ -51,17 +56,19 @@ _SM_COUNTS = {
 }
 
 
-def accepted_values(name: str) -> range | tuple[int, ...]:
+def accepted_values(name: str) -> Accepted:
     return _OPTIONS[name].accepted
 
 
-def encode_option(name: str, value: int) -> tuple[int, int]:
+def encode_option(name: str, value: int | str) -> tuple[int, int]:
     """The two integers as which it passes through `torch.ops.agg.*`."""
-    return _OPTIONS[name].number, int(value)
+    return _OPTIONS[name].number, _WORDS[name].index(value) if name in _WORDS else int(value)
 
 
-def decode_option(number: int, code: int) -> tuple[str, int]:
+def decode_option(number: int, code: int) -> tuple[str, int | str]:
     name = _NAMES_BY_NUMBER[number]
+    if name in _WORDS:
+        return name, _WORDS[name][code]
     return name, bool(code) if name in _SWITCHES else code
 
 
@@ -82,13 +89,14 @@ def check_value(name: str, value: object) -> OptionValue:
 
 
 def _check_plain(name: str, value: object, where: str) -> OptionValue:
-    if isinstance(value, str) and value == AUTO:
-        return AUTO
+    if isinstance(value, str) and value in (AUTO, *_WORDS.get(name, ())):
+        return value
     if isinstance(value, numbers.Integral) and isinstance(value, bool) == (name in _SWITCHES):
         number = value if isinstance(value, bool) else int(value)
         if number in accepted_values(name):
             return number
-    quotes = ", without quotes" if isinstance(value, str) and _read_word(value) is not value else ""
+    is_quoted = isinstance(value, str) and name not in _WORDS and _read_word(value) is not value
+    quotes = ", without quotes" if is_quoted else ""
     raise BadInput(f"{name} cannot be {value!r}{where}. Use {describe_accepted(name)}{quotes}.")
 
 
@@ -104,7 +112,7 @@ def parse_option(name: str, value: object, origin: str, typed: bool = False) -> 
 
 
 def _parse_plain(name: str, written: object, typed: bool) -> OptionValue:
-    value = _as_auto(written if typed else _read_word(written))
+    value = _as_name(written if typed else _read_word(written))
     # Left to the device, whose refusal has the range for this GPU.
     if name in _SM_COUNTS and type(value) is int and 0 <= value < 2**31:
         return value
@@ -117,14 +125,15 @@ def _parse_plain(name: str, written: object, typed: bool) -> OptionValue:
 
 
 def _by_target(table: dict[str, object]) -> ByTarget:
-    branches = {target.strip().lower().replace("-", "_"): _as_auto(value) for target, value in table.items()}
+    branches = {target.strip().lower().replace("-", "_"): _as_name(value) for target, value in table.items()}
     if len(branches) < len(table):
         raise BadInput("a target is named twice. Keep one.")
     return ByTarget(**branches)
 
 
-def _as_auto(value: object) -> object:
-    return AUTO if isinstance(value, str) and value.strip().lower() == AUTO else value
+def _as_name(value: object) -> object:
+    word = value.strip().lower() if isinstance(value, str) else None
+    return word if word in (AUTO, *MECHANISMS, *BACKENDS) else value
 
 
 def _read_word(value: object) -> object:

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
-from agg.config import tiles
+from agg.config import backends, tiles
 from agg.config.device import FP8_ARCH, NOMINAL_DEVICES, DeviceSpec
+from agg.config.names import ELEMENT_BYTES
 from agg.config.option_values import AUTO, OptionValue, check_value
 from agg.config.targets import DEFAULT_BRANCH, ByTarget, arch_of
 from agg.errors import BadInput
@@ -47,6 +48,8 @@ class KernelOptions:
     stage_helpers: OptionValue = AUTO
     lockstep: OptionValue = AUTO
     fast_accum: OptionValue = AUTO
+    mechanism: OptionValue = AUTO
+    backend: OptionValue = AUTO
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -79,13 +82,16 @@ def check_branches(values: Mapping[str, object]) -> None:
             raise BadInput(f"For {target}: {error}") from None
 
 
-def _on_target(values: Mapping[str, object], target: str) -> dict[str, int]:
+def _on_target(values: Mapping[str, object], target: str) -> dict[str, Any]:
     picked = {name: value.get(target) if isinstance(value, ByTarget) else value for name, value in values.items()}
-    return {name: value for name, value in picked.items() if isinstance(value, int)}
+    return {name: value for name, value in picked.items() if value not in (None, AUTO)}
 
 
-def _check_together(given: Mapping[str, int], device: DeviceSpec | None, operand_bytes: int) -> None:
+def _check_together(given: Mapping[str, Any], device: DeviceSpec | None, operand_bytes: int) -> None:
     """An option that is not given counts as its most lenient value."""
+    backends.check_mechanism(given)
+    if on_sm90 := backends.asks_for_sm90(given):
+        backends.check_sm90(given, ELEMENT_BYTES)  # wide operands allow the shortest step along K
     budget, intra = given.get("num_comm_sms"), given.get("num_intra_comm_sms", 0)
     if budget and intra > budget:
         raise BadInput(f"num_intra_comm_sms = {intra} is more than num_comm_sms = {budget}. Use 0 to {budget}.")
@@ -95,6 +101,8 @@ def _check_together(given: Mapping[str, int], device: DeviceSpec | None, operand
     if device:
         tile, stages = (block_m, block_n, block_k), given.get("num_stages", 1)
         needed = tiles.tile_shared_bytes(*tile, stages, device.arch, operand_bytes)
+        if on_sm90:
+            needed = backends.sm90_shared_bytes(*tile, stages, operand_bytes)
         tiles.check_shared_memory(tile, stages, needed, device.name, device.shared_bytes)
 
 
@@ -119,6 +127,8 @@ class LaunchOptions:
     stage_helpers: int = 0
     lockstep: bool = False
     fast_accum: bool = False
+    mechanism: str = backends.SMS  # with `warps` both counts of SMs are 0
+    backend: str = backends.PORTABLE
 
     def roles(self, nodes: int = 1) -> Roles:
         """On one node, the part of the budget that J leaves for other nodes computes."""
@@ -131,16 +141,19 @@ class LaunchOptions:
         return self.block_m, self.block_n, self.block_k
 
     @property
-    def binary(self) -> tuple[int, ...]:
+    def binary(self) -> tuple[int | str, ...]:
         """Options that agree in this share one compiled kernel."""
-        return *self.tile, self.num_stages, self.num_warps, self.opt_level, self.fast_accum
+        code = self.num_stages, self.num_warps, self.opt_level, self.fast_accum
+        return self.backend, self.mechanism, *self.tile, *code
 
     def check(self, device: DeviceSpec, shard_bytes: int, nodes: int, operand_bytes: int) -> None:
-        if not 0 < self.num_comm_sms < device.sm_count:
+        if self.mechanism == backends.SMS and not 0 < self.num_comm_sms < device.sm_count:
             raise BadInput(
                 f"num_comm_sms = {self.num_comm_sms} is out of range: a rank has {device.sm_count} SMs. "
                 f"Use 1 to {device.sm_count - 1}."
             )
+        if self.backend == backends.SM90:
+            backends.check_sm90(vars(self), operand_bytes)
         _check_together(vars(self), device, operand_bytes)
         if nodes > 1 and not self.roles(nodes).inter_ctas:
             raise BadInput(

@@ -5,6 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from agg.config import backends
+from agg.config.backends import PORTABLE, SM90, SM90_ARCH, SM_COUNTS, SMS
 from agg.config.device import FP8_ARCH, DeviceSpec
 from agg.config.links import Link
 from agg.config.names import operand_bytes
@@ -14,15 +16,21 @@ from agg.config.tiles import TILE_EDGES
 from agg.errors import BadInput
 
 _LEAST_FP8_STEP = 32
+# Tuned for one mechanism, these say nothing about another.
+_OF_A_MECHANISM = ("mechanism", *SM_COUNTS, "rejoin", "chunk_kib")
+
+# From the given options to all that a back end uses.
+Defaults = Callable[["Problem", dict[str, Any]], dict[str, Any]]
 
 
 @dataclass(frozen=True)
 class Gemm:
     """Of an operator with a GEMM in its kernel, which can then be traced and tuned."""
 
-    defaults: Callable[["Problem", dict[str, Any]], dict[str, Any]]  # from the given options to all that it uses
-    least_tile_edge: int = TILE_EDGES[0]
+    defaults: Mapping[str, Defaults]  # for each back end that it has
+    least_tile_edge: int = TILE_EDGES[0]  # on the portable back end
     unused_options: Mapping[str, int] = field(default_factory=dict)  # at the values that its rows store
+    widest_exact_fp8_tile: int = TILE_EDGES[-1]  # on sm90, where exact sums take a second accumulator
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,16 +91,46 @@ class Problem(NamedTuple):
             what = "FP8" if self.is_fp8 else operator.title
             raise BadInput(f"{what} works within one node, and these ranks are on {self.link.nodes}. Use one node.")
 
+    @property
+    def why_not_sm90(self) -> str | None:
+        """None if the sm90 back end can run this."""
+        if self.placement == "cpu":
+            return "runs only on a GPU, and this is the CPU"
+        if self.device.arch != SM90_ARCH:
+            return f"needs sm_{SM90_ARCH}, and {self.device.name} is sm_{self.device.arch}"
+        if self.link.nodes > 1:
+            return f"works within one node, and these ranks are on {self.link.nodes}"
+        return None if SM90 in self.gemm.defaults else f"has no {self.operator.title}"
+
+    def check_backend(self, options: Mapping[str, Any]) -> None:
+        """Of some or all of the options."""
+        backends.check_mechanism(options)
+        if not backends.asks_for_sm90(options):
+            return
+        if reason := self.why_not_sm90:
+            raise BadInput(
+                f"The sm90 back end, which alone has mechanism = warps, {reason}. "
+                "Leave backend and mechanism at auto."
+            )
+        backends.check_sm90(options, operand_bytes(self.dtype))
+        widest = self.gemm.widest_exact_fp8_tile
+        if self.is_fp8 and not options.get("fast_accum") and options.get("block_n", widest) > widest:
+            raise BadInput(
+                f"block_n = {options['block_n']} leaves {self.operator.title} no registers for exact FP8 sums. "
+                f"Use {widest} or less, or fast_accum."
+            )
+
     def check(self, options: LaunchOptions, room_bytes: int | None = None) -> None:
         """`room_bytes` is the largest shard of the workspace, by default this problem's own."""
         self.check_supported()
+        self.check_backend(vars(options))
         options.check(self.device, room_bytes or self.shard_bytes, self.link.nodes, operand_bytes(self.dtype))
         if self.is_fp8 and options.block_k < _LEAST_FP8_STEP:
             raise BadInput(f"block_k = {options.block_k} is too small for FP8. Use {_LEAST_FP8_STEP} or more.")
         if options.fast_accum and not self.is_fp8:
             raise BadInput("fast_accum is for FP8. Leave it out, or use --dtype fp8.")
         title, gemm = self.operator.title, self.gemm
-        if min(options.block_m, options.block_n) < gemm.least_tile_edge:
+        if options.backend == PORTABLE and min(options.block_m, options.block_n) < gemm.least_tile_edge:
             raise BadInput(f"{title} needs a block_m and block_n of {gemm.least_tile_edge} or more.")
         for name, value in gemm.unused_options.items():
             if getattr(options, name) != value:
@@ -107,11 +145,25 @@ class Winner(NamedTuple):
 
 
 def fill_options(problem: Problem, given: Mapping[str, Any]) -> LaunchOptions:
-    """`given`, and defaults that suit it. Not yet checked."""
+    """`given`, and defaults that suit it. Only what it asks of the back end is checked."""
     # A J of 0 asks for the budget to be divided.
     given = {name: value for name, value in given.items() if value or name != "num_intra_comm_sms"}
-    gemm = problem.gemm
-    return LaunchOptions(**{**gemm.unused_options, **gemm.defaults(problem, given), **given})
+    if any(given.get(name) for name in SM_COUNTS):
+        given.setdefault("mechanism", SMS)
+    if backends.asks_for_sm90(given) or "backend" in given:
+        return _fill_on(given.get("backend", SM90), problem, given)
+    with suppress(BadInput):
+        options = _fill_on(SM90, problem, given)
+        problem.check(options)
+        return options
+    return _fill_on(PORTABLE, problem, given)
+
+
+def _fill_on(backend: str, problem: Problem, given: dict[str, Any]) -> LaunchOptions:
+    gemm, given = problem.gemm, given | {"backend": backend}
+    problem.check_backend(given)
+    defaults = gemm.defaults[backend](problem, given)
+    return LaunchOptions(**{"num_intra_comm_sms": 0, **gemm.unused_options, **defaults, **given})
 
 
 def choose_options(
@@ -122,10 +174,8 @@ def choose_options(
     Beside other values than its own, a winner gives only what its search set, and the rest follows as defaults.
     """
     if winner:
-        whole = given.items() <= winner.options.items()
-        tuned = {name: value for name, value in winner.options.items() if whole or name in winner.searched}
         with suppress(BadInput):
-            options = fill_options(problem, {**tuned, **given})
+            options = fill_options(problem, {**_tuned_beside(given, winner), **given})
             problem.check(options)
             return options, [
                 name for name, _ in vars(options).items() & winner.options.items() if name not in given
@@ -133,3 +183,14 @@ def choose_options(
     options = fill_options(problem, given)
     problem.check(options)
     return options, []
+
+
+def _tuned_beside(given: Mapping[str, Any], winner: Winner) -> dict[str, Any]:
+    won = backends.as_given(winner.options)
+    if given.items() <= won.items():
+        return won
+    if given.get("backend", won["backend"]) != won["backend"]:
+        raise BadInput("The winner is for another back end.")
+    mechanism = given.get("mechanism", SMS if any(given.get(name) for name in SM_COUNTS) else won["mechanism"])
+    dropped = () if mechanism == won["mechanism"] else _OF_A_MECHANISM
+    return {name: won[name] for name in ("backend", *winner.searched) if name in won and name not in dropped}

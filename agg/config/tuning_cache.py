@@ -13,6 +13,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from agg.config.backends import as_given, without_idle_count
 from agg.config.options import KernelOptions, given_for
 from agg.config.problem import Problem, Winner, fill_options
 from agg.errors import AggError, BadInput
@@ -94,8 +95,8 @@ def look_up(problem: Problem, warn: Warn) -> Winner | None:
             return None
         if entry["key"] != key_of(problem):
             raise BadInput("it is for another GPU, shape or kernel")
-        options = given_for(KernelOptions(**entry["options"]), problem.device.arch)
-        problem.check(fill_options(problem, options))
+        options = given_for(KernelOptions(**without_idle_count(entry["options"])), problem.device.arch)
+        problem.check(fill_options(problem, as_given(options)))
         return Winner(options, [name for name in options if name in entry["searched"]])
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         reason = str(error).partition(". ")[0] if isinstance(error, BadInput) else "it is not a whole entry"

@@ -52,6 +52,8 @@ def _agree(workspace: Workspace, options: KernelOptions, problem: Problem, trans
     layout = "transposed" if transposed else "contiguous"
     bootstrap.require_same(call | {"the weight": layout, "options": repr(options)}, "calls")
     winner = look_up(problem, warnings.warn)
+    if workspace.fabric.device.type == "cpu":  # whatever GPU it stands in for, it needs the interpreter
+        problem = problem._replace(placement="cpu")
     with bootstrap.together("choose its options"):
         own = choose_options(problem, given_for(options, problem.device.arch), winner)[0]
     return LaunchOptions(**bootstrap.from_rank_zero(lambda: asdict(own), "choose its options"))

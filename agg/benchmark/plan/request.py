@@ -1,6 +1,5 @@
 """From settings to a job: every name checked, and a row for each case with each combination of its options."""
 
-import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,7 +16,7 @@ from agg.benchmark.plan.placement import (
     choose_world,
     refuse_other_launchers,
 )
-from agg.benchmark.plan.settings import Settings, given_options, unused_overrides
+from agg.benchmark.plan.settings import Settings, combine, given_options, unused_overrides
 from agg.benchmark.plan.shapes import ROW_ALIGNMENT, check_shape, layer_shape, parse_extent, parse_shape
 from agg.benchmark.plan.variants import VARIANTS, parse_size
 from agg.config.links import Link
@@ -200,10 +199,9 @@ def request_rows(
 def _combinations(options: dict[str, Given]) -> Iterator[tuple[str, dict[str, Given]]]:
     """Each with the part of a row's id that tells it from the others."""
     listed = [name for name, option in options.items() if len(option.choices()) > 1]
-    for choices in itertools.product(*(option.choices() for option in options.values())):
-        chosen = dict(zip(options, choices, strict=True))
+    for chosen in combine(options):
         check_branches({name: choice.value for name, choice in chosen.items()})
-        yield "-".join(f"{name}={str(chosen[name].value).lower()}" for name in listed), chosen
+        yield "-".join(f"{name}={str(chosen[name].value).lower()}" for name in listed if name in chosen), chosen
 
 
 def _check_count(rows: int) -> None:

@@ -1,11 +1,13 @@
 """What the command line or a sweep file says about a sweep, and which of its options apply to which shape."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import NamedTuple
 
 from agg.benchmark.plan.job import Given
 from agg.benchmark.plan.shapes import parse_shape
+from agg.config.backends import PORTABLE, SM_COUNTS, WARPS
 from agg.config.names import split_list
 from agg.config.option_values import parse_option
 from agg.config.shape import Shape
@@ -59,6 +61,19 @@ def give(name: str, value: object, source: str, origin: str, typed: bool = False
     items = value if isinstance(value, list) else [value] if typed else split_list(str(value))
     names, values = zip(*(parse_option(name, item, origin, typed) for item in items or [value]), strict=True)
     return names[0], Given(values if len(values) > 1 else values[0], source, origin)
+
+
+def combine(options: Mapping[str, Given]) -> Iterator[dict[str, Given]]:
+    """One value of each, in every way. Where `warps` is one mechanism of a list, it gets no count of SMs."""
+    lists = {name: option.choices() for name, option in options.items()}
+    for choices in itertools.product(*lists.values()):
+        chosen = dict(zip(lists, choices, strict=True))
+        if len(lists.get("mechanism", ())) > 1 and chosen["mechanism"].value == WARPS:
+            counts = [chosen.pop(name) is lists[name][0] for name in SM_COUNTS if name in chosen]
+            on_portable = len(lists.get("backend", ())) > 1 and chosen["backend"].value == PORTABLE
+            if on_portable or not all(counts):
+                continue
+        yield chosen
 
 
 def split_assignment(flag: str, text: str, example: str) -> tuple[str, str]:

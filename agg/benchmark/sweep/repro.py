@@ -10,6 +10,7 @@ from agg.benchmark.plan.request import make_job
 from agg.benchmark.plan.settings import ENVIRONMENT_PREFIX, Settings, give
 from agg.benchmark.plan.shapes import parse_shape
 from agg.benchmark.records.results import Results, Row
+from agg.config.backends import as_given
 from agg.errors import BadInput
 
 
@@ -50,6 +51,7 @@ def stored_job(row: Row, timeout_s: float | None, environ: Mapping[str, str]) ->
     )
     launch = {name: value for name, value in environ.items() if not name.startswith(ENVIRONMENT_PREFIX)}
     job, _ = make_job(settings, environ=launch, count_gpus=lambda: row.world)
-    given = dict(give(name, value, "stored", f"The stored {name} = {value}") for name, value in row.options.items())
+    stored = as_given(row.options) if job.operator.gemm else row.options
+    given = dict(give(name, value, "stored", f"The stored {name} = {value}") for name, value in stored.items())
     link = row.as_link() if row.placement == "solo" else job.link
     return replace(job, link=link, rows=(RowRequest(row.id, row.shape, given, row.variant, row.label),))

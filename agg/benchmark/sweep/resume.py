@@ -10,6 +10,7 @@ from agg.benchmark.records.planned import planned_record
 from agg.benchmark.records.results import Results, Row
 from agg.benchmark.report.changes import differences
 from agg.benchmark.report.console import print_warning
+from agg.config.backends import with_backend
 from agg.errors import BadInput
 
 _REMEDY = "Resume it with the command that made it, or choose another --out."
@@ -56,9 +57,8 @@ def _left_to_tuning(*rows: Row) -> list[str]:
 
 def _newer_options(row: Row, wanted: Row) -> list[str]:
     """Those that agg gained after the row was stored, unless this run sets them."""
-    return [
-        name for name, source in wanted.option_sources.items() if source == "default" and name not in row.options
-    ]
+    stored = with_backend(row.options)
+    return [name for name, source in wanted.option_sources.items() if source == "default" and name not in stored]
 
 
 def _fields(row: Row, names: Sequence[str]) -> dict[str, Any]:
@@ -81,7 +81,11 @@ def _as_asked(row: Row, job: Job) -> dict[str, Any]:
 
 
 def _common(row: Row) -> dict[str, Any]:
-    return {"link_bytes_per_s": row.link_bytes_per_s, **row.options, "check_calls": row.method.check_calls}
+    return {
+        "link_bytes_per_s": row.link_bytes_per_s,
+        **with_backend(row.options),
+        "check_calls": row.method.check_calls,
+    }
 
 
 def _require_same(

@@ -1,7 +1,7 @@
 """The variants of one search, and the choices that follow from their times. Every rank chooses alike."""
 
 from collections.abc import Iterable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 from agg.benchmark.records.tuning import Variant
@@ -9,6 +9,7 @@ from agg.benchmark.tune.space import Space
 from agg.config.option_values import AUTO
 from agg.config.options import LaunchOptions
 from agg.config.problem import Problem, Winner, fill_options
+from agg.errors import BadInput
 
 _FINALISTS = 6
 # A gain under this is put down to chance, however tight the samples: it does not hold from run to run.
@@ -59,9 +60,16 @@ class Candidates:
             givens = [{name: its for name, its in (given | change).items() if its != AUTO} for change in changes]
         found: dict[LaunchOptions, Candidate] = {}
         for given in givens:
-            options = fill_options(self._problem, given)
+            options = self._fill(given)
             found.setdefault(options, Candidate(step, given, options))
         return [candidate for options, candidate in found.items() if options not in self.variants]
+
+    def _fill(self, given: dict[str, Any]) -> LaunchOptions:
+        """What a back end refuses outright has no defaults. It gets the base's, and is rejected with the reason."""
+        try:
+            return fill_options(self._problem, given)
+        except BadInput:
+            return replace(self.base, **given)
 
     def add(self, candidate: Candidate, **outcome: Any) -> Variant:
         step, given, options = candidate

@@ -1,5 +1,6 @@
 """What all-gather + GEMM takes."""
 
+from agg.config.backends import PORTABLE
 from agg.config.problem import Gemm, Operator
 from agg.ops.ag_gemm.defaults import ag_gemm_defaults
 
@@ -10,5 +11,5 @@ AG_GEMM = Operator(
     travels="k",
     takes_fp8=True,
     spans_nodes=True,
-    gemm=Gemm(ag_gemm_defaults),
+    gemm=Gemm({PORTABLE: ag_gemm_defaults}),
 )

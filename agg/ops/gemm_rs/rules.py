@@ -1,5 +1,6 @@
 """What GEMM + reduce-scatter takes."""
 
+from agg.config.backends import PORTABLE
 from agg.config.problem import Gemm, Operator
 from agg.config.tiles import LEAST_SCATTER_EDGE
 from agg.ops.gemm_rs.defaults import scatter_defaults
@@ -16,5 +17,5 @@ GEMM_RS = Operator(
     collective="reduce-scatter",
     travels="n",
     divides="k",
-    gemm=Gemm(scatter_defaults, LEAST_SCATTER_EDGE, ONLY_GATHERING),
+    gemm=Gemm({PORTABLE: scatter_defaults}, LEAST_SCATTER_EDGE, ONLY_GATHERING, widest_exact_fp8_tile=128),
 )

@@ -1,0 +1,88 @@
+"""The back ends and the mechanisms, and which options each of them takes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from agg.config.names import ELEMENT_BYTES
+from agg.errors import BadInput
+
+# Exported programs store a name by its place in these, so new ones go at the end.
+BACKENDS = PORTABLE, SM90 = "portable", "sm90"
+MECHANISMS = SMS, WARPS = "sms", "warps"
+SM90_ARCH = 90
+
+SM_COUNTS = ("num_comm_sms", "num_intra_comm_sms")
+# At the values that the rows of sm90 store.
+PORTABLE_ONLY = {"stage_helpers": 0, "lockstep": False, "taper_parts": False}
+
+_SM90_EDGES = {"block_m": (64, 128), "block_n": (32, 64, 128, 256)}
+_SM90_LEAST_STEP_BYTES = 64
+_SM90_LEAST_STAGES = 2
+_ROWS_PER_WARP = 16
+_EPILOGUE_COLUMNS = 128
+_BARRIER_BYTES = 1024
+_OR_PORTABLE = "or backend = portable with mechanism = sms"
+
+
+def sm90_shared_bytes(block_m: int, block_n: int, block_k: int, num_stages: int, operand_bytes: int) -> int:
+    """For the operand pipeline, an epilogue subtile per consumer, and the barriers."""
+    subtiles = block_m * min(block_n, _EPILOGUE_COLUMNS) * ELEMENT_BYTES
+    return num_stages * (block_m + block_n) * block_k * operand_bytes + subtiles + _BARRIER_BYTES
+
+
+def asks_for_sm90(options: Mapping[str, Any]) -> bool:
+    return options.get("backend") == SM90 or options.get("mechanism") == WARPS
+
+
+def check_mechanism(options: Mapping[str, Any]) -> None:
+    if options.get("mechanism") != WARPS:
+        return
+    if options.get("backend") == PORTABLE:
+        raise BadInput("The portable back end has no mechanism warps. Use mechanism = sms, or backend = sm90.")
+    for name in SM_COUNTS:
+        if options.get(name):
+            raise BadInput(
+                f"{name} = {options[name]} sets SMs aside, and mechanism = warps uses none. "
+                "Leave the count out, or use mechanism = sms."
+            )
+
+
+def check_sm90(options: Mapping[str, Any], operand_bytes: int) -> None:
+    """An option that is left out is taken to suit the others."""
+
+    def refusal(name: str, remedy: str) -> BadInput:
+        value = str(options[name]).lower()
+        return BadInput(f"The sm90 back end cannot take {name} = {value}. {remedy}, {_OR_PORTABLE}.")
+
+    for name, value in PORTABLE_ONLY.items():
+        if options.get(name, value) != value:
+            raise refusal(name, "Use its default")
+    for name, edges in _SM90_EDGES.items():
+        if options.get(name, edges[0]) not in edges:
+            raise refusal(name, f"Use one of {', '.join(map(str, edges))}")
+    for name, least in (("block_k", _SM90_LEAST_STEP_BYTES // operand_bytes), ("num_stages", _SM90_LEAST_STAGES)):
+        if options.get(name, least) < least:
+            raise refusal(name, f"Use {least} or more")
+    if "block_m" in options and options.get("num_warps") not in (
+        None,
+        warps := options["block_m"] // _ROWS_PER_WARP,
+    ):
+        raise refusal("num_warps", f"Use {warps} with block_m = {options['block_m']}")
+
+
+def with_backend(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Options that were stored without a back end and a mechanism are portable's, which has only the SM split."""
+    return {"backend": PORTABLE, "mechanism": SMS, **stored}
+
+
+def without_idle_count(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """With `warps` a launch has a count of 0, which nobody can give."""
+    options = dict(stored)
+    if options.get("mechanism") == WARPS and options.get("num_comm_sms") == 0:
+        del options["num_comm_sms"]
+    return options
+
+
+def as_given(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """What to give for the same launch again."""
+    return without_idle_count(with_backend(stored))
