@@ -4,8 +4,10 @@ from typing import Annotated
 
 from typer import Option
 
+from agg.benchmark.plan.links import LINK_NAMES
 from agg.benchmark.plan.models import PRESETS
 from agg.cli.numbers import seconds, whole_number
+from agg.config.links import DEFAULT_LATENCY_US
 from agg.config.names import split_list
 
 Shapes = Annotated[
@@ -40,7 +42,16 @@ Link = Annotated[
     str | None,
     Option(
         metavar="NAME",
-        help="On solo: nvlink4 (default), hbm, host, a rate such as 50GB/s, or a log of nccl-tests' all_gather_perf.",
+        help=f"On solo: {LINK_NAMES}, a rate such as 50GB/s, or a log of nccl-tests' all_gather_perf. "
+        "Default: nvlink4.",
+    ),
+]
+LinkLatency = Annotated[
+    str | None,
+    Option(
+        metavar="TIME",
+        help="On a rate-limited link: from a peer's store to its flag being visible, in ns, us or ms. "
+        f"Default: {DEFAULT_LATENCY_US:g}us.",
     ),
 ]
 Nodes = Annotated[

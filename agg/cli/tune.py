@@ -40,6 +40,7 @@ def tune(
     dtype: flags.Dtype = None,
     placement: flags.Placement = None,
     link: flags.Link = None,
+    link_latency: flags.LinkLatency = None,
     nodes: flags.Nodes = None,
     inter_link: flags.InterLink = None,
     space: Annotated[Path | None, Option(metavar="FILE.toml", help="Lists of values to cross in place of the default search, as in num_stages = [3, 4, 5].")] = None,
@@ -71,6 +72,7 @@ def tune(
     settings = Settings(
         op=op, dtype=dtype, placement=placement, link=link, world=world, timeout=timeout, tuned=False,
         shapes=flags.items(shapes), model=model, tokens=flags.items(tokens), nodes=nodes, inter_link=inter_link,
+        link_latency=link_latency,
     )  # fmt: skip
     invocation = describe_invocation(["agg", *sys.argv[1:]], os.environ)
     order = TuneOrder(

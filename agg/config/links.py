@@ -7,6 +7,16 @@ from dataclasses import dataclass
 NVLINK4_BYTES_PER_S = 370e9
 _PCIE5_BYTES_PER_S = 55e9
 NETWORK_BYTES_PER_S = 50e9
+# What an all-gather achieves per direction on each. Of the 22 to 40 GB/s reported for PCIe, the fastest is Gen 5's.
+MODELLED_BYTES_PER_S = {
+    "nvlink4": NVLINK4_BYTES_PER_S,
+    "nvlink3": 212e9,
+    "nvlink4-h800": 151e9,
+    "nvlink5": 670e9,
+    "pcie5": 40e9,
+}
+# A flag takes about 1.1 µs to cross NVLink, after a fence that waits for the data. The rest is margin.
+DEFAULT_LATENCY_US = 2.5
 
 
 @dataclass(frozen=True)
@@ -24,6 +34,11 @@ class Link:
     @property
     def is_rate_limited(self) -> bool:
         return bool(self.rate_limited_bytes_per_s or self.inter_bytes_per_s)
+
+    @property
+    def modelled_latency_us(self) -> float | None:
+        """None on a real link, whose latency is its own."""
+        return self.latency_us if self.is_rate_limited else None
 
     def rate_limited_s(self, shard_bytes: float, world: int) -> float:
         """What the slower rate-limited level takes for one rank's gather; 0 if none is rate-limited."""

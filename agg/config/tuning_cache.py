@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from agg.config.backends import as_given, without_idle_count
+from agg.config.links import DEFAULT_LATENCY_US
 from agg.config.options import KernelOptions, given_for
 from agg.config.problem import Problem, Winner, fill_options
 from agg.errors import AggError, BadInput
@@ -47,7 +48,10 @@ def source_digest(package: Path) -> str:
 
 
 def key_of(problem: Problem) -> dict[str, Any]:
+    """The default latency is left out, so a command finds the entries that it stored before links had one."""
+    latency_us = problem.link.modelled_latency_us
     return {
+        **({} if latency_us in (None, DEFAULT_LATENCY_US) else {"link_latency_us": latency_us}),
         "op": problem.op,
         **problem.shape._asdict(),
         "dtype": problem.dtype,

@@ -4,6 +4,7 @@ from dataclasses import fields
 from typing import Any
 
 from agg.benchmark.plan.job import impls_of
+from agg.benchmark.plan.links import LINK_NAMES
 from agg.benchmark.plan.placement import PLACEMENTS
 from agg.benchmark.plan.variants import VARIANTS
 from agg.config.names import DTYPES, MAX_WORLD, operand_bytes
@@ -42,7 +43,8 @@ def _axes(operator: Operator) -> list[dict[str, Any]]:
         _axis("world", f"a whole number from 1 to {MAX_WORLD}", min=1, max=MAX_WORLD),
         *(nodes if operator.spans_nodes else []),
         _choice("placement", list(PLACEMENTS)),
-        _axis("link", "on solo: nvlink4, hbm, host, a rate or a log"),
+        _axis("link", f"on solo: {LINK_NAMES}, a rate or a log"),
+        _axis("link_latency", "on a rate-limited link: a time such as 2.5us", "--link-latency"),
         *(_option(option) for option in options if option not in unused),
     ]
 

@@ -8,7 +8,7 @@ import statistics
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from agg.config.links import NETWORK_BYTES_PER_S, NVLINK4_BYTES_PER_S, Link
+from agg.config.links import DEFAULT_LATENCY_US, MODELLED_BYTES_PER_S, NETWORK_BYTES_PER_S, Link
 from agg.errors import BadInput
 from agg.files import read_text
 
@@ -91,7 +91,8 @@ _UNITS = {"M": 1e6, "G": 1e9, "T": 1e12}
 LOGGED_LINK = "nccl-tests"
 # `gpus` uses whatever joins the GPUs; ranks that share one device have no link.
 _FIXED_LINKS = {"gpus": Link("p2p"), "shared": Link("none"), "cpu": Link("none")}
-_NAMED_LINKS = {"hbm": Link("hbm"), "host": Link("host"), "nvlink4": Link("nvlink4", NVLINK4_BYTES_PER_S)}
+_NAMED_LINKS = {name: Link(name, MODELLED_BYTES_PER_S.get(name)) for name in ("hbm", "host", *MODELLED_BYTES_PER_S)}
+LINK_NAMES = ", ".join(_NAMED_LINKS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,7 +103,7 @@ class LoggedLink(Link):
 
     def at(self, gathered_bytes: int) -> Link:
         rate = round(self.log.rate_at(gathered_bytes))
-        return Link(self.name, rate, self.nodes, self.inter_bytes_per_s)
+        return Link(self.name, rate, self.nodes, self.inter_bytes_per_s, self.latency_us)
 
 
 def is_built_in(text: str) -> bool:
@@ -128,7 +129,7 @@ def choose_link(placement: str, text: str | None) -> Link:
         return LoggedLink(LOGGED_LINK, log=read_nccl_log(Path(written)))
     if not rate or float(rate[1]) == 0:
         raise BadInput(
-            f"Unknown link {text!r}. Use hbm, host, nvlink4, a positive rate such as 50GB/s, "
+            f"Unknown link {text!r}. Use {LINK_NAMES}, a positive rate such as 50GB/s, "
             "or the path of a log from nccl-tests' all_gather_perf."
         )
     return _limited_to(rate)
@@ -156,3 +157,33 @@ def _limited_to(rate: re.Match[str]) -> Link:
             f"Link {rate[0]!r} may be in bits. If so write {float(number) / 8:g}{prefix}B/s; B is bytes."
         )
     return Link(f"{number}{prefix}B/s", float(number) * _UNITS[prefix])
+
+
+# Keyboards give the micro sign or the Greek letter, and `casefold` makes both the second.
+_NS_PER_UNIT = {"ns": 1, "us": 1000, "\N{GREEK SMALL LETTER MU}s": 1000, "ms": 1_000_000}
+_LATENCY = re.compile(rf"([0-9]{{1,9}}(?:\.[0-9]{{0,9}})?|\.[0-9]{{1,9}})\s*({'|'.join(_NS_PER_UNIT)})?")
+_MOST_MS = 100
+
+
+def with_latency(link: Link, text: str | None) -> Link:
+    is_modelled = link.is_rate_limited or isinstance(link, LoggedLink)
+    if text is None:
+        return replace(link, latency_us=DEFAULT_LATENCY_US) if is_modelled else link
+    latency_us = _parse_latency_us(text)
+    if latency_us and not is_modelled:
+        raise BadInput(
+            f"--link-latency {text.strip()} is for a rate-limited link, and this run's link is {link.name}. "
+            "Leave it out, or use --placement solo with a link such as nvlink4 or 50GB/s."
+        )
+    return replace(link, latency_us=latency_us)
+
+
+def _parse_latency_us(text: str) -> float:
+    """To the nanosecond, so that one latency is one number in whichever unit it is written."""
+    found = _LATENCY.fullmatch(text.strip().casefold())
+    if not found or (float(found[1]) and not found[2]):
+        raise BadInput(f"--link-latency cannot be {text!r}. Use 0, or a number with ns, us or ms, as in 2.5us.")
+    latency_ns = round(float(found[1]) * _NS_PER_UNIT[found[2] or "ns"])
+    if latency_ns > _MOST_MS * _NS_PER_UNIT["ms"]:
+        raise BadInput(f"--link-latency {text.strip()} is out of range. Use 0 to {_MOST_MS}ms.")
+    return latency_ns / 1000

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from agg.benchmark.plan.job import Given, Job, Method, RowRequest, impls_of
-from agg.benchmark.plan.links import LoggedLink, across_nodes, choose_link
+from agg.benchmark.plan.links import LoggedLink, across_nodes, choose_link, with_latency
 from agg.benchmark.plan.models import load_model
 from agg.benchmark.plan.placement import (
     Torchrun,
@@ -49,6 +49,7 @@ def make_job(
     cases = (gemm_cases if operator.gemm else gather_cases)(settings, placement, world)
     nodes = choose_nodes(settings.nodes, world, placement, torchrun)
     link = across_nodes(choose_link(placement, settings.link), placement, nodes, settings.inter_link)
+    link = with_latency(link, settings.link_latency)
     job = Job(
         op=op,
         dtype=dtype,

@@ -59,7 +59,7 @@ def _check_link_time(job: Job, shape: Shape) -> None:
         job.operator.travelling_bytes(shape, job.dtype) / job.world, job.world
     ):
         # One round crosses the link once per implementation, and the host waits for whole rounds.
-        round_s = link_s * len(job.impls)
+        round_s = (link_s + job.link.latency_us / 1e6) * len(job.impls)
         way = f"a {job.link.name} link" + (" and the network" if job.link.nodes > 1 else "")
         if round_s > job.method.timeout_s:
             raise BadInput(

@@ -30,6 +30,7 @@ class Settings:
     dtype: str | None = None
     placement: str | None = None
     link: str | None = None
+    link_latency: str | None = None
     world: int | None = None
     nodes: int | None = None
     inter_link: str | None = None

@@ -21,6 +21,7 @@ _KINDS: dict[str, tuple[tuple[type, ...], str]] = {
     **dict.fromkeys(("world", "nodes", "warmup", "iters", "check_calls"), ((int,), "a whole number")),
     **dict.fromkeys(("shapes", "tokens", "sizes", "variant", "impls"), ((list, str, int), "a list in brackets")),
     **dict.fromkeys(("options", "per_shape"), ((dict,), "a table")),
+    "link_latency": ((str,), 'a time in quotes, as in "2.5us"'),
     "timeout": ((int, float), "a number of seconds"),
     **dict.fromkeys(("trace", "tuned"), ((bool,), "true or false")),
 }

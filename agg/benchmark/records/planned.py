@@ -21,6 +21,7 @@ def planned_record(job: Job, row: PlannedRow) -> Row:
         placement=job.placement,
         link=row.link.name,
         link_bytes_per_s=row.link.rate_limited_bytes_per_s,
+        link_latency_us=row.link.modelled_latency_us,
         options=asdict(row.options),
         option_sources=row.option_sources,
         method=RowMethod(**asdict(job.method)),

@@ -18,6 +18,7 @@ GATHERS = (*dict.fromkeys(operator.collective for operator in OPERATORS.values()
 
 Extent = Annotated[int, Field(gt=0, lt=2**31)]
 Milliseconds = Annotated[float, Field(ge=1e-9, le=1e12)]
+Latency = Annotated[float, Field(ge=0, le=1e9)]
 Positive = Annotated[float, Field(ge=1e-9, le=1e21)]
 
 
@@ -118,6 +119,7 @@ class Row(Record):
     placement: str = Field(description="`gpus`, `shared`, `solo` or `cpu`.")
     link: str = Field(description="As `--link` names it; `nccl-tests` for a log, `p2p` on `gpus`, else `none`.")
     link_bytes_per_s: Annotated[float, Field(ge=1e-3, le=1e21)] | None = _optional("A rate-limited link's rate.")
+    link_latency_us: Latency | None = _optional("Its latency, which `link_ms` leaves out. Absent means none.")
     inter_bytes_per_s: Positive | None = _optional("One GPU's rate on a modelled network between nodes.")
     options: dict[str, Any] = Field(
         description="Every option's value, with `auto` resolved. One that the operator ignores has a fixed value."
@@ -147,7 +149,9 @@ class Row(Record):
         return operator_of(self.op).travelling_bytes(self.shape, self.dtype)
 
     def as_link(self) -> Link:
-        return Link(self.link, self.link_bytes_per_s, self.nodes, self.inter_bytes_per_s)
+        return Link(
+            self.link, self.link_bytes_per_s, self.nodes, self.inter_bytes_per_s, self.link_latency_us or 0.0
+        )
 
     def timing(self, impl: str) -> Timing | None:
         """None for an implementation that was not timed, and for every one of a failed row."""

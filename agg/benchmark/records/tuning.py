@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from agg.benchmark.records.results import Extent, Milliseconds, Positive, Record
+from agg.benchmark.records.results import Extent, Latency, Milliseconds, Positive, Record
 from agg.config.shape import Shape
 
 KIND = "tuning"
@@ -51,6 +51,7 @@ class Search(Record):
     placement: str = Field(description="The placement.")
     link: str = Field(description="The link.")
     link_bytes_per_s: Positive | None = Field(default=None, description="A rate-limited link's rate.")
+    link_latency_us: Latency | None = Field(default=None, description="Its latency.")
     nodes: Extent = Field(default=1, description="The number of nodes.")
     inter_bytes_per_s: Positive | None = Field(default=None, description="A modelled network's rate.")
     device: str = Field(description="The GPU's name.")

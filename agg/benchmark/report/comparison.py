@@ -11,6 +11,7 @@ from agg.benchmark.report.changes import Change, Rule, differences, environment_
 from agg.benchmark.report.grid import ABSENT, Grid, Notes, Part
 from agg.benchmark.report.labels import by_setup, format_error, format_ms, timed_impls
 from agg.benchmark.report.matching import by_setup_and_shape, by_size, match_rows, one_per_shape
+from agg.config.backends import with_backend
 
 _REGRESSIONS = ("slower", "failed", "no reference")
 
@@ -117,7 +118,8 @@ def _timed(row: Row) -> str:
 
 def _options(row: Row) -> dict[str, object]:
     """With what else was timed, since the calls around one decide how much the GPU rests."""
-    return row.options | {"impls": ",".join(timed_impls([row])) or None, "cache": row.method.cache}
+    method = {"impls": ",".join(timed_impls([row])) or None, "cache": row.method.cache}
+    return with_backend(row.options) | method | {"link_latency_us": row.as_link().latency_us}
 
 
 def _setup(row: Row) -> dict[str, object]:

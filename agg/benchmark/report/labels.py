@@ -24,6 +24,7 @@ class Setup(NamedTuple):
     link_bytes_per_s: float | None
     nodes: int = 1
     inter_bytes_per_s: float | None = None
+    link_latency_us: float | None = None
 
     @property
     def title(self) -> str:
@@ -34,6 +35,8 @@ class Setup(NamedTuple):
             link += " (modelled, at a log's rates)"
         if self.inter_bytes_per_s:
             link += f", modelled {self.inter_bytes_per_s / 1e9:g} GB/s network"
+        if self.link_latency_us:
+            link += f", latency {self.link_latency_us:g} µs"
         world = f"{self.world} as {self.nodes} nodes" if self.nodes > 1 else self.world
         return printable(f"{self.op}, {self.dtype}, world {world}, placement {self.placement}, {link}")
 
@@ -58,9 +61,8 @@ class Setup(NamedTuple):
 def setup_of(row: Row | Search, device: str) -> Setup:
     # A log gives each row a rate of its own.
     rate = None if row.link == LOGGED_LINK else row.link_bytes_per_s
-    return Setup(
-        device, row.op, row.dtype, row.world, row.placement, row.link, rate, row.nodes, row.inter_bytes_per_s
-    )
+    link = row.link, rate, row.nodes, row.inter_bytes_per_s, row.link_latency_us or None
+    return Setup(device, row.op, row.dtype, row.world, row.placement, *link)
 
 
 def by_setup(results: Results) -> dict[Setup, list[Row]]:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from agg.benchmark.records.results import Row
@@ -14,7 +15,9 @@ class Matching(NamedTuple):
 
 
 def by_setup_and_shape(row: Row) -> Hashable:
-    return row.op, row.variant, row.shape, row.dtype, row.world, row.placement, row.as_link()
+    """Whatever the link's latency, so that a run from before links had one is still a reference."""
+    link = replace(row.as_link(), latency_us=0.0)
+    return row.op, row.variant, row.shape, row.dtype, row.world, row.placement, link
 
 
 def by_size(row: Row) -> Hashable:

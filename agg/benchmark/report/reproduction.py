@@ -7,6 +7,7 @@ from agg.benchmark.report.changes import differences, environment_differences
 from agg.benchmark.report.console import print_report
 from agg.benchmark.report.grid import ABSENT, Grid, Notes, as_text
 from agg.benchmark.report.labels import by_setup, format_ms, timed_impls
+from agg.config.backends import with_backend
 
 
 def print_reproduction(stored: Row, stored_environment: dict[str, Any], again: Results) -> None:
@@ -20,7 +21,7 @@ def print_reproduction(stored: Row, stored_environment: dict[str, Any], again: R
     lines = [f"The {when} row failed: {r.error}" for when, r in (("stored", stored), ("new", row)) if r.error]
     launched = ", ".join(f"{name} {count}" for name, count in (row.launched or {}).items())
     lines += _section("Launched", differences(stored.launched or {}, row.launched or {}), f"the same ({launched})")
-    lines += _section("Options", differences(stored.options, row.options))
+    lines += _section("Options", differences(with_backend(stored.options), with_backend(row.options)))
     changes = environment_differences(stored_environment, again.environment)
     variables = [change.removeprefix("variables.") for change in changes if change.startswith("variables.")]
     lines += _section("Variables", variables) if variables else []

@@ -54,6 +54,7 @@ class Order:
 def job_facts(job: Job) -> dict[str, Any]:
     facts = {name: getattr(job, name) for name in ("op", "dtype", "placement", "world", "trace", "tuned")}
     facts |= {"link": job.link.name, "nodes": job.link.nodes, "impls": ",".join(job.impls), **asdict(job.method)}
+    facts["link latency"] = job.link.latency_us
     facts["shapes"] = ",".join(str(row.shape) for row in job.rows)
     facts |= {f"{name} of {row.shape}": str(given.value) for row in job.rows for name, given in row.given.items()}
     # The ids hold the variants, and each value of an option that is swept.

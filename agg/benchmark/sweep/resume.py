@@ -24,11 +24,13 @@ def check_resumable(earlier: Results, path: Path, job: Job, rows: Sequence[Plann
     first = planned_record(job, rows[0])
     for row in earlier.rows:
         _require_same(path, _fields(row, _SETUP), _fields(first, _SETUP), "")
+        _require_same_latency(path, row, first)
         if row.id not in planned:
             raise BadInput(f"{path} has the row {row.id}, which this sweep lacks. {_REMEDY}")
         # A row that failed runs again, so its options may be what mends it.
         if row.status == "ok":
             wanted = planned_record(job, planned[row.id])
+            _require_same_backend(path, row, wanted)
             run, asked = _as_run(row), _as_asked(wanted, job)
             for name in (*_left_to_tuning(row, wanted), *_newer_options(row, wanted)):
                 run[name] = asked[name] = None
@@ -45,6 +47,19 @@ def continued(earlier: Results, path: Path | None, fresh: Results) -> Results:
     start = {"created": fresh.created} | {key: value for key, value in now.items() if first.get(key) != value}
     starts = first["resumed"] if isinstance(first.get("resumed"), list) else []
     return earlier.model_copy(update={"environment": first | {"resumed": [*starts, start]}})
+
+
+def _require_same_latency(path: Path, row: Row, wanted: Row) -> None:
+    then, now = (f"{one.as_link().latency_us:g}us" for one in (row, wanted))
+    remedy = f"Add --link-latency {then}, or choose another --out."
+    _require_same(path, {"a link latency of": then}, {"a link latency of": now}, "", remedy)
+
+
+def _require_same_backend(path: Path, row: Row, wanted: Row) -> None:
+    """The command that made a file without a back end may choose another one today."""
+    if "backend" not in row.options:
+        then, now = ({"backend": with_backend(one.options)["backend"]} for one in (row, wanted))
+        _require_same(path, then, now, "", f"Add --option backend={then['backend']}, or choose another --out.")
 
 
 def _left_to_tuning(*rows: Row) -> list[str]:

@@ -32,7 +32,6 @@ from agg.comm.bootstrap import Bootstrap
 from agg.comm.nvshmem import find_bitcode
 from agg.comm.topology import free_host_bytes
 from agg.config.device import DeviceLibrary
-from agg.config.links import Link
 from agg.config.options import LaunchOptions
 from agg.config.problem import Problem
 from agg.config.shape import Shape
@@ -55,7 +54,7 @@ def small_trial(problem: Problem, options: LaunchOptions) -> FusedTrial:
     """On the host. Sizes are never specialised, so its kernels are those of the real shape."""
     shape, real = Shape(64, 64, 64), problem.link
     # A kernel has the code of an emulated link only where that is rate-limited.
-    link = Link("hbm", real.rate_limited_bytes_per_s, min(2, real.nodes), real.inter_bytes_per_s)
+    link = replace(real, name="hbm", nodes=min(2, real.nodes))
     fabric = SoloFabric(Bootstrap.alone(1), 2, link, torch.device("cpu"), problem.device)
     if link.nodes > 1 and problem.placement in ("gpus", "shared"):
         fabric.library = DeviceLibrary(find_bitcode(problem.device.arch), lambda module: None)

@@ -24,7 +24,8 @@ _OUTCOME = {"status", "seconds", "untried", "winner", "label", "lone_finals"}
 
 
 def new_search(search_id: str, label: str | None, problem: Problem) -> Search:
-    return Search(id=search_id, label=label, **key_of(problem))
+    case: dict[str, Any] = key_of(problem) | {"link_latency_us": problem.link.modelled_latency_us}
+    return Search(id=search_id, label=label, **case)
 
 
 def new_tuning(searches: Sequence[Search], space: Space, environment: dict[str, Any]) -> Tuning:

@@ -24,7 +24,7 @@ def test_a_link_is_a_name_or_a_rate(text, name, bytes_per_s):
 
 @pytest.mark.parametrize("text", ["", "pcie", "50", "0GB/s", "-5GB/s", "50GiB/s", "infGB/s"])
 def test_an_unknown_link_is_refused_with_the_known_ones(text):
-    with pytest.raises(BadInput, match=f"'{text}'. Use hbm, host, nvlink4, a positive rate"):
+    with pytest.raises(BadInput, match=f"'{text}'. Use hbm, host, nvlink4, .*pcie5, a positive rate"):
         choose_link("solo", text)
 
 
