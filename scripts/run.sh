@@ -3,18 +3,21 @@
 #   --install-only   stop after the install
 #   --gpu            install for a GPU although none is visible, as on a login node
 # Other arguments go to `agg sweep`. With --out, the plots go beside that file.
+# With no settings, a Hopper GPU also runs each shape with the split of the SMs.
 set -euo pipefail
 
 root=$(CDPATH='' cd -- "$(dirname -- "$(readlink -f -- "${BASH_SOURCE[0]}")")/.." && pwd -P)
 agg=("$root/.venv/bin/python" -P -m agg)
 
-gpu='' install_only='' prints_only='' out='' previous='' arguments=()
+gpu='' install_only='' prints_only='' has_settings='' out='' previous='' arguments=()
 for argument in "$@"; do
     case $argument in
     --gpu) gpu=--gpu && continue ;;
     --install-only) install_only=1 && continue ;;
     --dry-run | --help | -h) prints_only=1 ;;
     --out=*) out=${argument#--out=} ;;
+    --out | --force | --resume) ;;
+    *) [[ $previous == --out ]] || has_settings=1 ;;
     esac
     [[ $previous != --out ]] || out=$argument
     previous=$argument
@@ -23,6 +26,9 @@ done
 
 "$root/scripts/install.sh" $gpu
 [[ -z $install_only ]] || exit 0
+if [[ -z $has_settings && $("${agg[@]}" list devices --json 2>/dev/null) == *'"sm_90"'* ]]; then
+    arguments=(--option "mechanism=auto,sms" ${arguments[@]+"${arguments[@]}"})
+fi
 [[ -z $prints_only ]] || exec "${agg[@]}" sweep "${arguments[@]}"
 
 if [[ -z $out ]]; then

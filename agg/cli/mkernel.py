@@ -22,6 +22,7 @@ from agg.benchmark.sweep.order import Order
 from agg.benchmark.sweep.output import Output
 from agg.benchmark.sweep.start import start
 from agg.comm.topology import count_gpus
+from agg.config.backends import SMS
 from agg.config.names import split_list
 from agg.errors import BadInput
 
@@ -71,6 +72,7 @@ def _settings(flags: Namespace, sms_per_shape: Mapping[int, int], torchrun: Torc
         options=(
             sm_count(flags.num_comm_sms, "command-line", f"--num-comm-sms {flags.num_comm_sms}", again),
             give("num_intra_comm_sms", flags.num_intra_comm_sms, "command-line", intra),
+            give("mechanism", SMS, "command-line", "This script's split of the SMs"),
         ),
         overrides=tuple(
             Override(str(size), *sm_count(sms, "per-shape-table", f"SMS_PER_SHAPE[{size}] = {sms}", sweep))

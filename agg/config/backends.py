@@ -15,7 +15,7 @@ SM_COUNTS = ("num_comm_sms", "num_intra_comm_sms")
 # At the values that the rows of sm90 store.
 PORTABLE_ONLY = {"stage_helpers": 0, "lockstep": False, "taper_parts": False}
 
-_SM90_EDGES = {"block_m": (64, 128), "block_n": (32, 64, 128, 256)}
+SM90_EDGES = {"block_m": (64, 128), "block_n": (32, 64, 128, 256)}
 _SM90_LEAST_STEP_BYTES = 64
 _SM90_LEAST_STAGES = 2
 _ROWS_PER_WARP = 16
@@ -57,7 +57,7 @@ def check_sm90(options: Mapping[str, Any], operand_bytes: int) -> None:
     for name, value in PORTABLE_ONLY.items():
         if options.get(name, value) != value:
             raise refusal(name, "Use its default")
-    for name, edges in _SM90_EDGES.items():
+    for name, edges in SM90_EDGES.items():
         if options.get(name, edges[0]) not in edges:
             raise refusal(name, f"Use one of {', '.join(map(str, edges))}")
     for name, least in (("block_k", _SM90_LEAST_STEP_BYTES // operand_bytes), ("num_stages", _SM90_LEAST_STAGES)):

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, computed_field
 
 from agg.benchmark.records.intervals import relative_error
+from agg.config.backends import with_backend
 from agg.config.links import Link
 from agg.config.shape import Shape
 from agg.ops.registry import OPERATORS, operator_of
@@ -122,7 +123,8 @@ class Row(Record):
     link_latency_us: Latency | None = _optional("Its latency, which `link_ms` leaves out. Absent means none.")
     inter_bytes_per_s: Positive | None = _optional("One GPU's rate on a modelled network between nodes.")
     options: dict[str, Any] = Field(
-        description="Every option's value, with `auto` resolved. One that the operator ignores has a fixed value."
+        description="Every option's value, with `auto` resolved. One that the operator ignores has a fixed value. "
+        "Without `backend` and `mechanism`, a row is `portable` and `sms`."
     )
     option_sources: dict[str, str] = Field(description="Where each came from.")
     method: RowMethod = Field(default=RowMethod(), description="A RowMethod.")
@@ -143,6 +145,10 @@ class Row(Record):
     @property
     def shape(self) -> Shape:
         return Shape(self.m, self.n, self.k)
+
+    @property
+    def mechanism(self) -> str:
+        return str(with_backend(self.options)["mechanism"])
 
     @property
     def gathered_bytes(self) -> int:

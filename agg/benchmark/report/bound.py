@@ -3,7 +3,10 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from agg.benchmark.records.results import Row
 from agg.benchmark.records.trace import PULLING, Span, comm_ctas
+from agg.config.backends import WARPS
+from agg.ops.registry import operator_of
 
 # Of all the SMs' time, a loss this large is the one to blame.
 _NOTABLE = 0.06
@@ -53,3 +56,22 @@ def find_scatter_bound(spans: Sequence[Span], link_ms: float | None) -> str:
     if max(shares["wait"], shares["idle"]) <= _NOTABLE:
         return "compute"
     return "too many comm SMs" if shares["wait"] > shares["idle"] else "last wave"
+
+
+def find_warps_bound(spans: Sequence[Span], link_ms: float | None, scatters: bool) -> str:
+    """Where spare warps communicate. A trace does not show them, so all waiting for them counts as the link's."""
+    shares = defaultdict(float, time_shares(spans))
+    end_us = max(span.end_us for span in spans)
+    computed_us = max((span.end_us for span in spans if span.activity == "compute"), default=0.0)
+    behind = 1 - computed_us / end_us if scatters else shares["wait"]
+    if behind > _NOTABLE or (link_ms and link_ms * 1000 > _LINK_FULL * end_us):
+        return "link"
+    # After its last tile a CTA of a reduce-scatter waits for the others' partial sums.
+    return "last wave" if shares["idle"] + shares["wait"] * scatters > _NOTABLE else "compute"
+
+
+def bound_of(row: Row, spans: Sequence[Span]) -> str:
+    scatters = operator_of(row.op).collective != "gather"
+    if row.mechanism == WARPS:
+        return find_warps_bound(spans, row.link_ms, scatters)
+    return (find_scatter_bound if scatters else find_bound)(spans, row.link_ms)

@@ -82,11 +82,11 @@ def timed_impls(rows: Iterable[Row]) -> list[str]:
 
 
 def swept_options(rows: Sequence[Row]) -> list[str]:
-    """Besides the SM count, those that a user gave several values for one shape."""
+    """Besides the mechanism and its SM count, those that a user gave several values for one shape."""
     values: dict[tuple[str, object], set[str]] = {}
     for row in rows:
         for name, source in row.option_sources.items():
-            if name != "num_comm_sms" and source not in ("default", "auto", "variant", "tuned"):
+            if name not in ("mechanism", "num_comm_sms") and source not in ("default", "auto", "variant", "tuned"):
                 values.setdefault((name, row.shape), set()).add(str(row.options.get(name)))
     return list(dict.fromkeys(name for (name, _), seen in values.items() if len(seen) > 1))
 

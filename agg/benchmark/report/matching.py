@@ -29,6 +29,10 @@ def chose_its_split(row: Row) -> bool:
     return row.option_sources.get("num_comm_sms") in ("auto", "tuned")
 
 
+def chose_its_mechanism(row: Row) -> bool:
+    return row.option_sources.get("mechanism", "default") in ("default", "auto", "tuned")
+
+
 def one_per_shape(rows: Sequence[Row]) -> list[Row]:
     """Of a shape's several rows, the first with an automatic split, or else the first."""
     chosen: dict[Hashable, Row] = {}

@@ -18,6 +18,7 @@ from agg.benchmark.report.labels import (
     timed_impls,
 )
 from agg.benchmark.report.matching import chose_its_split
+from agg.config.backends import SMS
 from agg.config.shape import Shape
 
 Columns = dict[tuple[str, ...], Callable[[Row], str]]
@@ -50,10 +51,14 @@ def _naming_columns(op: str, rows: Sequence[Row]) -> Columns:
         }
     if any(row.label for row in rows):
         columns["layer",] = lambda row: row.label or ABSENT
-    columns["comm", "SMs"] = _comm_sms
+    if all(row.mechanism == SMS for row in rows):
+        columns["comm", "SMs"] = _comm_sms
+    else:
+        columns["mechanism",] = lambda row: f"{SMS} {_comm_sms(row)}" if row.mechanism == SMS else row.mechanism
     if rows[0].nodes > 1:
         columns["of them", "inter"] = lambda row: str((row.launched or {}).get("inter_ctas", ABSENT))
-    for name in swept_options(rows):
+    mixed = ["backend"] if len({str(row.options.get("backend")) for row in rows}) > 1 else []
+    for name in (*swept_options(rows), *mixed):
         columns[name,] = lambda row, name=name: str(row.options.get(name, ABSENT)).lower()  # type: ignore[misc]
     return columns
 

@@ -5,10 +5,9 @@ from pathlib import Path
 
 from agg.benchmark.records.results import Row, TraceSummary
 from agg.benchmark.records.trace import Span, dump_trace
-from agg.benchmark.report.bound import find_bound, find_scatter_bound, time_shares
+from agg.benchmark.report.bound import bound_of, time_shares
 from agg.benchmark.report.labels import setup_of
 from agg.files import check_output, write_atomically
-from agg.ops.registry import operator_of
 
 
 def trace_path(results_file: Path, row_id: str) -> Path:
@@ -22,9 +21,7 @@ def save_trace(row: Row, spans: Sequence[Span], device: str, results_file: Path)
     path, setup = trace_path(results_file, row.id), setup_of(row, device)
     summary = TraceSummary(
         file=f"{path.parent.name}/{path.name}",
-        bound=(find_bound if operator_of(row.op).collective == "gather" else find_scatter_bound)(
-            spans, row.link_ms
-        ),
+        bound=bound_of(row, spans),
         sm_time_shares=time_shares(spans),
     )
     row = row.model_copy(update={"trace": summary})

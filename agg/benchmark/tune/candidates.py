@@ -38,10 +38,11 @@ class Candidates:
         holder: Winner | None = None,
     ) -> None:
         """The `holder` of the cache's entry runs beside the base, so that only a better variant displaces it."""
-        self._search_id, self._problem, self._space, self._holder = search_id, problem, space, holder
+        self._search_id, self._problem, self._holder = search_id, problem, holder
         self.base = fill_options(problem, {})
         self.variants = {options_of(variant): variant for variant in variants}
-        self.steps = 1 + len(space.steps)
+        self._steps = space.steps(self.base.backend)
+        self.steps = 1 + len(self._steps)
 
     @property
     def base_failed(self) -> bool:
@@ -56,7 +57,7 @@ class Candidates:
             earlier = [variant for variant in self._timed() if 0 < variant.step < step or not variant.given]
             best = min(earlier, key=_short_ratio, default=None)
             given, options = (best.given, options_of(best)) if best else ({}, self.base)
-            changes = self._space.steps[step - 1](self._problem, options)
+            changes = self._steps[step - 1](self._problem, options)
             givens = [{name: its for name, its in (given | change).items() if its != AUTO} for change in changes]
         found: dict[LaunchOptions, Candidate] = {}
         for given in givens:

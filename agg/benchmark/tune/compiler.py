@@ -31,6 +31,7 @@ from agg.benchmark.tune.compiling import Built, Request
 from agg.comm.bootstrap import Bootstrap
 from agg.comm.nvshmem import find_bitcode
 from agg.comm.topology import free_host_bytes
+from agg.config.backends import SM90
 from agg.config.device import DeviceLibrary
 from agg.config.options import LaunchOptions
 from agg.config.problem import Problem
@@ -51,11 +52,13 @@ def aim_at(arch: int) -> None:
 
 
 def small_trial(problem: Problem, options: LaunchOptions) -> FusedTrial:
-    """On the host. Sizes are never specialised, so its kernels are those of the real shape."""
-    shape, real = Shape(64, 64, 64), problem.link
+    """On the host, with the kernels of the real shape: sizes are never specialised."""
+    # Only sm90's sums over the ranks are unrolled, and only a long K ends `fast_accum`.
+    world, real = problem.world if options.backend == SM90 else 2, problem.link
+    shape = Shape(32 * world, 64, problem.shape.k if problem.is_fp8 else 64)
     # A kernel has the code of an emulated link only where that is rate-limited.
     link = replace(real, name="hbm", nodes=min(2, real.nodes))
-    fabric = SoloFabric(Bootstrap.alone(1), 2, link, torch.device("cpu"), problem.device)
+    fabric = SoloFabric(Bootstrap.alone(1), world, link, torch.device("cpu"), problem.device)
     if link.nodes > 1 and problem.placement in ("gpus", "shared"):
         fabric.library = DeviceLibrary(find_bitcode(problem.device.arch), lambda module: None)
     row = PlannedRow("", shape, problem.dtype, None, None, link, options, {})

@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from agg.benchmark.plan.job import Given
-from agg.benchmark.plan.settings import give
+from agg.benchmark.plan.settings import combine, give
 from agg.benchmark.plan.sweep_file import as_toml, read_toml
+from agg.benchmark.tune.sm90_steps import SM90_STEPS
+from agg.config.backends import SM90
 from agg.config.option_values import AUTO, OPTION_NAMES
 from agg.config.options import TILE_OPTIONS, LaunchOptions
 from agg.config.problem import Problem
@@ -78,13 +80,18 @@ def _start(problem: Problem, best: LaunchOptions) -> list[Change]:
 
 
 # Those that need no compiling come first, so that a small budget is spent on runs.
-_DEFAULT_STEPS = (_copy, _last_wave, _order, _start, _tiles, _code, _copy, _last_wave)
+_PORTABLE_STEPS = (_copy, _last_wave, _order, _start, _tiles, _code, _copy, _last_wave)
 
 
 def _where_it_applies(step: Step) -> Step:
+    """A variant that sm90 cannot take is rejected, where `auto` would move it to the portable back end."""
+
     def changes(problem: Problem, best: LaunchOptions) -> list[Change]:
-        unused = problem.gemm.unused_options
-        return [{name: its for name, its in change.items() if name not in unused} for change in step(problem, best)]
+        unused, kept = problem.gemm.unused_options, {"backend": SM90} if best.backend == SM90 else {}
+        return [
+            {name: its for name, its in change.items() if name not in unused} | kept
+            for change in step(problem, best)
+        ]
 
     return changes
 
@@ -95,15 +102,17 @@ class Space:
 
     values: Mapping[str, Given] | None = None
 
-    @property
-    def steps(self) -> tuple[Step, ...]:
-        return tuple(map(_where_it_applies, _DEFAULT_STEPS)) if self.values is None else (self._crossed,)
+    def steps(self, backend: str) -> tuple[Step, ...]:
+        """For a search whose base is on `backend`."""
+        if self.values is not None:
+            return (self._crossed,)
+        return tuple(map(_where_it_applies, SM90_STEPS if backend == SM90 else _PORTABLE_STEPS))
 
     def _crossed(self, problem: Problem, best: LaunchOptions) -> list[Change]:
         """A space that leaves the tile alone keeps the base's, which might otherwise shrink to fit its stages."""
-        values = self.on(problem.device.arch)
+        values, arch = self.values or {}, problem.device.arch
         tile = {name: getattr(best, name) for name in TILE_OPTIONS if values.keys().isdisjoint(TILE_OPTIONS)}
-        return [tile | change for change in _cross(**values)]
+        return [tile | {name: given.on(arch).value for name, given in chosen.items()} for chosen in combine(values)]
 
     def on(self, arch: int) -> dict[str, list[Any]]:
         """Refuses a value that has no branch for `arch`."""

@@ -5,8 +5,9 @@ import json
 import pytest
 
 from agg.benchmark.records.trace import Span, dump_trace, load_trace
-from agg.benchmark.report.bound import find_bound, time_shares
+from agg.benchmark.report.bound import bound_of, find_bound, time_shares
 from agg.errors import BadInput
+from tests.benchmark.records.samples import make_row
 
 
 def trace(comm, *compute):
@@ -60,3 +61,19 @@ def test_another_file_is_not_taken_for_a_trace(tmp_path, text):
     (tmp_path / "trace.json").write_text(text)
     with pytest.raises(BadInput, match="is not a trace that agg wrote"):
         load_trace(tmp_path / "trace.json")
+
+
+@pytest.mark.parametrize(
+    ("op", "steps", "bound"),
+    [
+        ("ag-gemm", {"wait": 30, "compute": 100}, "link"),
+        ("ag-gemm", {"wait": 2, "compute": 60, "sum": 70}, "last wave"),
+        ("ag-gemm", {"wait": 2, "compute": 100}, "compute"),
+        ("gemm-rs", {"compute": 100, "wait": 120, "sum": 125}, "link"),
+        ("gemm-rs", {"compute": 60, "wait": 100, "sum": 102}, "last wave"),
+        ("gemm-rs", {"compute": 99, "sum": 102}, "compute"),
+    ],
+)
+def test_without_communication_sms_none_are_blamed(op, steps, bound):
+    row = make_row(op=op, options={"mechanism": "warps"}, link_bytes_per_s=7e12)  # 2 µs on the link
+    assert bound_of(row, trace(BUSY, steps)) == bound

@@ -14,6 +14,7 @@ from agg.benchmark.report.labels import Setup, format_ratio, option_lines, swept
 from agg.benchmark.report.plots.by_tokens import draw_by_tokens, token_sweeps
 from agg.benchmark.report.plots.figures import tidy, use_log_scale, write_legend, write_title
 from agg.benchmark.report.plots.marks import SPREAD_NOTE, Quantity, Series, draw_limit, draw_series
+from agg.config.backends import SMS
 
 _MOST_LABELS = 40
 # Up to this many shapes, each mark carries its value and a quantity may have a panel per shape.
@@ -112,7 +113,9 @@ def _tick(row: Row, swept: Sequence[str]) -> str:
     if row.status != "ok":
         return f"{row.shape}\n{row.status}"
     lines = [str(row.shape), *([printable(row.label)] if row.label else []), *option_lines(row, swept)]
-    if row.launched and "comm_ctas" in row.launched:
+    if row.mechanism != SMS:
+        lines.append(printable(row.mechanism))
+    elif row.launched and "comm_ctas" in row.launched:
         lines.append(f"{row.launched['comm_ctas']} comm SMs")
     if row.limit_ratio:
         lines.append(f"limit ratio {format_ratio(row.limit_ratio)}")

@@ -11,7 +11,8 @@ from agg.benchmark.report.console import printable
 from agg.benchmark.report.labels import Setup, format_size, option_lines, swept_options
 from agg.benchmark.report.matching import chose_its_split
 from agg.benchmark.report.plots.figures import tidy, use_log_counts, use_log_scale, write_legend, write_title
-from agg.benchmark.report.plots.marks import SPREAD_NOTE, reference_label, reference_ms, spread
+from agg.benchmark.report.plots.marks import MECHANISM_STYLES, SPREAD_NOTE, reference_label, reference_ms, spread
+from agg.config.backends import SMS, WARPS
 
 _PANELS_ACROSS = 4
 _MOST_PANELS = 24
@@ -24,16 +25,26 @@ def comm_sms(row: Row) -> int:
 
 
 def split_sweeps(rows: Sequence[Row]) -> list[list[Row]]:
-    """The rows that differ only in the SM count and in rejoining, where the count was swept."""
+    """The groups of rows in which the SM count was swept."""
+    groups = alike_but_for_the_split(rows)
+    return [group for group in groups if len(set(map(comm_sms, _with_a_split(group)))) > 1][:_MOST_PANELS]
+
+
+def _with_a_split(rows: Sequence[Row]) -> list[Row]:
+    return [row for row in rows if row.mechanism == SMS]
+
+
+def alike_but_for_the_split(rows: Sequence[Row]) -> list[list[Row]]:
+    """The timed rows, in groups that differ only in the mechanism, the SM count and rejoining."""
     alike: dict[object, list[Row]] = {}
-    others = _other_swept_options(rows)
+    others = other_swept_options(rows)
     for row in rows:
         if row.median_ms("fused"):
             alike.setdefault((row.shape, *option_lines(row, others)), []).append(row)
-    return [group for group in alike.values() if len(set(map(comm_sms, group))) > 1][:_MOST_PANELS]
+    return list(alike.values())
 
 
-def _other_swept_options(rows: Sequence[Row]) -> list[str]:
+def other_swept_options(rows: Sequence[Row]) -> list[str]:
     return [name for name in swept_options(rows) if name not in ("rejoin", "num_intra_comm_sms")]
 
 
@@ -41,7 +52,7 @@ def draw_split(setup: Setup, sweeps: Sequence[Sequence[Row]]) -> Figure:
     down = -(-len(sweeps) // _PANELS_ACROSS)
     across = -(-len(sweeps) // down)
     figure = Figure(figsize=(max(8.0, 3.4 * across), 1.8 + 3.0 * down), layout="constrained")
-    others = _other_swept_options([row for rows in sweeps for row in rows])
+    others = other_swept_options([row for rows in sweeps for row in rows])
     for index, rows in enumerate(sweeps):
         _draw_split_panel(figure.add_subplot(down, across, index + 1), rows, others)
     figure.supylabel("fused time per call (ms), lower is better", fontsize=10)
@@ -50,6 +61,10 @@ def draw_split(setup: Setup, sweeps: Sequence[Sequence[Row]]) -> Figure:
 
 
 def _draw_split_panel(axes: Axes, rows: Sequence[Row], others: Sequence[str]) -> None:
+    if times_ms := [row.median_ms("fused") or 0 for row in rows if row.mechanism == WARPS]:
+        label, colour, _ = MECHANISM_STYLES[WARPS]
+        axes.axhline(min(times_ms), color=colour, label=label)
+    rows = _with_a_split(rows)
     for rejoin, (colour, label) in _REJOIN_STYLES.items():
         alike = [row for row in rows if row.options.get("rejoin", True) == rejoin]
         _draw_curve(axes, [row for row in alike if not chose_its_split(row)], "fused", _as_is, label, colour)

@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 
 from agg.benchmark.records.results import Row
 from agg.benchmark.report.console import printable
+from agg.config.backends import SMS, WARPS
 
 SPREAD_PERCENTILES = (10, 90)
 SPREAD_NOTE = "Medians; whiskers span the {}th to {}th percentile.".format(*SPREAD_PERCENTILES)
@@ -23,6 +24,10 @@ _STYLES = {
     "pipelined": ("#56B4E9", "<"),
     "async-tp": ("#E69F00", ">"),
     "copy": ("#CC79A7", "^"),
+}
+MECHANISM_STYLES = {
+    SMS: ("sms: the fastest split of the SMs", "#D55E00", "o"),
+    WARPS: ("warps: spare warps of every SM", "#009E73", "s"),
 }
 PALETTE = list(dict.fromkeys(colour for colour, _ in _STYLES.values()))
 _OTHER_STYLE = ("#F0E442", "P")

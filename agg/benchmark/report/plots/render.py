@@ -11,11 +11,12 @@ from agg.benchmark.records.results import Row
 from agg.benchmark.records.trace import load_trace
 from agg.benchmark.records.tuning import Tuning
 from agg.benchmark.report.labels import Setup
-from agg.benchmark.report.matching import chose_its_split
+from agg.benchmark.report.matching import chose_its_mechanism, chose_its_split
 from agg.benchmark.report.plots.by_shape import QUANTITIES, draw, drawn_impls
 from agg.benchmark.report.plots.candidates import draw_candidates, timed_variants
 from agg.benchmark.report.plots.curves import draw_bandwidth, draw_split, split_sweeps
 from agg.benchmark.report.plots.figures import export
+from agg.benchmark.report.plots.mechanisms import draw_mechanisms, mechanism_contests
 from agg.benchmark.report.plots.overlay import Runs, overlay_figures
 from agg.benchmark.report.plots.timeline import render_timeline
 from agg.benchmark.report.searches import outcomes_by_setup
@@ -57,16 +58,23 @@ def render_traces(setup: Setup, rows: Sequence[Row], folder: Path) -> Iterator[t
                 yield f"timeline-{number}-{row.shape}.{extension}", image
 
 
+def _as_by_default(rows: Sequence[Row], is_automatic: Callable[[Row], bool]) -> list[Row]:
+    """The plots by shape show a shape only as it runs by default, if that was among its rows."""
+    automatic = {row.shape for row in rows if is_automatic(row)}
+    return [row for row in rows if is_automatic(row) or row.shape not in automatic]
+
+
 def _figures(setup: Setup, rows: Sequence[Row]) -> dict[str, Callable[[], Figure]]:
     if setup.op == "gather":
         passed = [row for row in rows if row.status == "ok"]
         return {"bandwidth": partial(draw_bandwidth, setup, passed)} if passed else {}
     figures: dict[str, Callable[[], Figure]] = {}
+    if contests := mechanism_contests(rows):
+        figures["mechanisms"] = partial(draw_mechanisms, setup, contests)
     if sweeps := split_sweeps(rows):
         figures["split"] = partial(draw_split, setup, sweeps)
-        # The other plots then show a shape once, as it runs by default, if that was among its splits.
-        automatic = {row.shape for row in rows if chose_its_split(row)}
-        rows = [row for row in rows if chose_its_split(row) or row.shape not in automatic]
+        rows = _as_by_default(rows, chose_its_split)
+    rows = _as_by_default(rows, chose_its_mechanism)
     for quantity in QUANTITIES:
         if drawn_impls(rows, quantity):
             figures[quantity.name] = partial(draw, setup, rows, quantity)
