@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from agg.benchmark.plan.models import PRESETS
+from agg.benchmark.plan.models.lookup import PRESETS
 from agg.benchmark.plan.variants import DECLARED
 from agg.benchmark.records import store
 from agg.benchmark.records.results import Row
@@ -174,7 +174,7 @@ def _fields(schema: dict[str, Any], first: str) -> str:
 
 def _presets() -> str:
     cells = [
-        [name, str(model.hidden), *(str(width // 8) for width in model.widths.values())]
+        [name, str(model.hidden), *(str(layer.width // 8) for layer in model.column_parallel())]
         for name, model in PRESETS.items()
     ]
     return _markdown(["preset", "K", "qkv's N at world 8", "mlp's N at world 8"], cells)

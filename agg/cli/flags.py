@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Option
 
 from agg.benchmark.plan.links import LINK_NAMES
-from agg.benchmark.plan.models import PRESETS
+from agg.benchmark.plan.models.lookup import PRESETS
 from agg.cli.numbers import seconds, whole_number
 from agg.config.links import DEFAULT_LATENCY_US
 from agg.config.names import split_list
@@ -21,7 +21,7 @@ Model = Annotated[
     str | None,
     Option(
         metavar="NAME",
-        help=f"Add a model's attention and MLP shapes: {', '.join(PRESETS)}, or a Hugging Face config.json.",
+        help=f"Add a model's attention and MLP shapes: {', '.join(PRESETS)}, or a Hugging Face id, folder or config.json.",
     ),
 ]
 Tokens = Annotated[list[str] | None, Option(metavar="LIST", help="M for that model's shapes. Default: 4096,8192.")]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from agg.benchmark.plan.job import Given, Job, Method, RowRequest, impls_of
 from agg.benchmark.plan.links import LoggedLink, across_nodes, choose_link, with_latency
-from agg.benchmark.plan.models import load_model
+from agg.benchmark.plan.models.lookup import load_model
 from agg.benchmark.plan.placement import (
     Torchrun,
     choose_nodes,
@@ -137,13 +137,13 @@ def _written_cases(written: Sequence[str], settings: Settings, world: int) -> li
 
 def _model_cases(settings: Settings, world: int) -> list[Case]:
     model, op = load_model(str(settings.model)), str(settings.op)
-    widths = model.row_parallel_widths if OPERATORS[op].divides == "k" else model.widths
+    layers = model.row_parallel() if OPERATORS[op].divides == "k" else model.column_parallel()
     written = _not_empty(
         _DEFAULT_TOKENS if settings.tokens is None else settings.tokens, "tokens", "--tokens 4096,8192"
     )
-    _check_count(len(written) * len(widths))
+    _check_count(len(written) * len(layers))
     cases, warnings = [], tuple(model.warnings(world))
-    for layer, width in widths.items():
+    for layer, whole, width, _ in layers:
         label = f"{model.name} {layer}"
         if width % (world * ROW_ALIGNMENT):
             raise BadInput(
@@ -151,7 +151,7 @@ def _model_cases(settings: Settings, world: int) -> list[Case]:
                 f"Use a world size that divides {width / ROW_ALIGNMENT:g}, or --shapes."
             )
         for tokens in (parse_extent(text, "number of tokens", "--tokens 4096,8k") for text in written):
-            shape = layer_shape(op, tokens, model.hidden, width // world)
+            shape = layer_shape(op, tokens, whole, width // world)
             check_shape(shape, world, f"{shape} ({label})", str(settings.dtype))
             cases.append(Case(shape, label=label, warnings=warnings))
     return cases

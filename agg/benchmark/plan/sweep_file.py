@@ -9,7 +9,7 @@ from typing import Any
 
 from agg.benchmark.plan.job import Given
 from agg.benchmark.plan.links import is_built_in
-from agg.benchmark.plan.models import is_preset
+from agg.benchmark.plan.models.lookup import is_preset
 from agg.benchmark.plan.settings import Override, Settings, give
 from agg.config.names import choose, split_list
 from agg.config.option_values import OPTION_NAMES

@@ -1,0 +1,1 @@
+"""The linear layers of a transformer, from a preset or a Hugging Face config."""
