@@ -2,7 +2,7 @@
 
 import pytest
 
-from agg.benchmark.plan.links import read_nccl_log
+from agg.benchmark.plan.nccl_log import read_gather_log, read_nccl_logs
 from agg.benchmark.plan.request import make_job
 from agg.benchmark.plan.settings import Settings
 from agg.errors import BadInput
@@ -26,6 +26,10 @@ CURRENT = """\
      1048576         65536  bfloat16    none      -1     7.86  133.33  100.00      0     7.00  149.80  112.35      0
     16777216       1048576  bfloat16    none      -1    62.91  266.67  200.00    N/A     60.0  279.62  209.72    N/A
 """
+MESSAGE = "7host:7:7 [0] NCCL INFO Launch mode Parallel\nhost:7:8 [1] NCCL INFO 12 4 float 1.00 1.00 1.00 0\n"
+INTERRUPTED = CURRENT.replace("-1", "-1" + MESSAGE)
+SCATTER = CURRENT.replace("all_gather", "reduce_scatter").replace("none", " sum")
+ALL_REDUCE = SCATTER.replace("reduce_scatter", "all_reduce").replace("200.00", "400.00").replace("100.00", "200.00")
 
 
 @pytest.fixture
@@ -46,6 +50,13 @@ def path(tmp_path):
         CURRENT.replace("_perf", "_perf_mpi"),
         RANKS + "#  Rank  4 Group  1 Pid  8 on  host device  4 [0x04] GPU\n" + CURRENT,
         (RANKS + CURRENT) * 2,
+        "".join(f"2025-01-02T03:04:05Z {line}\n" for line in (RANKS + CURRENT).splitlines()),
+        "".join(f"2025-01-02T03:04:05Z{line}\n" for line in (RANKS + CURRENT).splitlines()),
+        INTERRUPTED,
+        "".join(f"1735787045.25 [3]: {line}\n" for line in INTERRUPTED.splitlines()),
+        OLDER.replace("65536   float", "65536   float" + MESSAGE),
+        CURRENT + "#   33554432       2097152  bfloat16    none      -1    99.9  335.88  251.91  0",
+        SCATTER + CURRENT + ALL_REDUCE,
     ],
     ids=[
         "older",
@@ -58,11 +69,18 @@ def path(tmp_path):
         "mpi build",
         "groups",
         "twice",
+        "timestamps",
+        "timestamps with no space",
+        "a message inside a row",
+        "that, with prefixes",
+        "that, in the older layout",
+        "a row commented out",
+        "among other collectives",
     ],
 )
 def test_every_layout_gives_the_out_of_place_busbw(path, text):
     path.write_text(text, newline="")
-    log = read_nccl_log(path)
+    log = read_gather_log(path)
     assert (log.ranks, log.sizes_bytes, log.rates_bytes_per_s) == (4, (2**20, 2**24), (100e9, 200e9))
 
 
@@ -99,7 +117,7 @@ def test_a_log_that_does_not_cover_the_sweep_gets_a_warning(path, world, shape, 
 def test_another_log_is_refused(path, text, message):
     path.write_text(text)
     with pytest.raises(BadInput, match=f"{message}.*all_gather_perf"):
-        read_nccl_log(path)
+        read_gather_log(path)
 
 
 @pytest.mark.parametrize(
@@ -112,4 +130,26 @@ def test_another_log_is_refused(path, text, message):
 def test_a_log_with_no_one_sound_rate_is_refused(path, more, message):
     path.write_text(RANKS + CURRENT + more)
     with pytest.raises(BadInput, match=message):
-        read_nccl_log(path)
+        read_gather_log(path)
+
+
+def test_a_row_whose_figures_never_come_gets_a_warning_that_names_its_line(path):
+    path.write_text(CURRENT.replace("-1     7.86  133.33  100.00      0     7.00", "-1" + MESSAGE))
+    log = read_gather_log(path)
+    assert log.sizes_bytes == (2**24,)
+    assert log.warnings(4, {}) == [f"{path}, line 3: this row has no figures, and is left out."]
+
+
+@pytest.mark.parametrize("named", [True, False])
+@pytest.mark.parametrize(
+    ("text", "collective"), [(CURRENT, "all_gather"), (SCATTER, "reduce_scatter"), (ALL_REDUCE, "all_reduce")]
+)
+def test_each_collective_is_known_with_its_ranks_and_times(path, text, collective, named):
+    path.write_text(text if named else text.partition("\n")[2])
+    [log] = read_nccl_logs(path)
+    assert (log.collective, log.ranks, log.times_us) == (collective, 4, ((2**20, 7.86), (2**24, 62.91)))
+
+
+def test_sizes_too_small_for_a_rate_still_have_a_time(path):
+    path.write_text(OLDER)
+    assert read_gather_log(path).times_us[0] == (64, 10.0)

@@ -45,8 +45,8 @@ def _download_config(hub_id: str) -> Path:
     try:
         return Path(hf_hub_download(hub_id, _CONFIG))
     except Exception as error:  # the library passes on its HTTP client's errors, whose classes vary by version
+        cause = first_line(error).partition(". ")[0].rstrip(".")
         raise BadInput(
-            f"{hub_id} is no path on this machine, and Hugging Face did not give its {_CONFIG}: "
-            f"{first_line(error).partition('. ')[0].rstrip('.')}. Check the id, run hf auth login for a gated model, or name a "
-            "downloaded config."
+            f"{hub_id} is no path on this machine, and Hugging Face did not give its {_CONFIG}: {cause}. "
+            "Check the id, run hf auth login for a gated model, or name a downloaded config."
         ) from None
