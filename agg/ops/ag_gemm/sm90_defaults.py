@@ -1,0 +1,80 @@
+"""Values for the options of all-gather + GEMM that nobody gave, on the Hopper back end."""
+
+import math
+from typing import Any
+
+from agg.config.backends import SMS, WARPS
+from agg.config.chunks import ceil_div
+from agg.config.exchange_layout import PIECE_BYTES
+from agg.config.problem import Problem
+from agg.config.tiles import most_split_parts
+from agg.ops.sm90_tiles import Tile, candidate_tiles, later_of, link_us, row_bytes, tile_options, weight_us
+
+_MOST_PARTS = 8
+# Joining a split tile: its fixed cost, and that of each element of each part.
+_JOIN_US, _US_PER_JOINED = 1.5, 1.3e-4
+# Row blocks that share the weight in L2, at least.
+_LEAST_GROUP = 7
+# What a CTA that only communicates pushes, and the chunks in which each mechanism does so.
+_PUSH_BYTES_PER_US = 26_000
+_CHUNK_KIB = {WARPS: 8, SMS: 32}
+
+
+def ag_gemm_sm90_defaults(problem: Problem, given: dict[str, Any]) -> dict[str, Any]:
+    """The tile, and the split of the last wave, with which the call should end soonest."""
+    plans = [(tile, split) for tile in candidate_tiles(problem, given) for split in _splits(problem, tile, given)]
+    tile, split = min(plans, key=lambda plan: _end_us(problem, plan[0], *plan[1]))
+    mechanism = given.get("mechanism", WARPS)
+    pushing = max(_pushing_sms(problem, tile), given.get("num_intra_comm_sms", 0)) if mechanism == SMS else 0
+    return tile_options(problem, tile) | {
+        "mechanism": mechanism,
+        "num_comm_sms": pushing,
+        "rejoin": True,
+        "chunk_kib": _CHUNK_KIB[mechanism],
+        "group_m": _group_levels(problem, tile) * max(1, problem.world - 1),
+        "split_tiles": split[0],
+        "split_parts": split[1],
+    }
+
+
+def _splits(problem: Problem, tile: Tile, given: dict[str, Any]) -> list[tuple[int, int]]:
+    """How many of the last tiles to split, and into how many parts: those of the last wave, to fill it."""
+    sms, most = problem.device.sm_count, most_split_parts(tile.block_m, tile.block_n, problem.shard_bytes)
+    last = tile.count(problem) % sms
+    if "split_tiles" in given or "split_parts" in given:
+        parts = given.get("split_parts", 2 if given.get("split_tiles", 0) <= most // 2 else 1)
+        return [(given.get("split_tiles", min(last, most // parts) if parts > 1 else 0), parts)]
+    most_parts = min(_MOST_PARTS, min(most, sms) // last, problem.shape.k // tile.block_k) if last else 1
+    return [(0, 1), *((last, parts) for parts in range(2, most_parts + 1))]
+
+
+def _group_levels(problem: Problem, tile: Tile) -> int:
+    """Row blocks of each peer that are pushed together: most of a wave, so that it can follow them along K."""
+    peers, levels = max(1, problem.world - 1), ceil_div(problem.shape.m // problem.world, tile.block_m)
+    in_wave = int(0.85 * problem.device.sm_count) // (peers * ceil_div(problem.shape.n, tile.block_n))
+    most = max(in_wave, ceil_div(_LEAST_GROUP, peers))
+    return ceil_div(levels, ceil_div(levels, most))
+
+
+def _end_us(problem: Problem, tile: Tile, split_tiles: int, parts: int) -> float:
+    sms, tiles, depth = problem.device.sm_count, tile.count(problem), row_bytes(problem)
+    split_tiles = min(split_tiles, tiles)
+    last_us = tile.time_us(depth / parts if split_tiles else depth)
+    gemm_us = (
+        ceil_div(tiles - split_tiles, sms) * tile.time_us(depth) + ceil_div(split_tiles * parts, sms) * last_us
+    )
+    levels = ceil_div(problem.shape.m // problem.world, tile.block_m)
+    group_us = link_us(problem) * _group_levels(problem, tile) / levels
+    # The last items start with the last group's rows, and have a segment left when those have all come.
+    trailing_us = max(last_us - group_us, tile.time_us(min(depth, PIECE_BYTES) / parts))
+    first_rows_us = group_us * min(1, PIECE_BYTES / depth)
+    join_us = _JOIN_US + tile.block_m * tile.block_n * parts * _US_PER_JOINED if split_tiles else 0
+    return join_us + later_of(first_rows_us + later_of(gemm_us, weight_us(problem)), link_us(problem) + trailing_us)
+
+
+def _pushing_sms(problem: Problem, tile: Tile) -> int:
+    """Enough to fill the link or to stay well ahead of the GEMM. They rejoin, so a few too many cost little."""
+    sms = problem.device.sm_count
+    gemm_us = tile.count(problem) * tile.time_us(row_bytes(problem)) / sms
+    push_sm_us = problem.world * problem.shard_bytes / _PUSH_BYTES_PER_US
+    return max(1, min(math.ceil(push_sm_us / max(link_us(problem), 0.4 * gemm_us)), sms // 2))
