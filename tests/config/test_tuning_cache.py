@@ -30,7 +30,7 @@ from tests.commands import ROOT
 from tests.one_rank import integers, make_workspace, offer
 
 PROBLEM = job_for(shapes=["8192"]).problem(Shape(8192, 1024, 8192), NOMINAL_H100)
-SEARCHED = {"num_comm_sms": 23, "group_m": 3, "num_stages": 6, "block_m": 128}
+SEARCHED = {"backend": "portable", "num_comm_sms": 23, "group_m": 3, "num_stages": 6, "block_m": 128}
 WINNER = asdict(fill_options(PROBLEM, SEARCHED))
 SOLO = ("--placement", "solo", "--shapes")
 

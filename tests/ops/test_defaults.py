@@ -1,4 +1,4 @@
-"""The options that agg chooses."""
+"""The options that agg chooses for the portable back end."""
 
 import math
 from dataclasses import replace
@@ -14,8 +14,9 @@ from agg.ops.estimate import Estimate
 from tests.benchmark.plan.planning import plan
 
 
-def chosen(shape, link="nvlink4", **request):
-    [row] = plan(shapes=[shape], link=link, host_bytes=None, timeout=80_000, **request)
+def chosen(shape, link="nvlink4", options=None, **request):
+    options = {"backend": "portable", **(options or {})}
+    [row] = plan(shapes=[shape], link=link, host_bytes=None, timeout=80_000, options=options, **request)
     return row.options
 
 

@@ -12,5 +12,10 @@ def job_for(gpus=1, environ=None, options=None, **settings):
     return job
 
 
+def interpreted_job(**settings):
+    """On `solo`, but with its GPU stood in for by the interpreter."""
+    return job_for(**settings | {"options": {"backend": "portable", **settings.get("options", {})}})
+
+
 def plan(device=NOMINAL_H100, host_bytes=2**40, **request):
     return plan_rows(job_for(**request), device, host_bytes)

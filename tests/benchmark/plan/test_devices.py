@@ -19,7 +19,7 @@ each_device = pytest.mark.parametrize("device", DEVICES, ids=lambda device: devi
 
 @each_device
 def test_the_defaults_leave_an_sm_to_copy_and_one_to_compute(device):
-    for row in plan(device, shapes=["64", "4096", "8192x7168x8192"]):
+    for row in plan(device, shapes=["64", "4096", "8192x7168x8192"], options={"mechanism": "sms"}):
         assert 1 <= row.options.roles().comm_ctas < device.sm_count
 
 

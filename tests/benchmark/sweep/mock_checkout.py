@@ -23,6 +23,7 @@ case "$1 $2" in
     [[ $* != *torch===* ]] || touch "$venv/cuda-torch" ;;
 "-m pytest") (IFS='|' && echo "${*:2}|in $PWD") >>"$MOCK_LOG" && exit "${MOCK_STATUS:-0}" ;;
 "-m agg")
+    if [[ $3 == list ]]; then echo "{\"devices\": [{\"arch\": \"$MOCK_ARCH\"}]}" && exit; fi
     (IFS='|' && echo "${*:3}") >>"$MOCK_LOG"
     [[ $3 == sweep ]] || exit 0
     while (($#)) && [[ $1 != --out ]]; do shift; done

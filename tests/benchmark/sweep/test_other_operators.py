@@ -10,7 +10,7 @@ from agg.benchmark.plan.resolve import plan_rows
 from agg.benchmark.sweep.row import run_row
 from agg.config.device import NOMINAL_DEVICES
 from agg.errors import BadInput
-from tests.benchmark.plan.planning import job_for, plan
+from tests.benchmark.plan.planning import interpreted_job, plan
 from tests.benchmark.sweep.outcome import rows_in
 from tests.cli.invoke import invoke, planned_rows
 from tests.commands import FEW_SMS, ROOT, agg, run
@@ -58,7 +58,7 @@ def test_what_they_cannot_do_is_refused(asked, message):
 @pytest.mark.slow
 def test_against_played_peers_every_implementation_is_right(asked, link_ns):
     """Three peers send 20 rows each: 5,760 bytes of sums, or 1,920 of FP8, at 370 bytes per ns."""
-    job = job_for(**asked, world=4, shapes=["80x48x32"], iters=1, check_calls=3, trace=True)
+    job = interpreted_job(**asked, world=4, shapes=["80x48x32"], iters=1, check_calls=3, trace=True)
     fabric = AnyRank(4, link="nvlink4")
     row, spans = run_row(job, plan_rows(job, SPEC, None)[0], fabric, make_stopwatch(fabric), print)
     assert (row.status, list(row.skipped), len(row.timings)) == ("ok", ["async-tp"], 5), row.error

@@ -102,6 +102,18 @@ def test_run_keeps_the_sweeps_status_and_plots_only_a_finished_one(installed, st
     assert [call.split("|")[0] for call in calls] == commands
 
 
+@pytest.mark.parametrize(
+    ("arch", "settings", "sweep"),
+    [
+        ("sm_90", [], "sweep|--option|mechanism=auto,sms|--out|c.json"),
+        ("sm_90", ["--shapes", "64"], "sweep|--out|c.json|--shapes|64"),
+        ("sm_100", [], "sweep|--out|c.json"),
+    ],
+)
+def test_only_the_default_sweep_on_hopper_adds_the_split(installed, arch, settings, sweep):
+    assert installed.call("run.sh", "--out", "c.json", *settings, MOCK_ARCH=arch)[0] == sweep
+
+
 def test_a_dry_run_is_not_plotted(installed):
     assert installed.call("run.sh", "--dry-run") == ["sweep|--dry-run"]
 

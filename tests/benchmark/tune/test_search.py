@@ -16,12 +16,12 @@ from agg.benchmark.tune.faults import Fault
 from agg.benchmark.tune.journal import Journal, TuningFile, new_search, new_tuning
 from agg.benchmark.tune.search import Searcher, Setting
 from agg.benchmark.tune.space import Space
-from agg.config.device import NOMINAL_H100
+from agg.config.device import NOMINAL_DEVICES
 from agg.config.problem import Winner
 from tests.benchmark.plan.planning import job_for
 
 JOB = job_for(shapes=["8192x7168x8192"])
-PROBLEM = JOB.problem(JOB.rows[0].shape, NOMINAL_H100)
+PROBLEM = JOB.problem(JOB.rows[0].shape, NOMINAL_DEVICES[100])  # which has only the portable back end
 BASE = Candidates("", PROBLEM, Space(), []).base
 
 
@@ -48,12 +48,12 @@ class Model:
         return [paired_with_base(own, samples[0]) for own in samples]
 
 
-def search(evaluator, space=None, path=None, budget_s=math.inf, holder=None):
+def search(evaluator, space=None, path=None, budget_s=math.inf, holder=None, problem=PROBLEM):
     space = Space(space and dict(give(name, values, "space", "", True) for name, values in space.items()))
-    tuning = new_tuning([new_search("one", None, PROBLEM)], space, {})
+    tuning = new_tuning([new_search("one", None, problem)], space, {})
     journal = Journal(TuningFile(path).begin(tuning) if path else tuning, path)
     setting = Setting(space, journal, SearchProgress(shown=False), compiles=False)
-    return Searcher(journal.tuning.searches[0], PROBLEM, setting, budget_s, holder).run(
+    return Searcher(journal.tuning.searches[0], problem, setting, budget_s, holder).run(
         evaluator
     ), journal.tuning.variants
 
