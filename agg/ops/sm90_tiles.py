@@ -15,18 +15,18 @@ from agg.config.problem import Problem
 _TILES = (
     (128, 256, 128),
     (128, 128, 128),
-    (128, 64, 256),
     (64, 256, 128),
     (64, 128, 256),
+    (128, 64, 256),
     (64, 64, 256),
     (64, 32, 512),
 )
 _MOST_STAGES = 6
 _ROWS_PER_WARP = 16
 # A byte along K costs a tile this much per element of its result, and per row and column that it loads.
-_US_PER_SUM, _US_PER_LOAD = 3.3e-8, 1.08e-5
+_US_PER_SUM, _US_PER_LOAD = 2.2e-8, 1.1e-5
 # Starting a tile, and storing each element.
-_TILE_US, _US_PER_STORE = 0.4, 3e-5
+_TILE_US, _US_PER_STORE = 0.5, 2e-5
 _MEMORY_BYTES_PER_US = 2.7e6
 
 

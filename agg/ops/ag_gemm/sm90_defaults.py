@@ -12,7 +12,7 @@ from agg.ops.sm90_tiles import Tile, candidate_tiles, later_of, link_us, row_byt
 
 _MOST_PARTS = 8
 # Joining a split tile: its fixed cost, and that of each element of each part.
-_JOIN_US, _US_PER_JOINED = 1.5, 1.3e-4
+_JOIN_US, _US_PER_JOINED = 1.7, 2.1e-4
 # Row blocks that share the weight in L2, at least.
 _LEAST_GROUP = 7
 # What a CTA that only communicates pushes, and the chunks in which each mechanism does so.
