@@ -95,7 +95,7 @@ def test_a_sweep_from_before_the_tuning_still_resumes(tmp_path):
     earlier = make_results(planned_record(job, plan_rows(job, NOMINAL_H100, None)[0]).model_copy(update=done))
     check_resumable(earlier, tmp_path, job, plan_rows(job, NOMINAL_H100, None, tuned_for(job, NOMINAL_H100)))
     job = job_for(shapes=["8192"], warmup=1, iters=1, options={"group_m": 5})
-    with pytest.raises(BadInput, match="group_m 8"):
+    with pytest.raises(BadInput, match=r"group_m \d+ in row .* this run has 5"):
         check_resumable(earlier, tmp_path, job, plan_rows(job, NOMINAL_H100, None, tuned_for(job, NOMINAL_H100)))
 
 

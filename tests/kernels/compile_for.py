@@ -76,7 +76,7 @@ def main(arch, shared_bytes, bitcode=None):
         narrow, scale = Workspace(workspace.fabric, 64, 64, torch.float8_e4m3fn), torch.ones(1)
         problem = narrow.problem(AG_GEMM, Shape(32768, 4096, 32768))
         for name, fast_accum in (("fp8", False), ("fp8-fast", True)):
-            fp8 = fill_options(problem, {"split_tiles": 0, "fast_accum": fast_accum})
+            fp8 = fill_options(problem, {"backend": "portable", "split_tiles": 0, "fast_accum": fast_accum})
             operands = shard.to(narrow.dtype), weight.to(narrow.dtype), out, narrow, fp8
             kernels[name] = all_gather_gemm.all_gather_gemm_call(*operands, None, Scales(scale, scale)).bind()()
         kernels["ones"] = fused_on(Link("hbm"), 16, spec, replace(options, group_m=1, num_comm_sms=16), 1, 8, 8)

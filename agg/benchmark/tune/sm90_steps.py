@@ -6,13 +6,13 @@ from typing import Any
 from agg.config.backends import SM90, SM90_EDGES, SMS, WARPS, sm90_shared_bytes
 from agg.config.chunks import ceil_div
 from agg.config.names import operand_bytes
-from agg.config.option_values import AUTO, OPTION_NAMES
+from agg.config.option_values import AUTO, OPTION_NAMES, accepted_values
 from agg.config.options import LaunchOptions
 from agg.config.problem import Problem, fill_options
 from agg.config.tiles import most_split_parts
 
 _CHUNKS_KIB = (32, 64, 16, 128, 8, 256)
-_STEP_BYTES = (128, 256)
+_STEP_BYTES = (128, 256, 512)
 _STAGES = range(3, 9)
 _SPLIT_PARTS = range(2, 9)
 
@@ -31,7 +31,9 @@ def _last_wave(problem: Problem, best: LaunchOptions) -> list[dict[str, Any]]:
 
 
 def _order(problem: Problem, best: LaunchOptions) -> list[dict[str, Any]]:
-    return [{"group_m": group_m} for group_m in (1, 2, 4, 8, 16, 32)]
+    """Around the best, which as a default holds as many row blocks of each rank."""
+    heights = (best.group_m * quarters // 4 for quarters in (2, 8, 1, 16))
+    return [{"group_m": height} for height in (*heights, 4, 8, 16) if height in accepted_values("group_m")]
 
 
 def _mechanism(problem: Problem, best: LaunchOptions) -> list[dict[str, Any]]:

@@ -1,9 +1,10 @@
 """What GEMM + reduce-scatter takes."""
 
-from agg.config.backends import PORTABLE
+from agg.config.backends import PORTABLE, SM90
 from agg.config.problem import Gemm, Operator
 from agg.config.tiles import LEAST_SCATTER_EDGE
 from agg.ops.gemm_rs.defaults import scatter_defaults
+from agg.ops.gemm_rs.sm90_defaults import gemm_rs_sm90_defaults
 
 # The options that a reduce-scatter has no use for, at the values that its rows store.
 ONLY_GATHERING = {
@@ -17,5 +18,10 @@ GEMM_RS = Operator(
     collective="reduce-scatter",
     travels="n",
     divides="k",
-    gemm=Gemm({PORTABLE: scatter_defaults}, LEAST_SCATTER_EDGE, ONLY_GATHERING, widest_exact_fp8_tile=128),
+    gemm=Gemm(
+        {PORTABLE: scatter_defaults, SM90: gemm_rs_sm90_defaults},
+        LEAST_SCATTER_EDGE,
+        ONLY_GATHERING,
+        widest_exact_fp8_tile=128,
+    ),
 )

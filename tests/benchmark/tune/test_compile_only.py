@@ -8,7 +8,7 @@ from triton.backends.nvidia.compiler import get_ptxas
 from tests.cli.invoke import invoke, invoke_without_torch
 
 pytestmark = pytest.mark.slow
-LISTED = {"name": "Some GPU", "arch": "sm_90", "sm_count": 114, "shared_bytes": 232_448}
+LISTED = {"name": "Some GPU", "arch": "sm_100", "sm_count": 114, "shared_bytes": 232_448}
 ASSEMBLER = """#!/bin/sh
 echo "$@" >> "$0.log"
 case "$*" in
@@ -22,7 +22,7 @@ exec {real} "$@"
 @pytest.fixture(scope="module")
 def compiled(tmp_path_factory):
     folder = tmp_path_factory.mktemp("compile")
-    (folder / "ptxas").write_text(ASSEMBLER.format(real=get_ptxas(90).path))
+    (folder / "ptxas").write_text(ASSEMBLER.format(real=get_ptxas(100).path))
     (folder / "ptxas").chmod(0o700)
     (folder / "gpus.json").write_text(json.dumps({"devices": [LISTED, LISTED | {"index": 1}]}))
     (folder / "space.toml").write_text("opt_level = [0, 1, 2, 3]\nnum_stages = [4, 16]\n")
