@@ -14,6 +14,7 @@ from agg.cli.doctor import doctor
 from agg.cli.export import export
 from agg.cli.listing import list_things
 from agg.cli.plot import plot
+from agg.cli.report import report
 from agg.cli.repro import repro
 from agg.cli.sweep import sweep
 from agg.cli.tune import tune
@@ -26,7 +27,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (sweep, repro, plot, compare, export, tune, doctor):
+for command in (sweep, report, repro, plot, compare, export, tune, doctor):
     app.command()(command)
 app.command("list")(list_things)
 

@@ -1,7 +1,8 @@
 """agg plot"""
 
+import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import chain
 from pathlib import Path
 from typing import Annotated
@@ -9,12 +10,18 @@ from typing import Annotated
 import typer
 
 from agg.benchmark.records import store
+from agg.benchmark.records.results import Row
 from agg.benchmark.report.console import print_report, print_warning, printable
-from agg.benchmark.report.labels import by_setup
+from agg.benchmark.report.labels import Setup, by_setup
 from agg.errors import BadInput
 from agg.files import check_output, write_atomically
 
 _OVERLAY = "overlay"
+_ASPECTS: tuple[Callable[[Setup], str], ...] = (
+    lambda setup: setup.op,
+    lambda setup: f"w{setup.world}",
+    lambda setup: setup.dtype,
+)
 
 
 def plot(
@@ -48,28 +55,34 @@ def plot(
             raise BadInput(f"{file} has no row that was timed and passed its checks. Name a finished sweep's file.")
         if left_out := [str(row.shape) for row in results.rows if row.status != "ok"]:
             print_warning(f"{file}: no times are drawn for {', '.join(left_out)}, which did not pass.")
-    taken: Counter[str] = Counter({_OVERLAY: 1})
+    taken: Counter[str] = Counter()
     namesakes = Counter(file.stem for file in files)
 
-    def free_stem(file: Path) -> str:
+    def free_stem(file: Path, ending: str = "") -> str:
         # Files of one name are told apart by their folders.
-        stem = name = f"{file.absolute().parent.name}-{file.stem}" if namesakes[file.stem] > 1 else file.stem
-        while taken[stem]:
-            taken[name] += 1
+        folder = f"{file.absolute().parent.name}-" if namesakes[file.stem] > 1 else ""
+        stem = name = folder + file.stem + ending
+        while taken[stem] or stem == _OVERLAY + ending:
+            taken[name] = max(taken[name], 1) + 1
             stem = f"{name}-{taken[name]}"
         taken[stem] += 1
         return stem
 
     for file, tuning in tunings:
         _write(out, free_stem(file), render_candidates(tuning))
-    named = {}
-    for file, results in runs:
-        for setup, rows in by_setup(results).items():
-            stem = free_stem(file)
-            named[stem] = setup, rows
+    setups = [by_setup(results) for _, results in runs]
+    # What tells one file's set-ups apart goes into their names, and runs overlay only those that agree in it.
+    aspects = [of for of in _ASPECTS if any(len(set(map(of, groups))) > 1 for groups in setups)]
+    overlays: dict[str, dict[str, tuple[Setup, list[Row]]]] = {}
+    for (file, _), groups in zip(runs, setups, strict=True):
+        for setup, rows in groups.items():
+            ending = re.sub(r"[^\w-]", "_", "".join(f"-{of(setup)[:24]}" for of in aspects))
+            stem = free_stem(file, ending)
+            overlays.setdefault(ending, {})[stem] = setup, rows
             _write(out, stem, chain(render(setup, rows), render_traces(setup, rows, file.parent)))
     if len(runs) > 1:
-        _write(out, _OVERLAY, render_overlays(named))
+        for ending, named in overlays.items():
+            _write(out, _OVERLAY + ending, render_overlays(named))
 
 
 def _write(folder: Path, stem: str, images: Iterable[tuple[str, bytes]]) -> None:

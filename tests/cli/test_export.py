@@ -39,7 +39,10 @@ def test_markdown_has_the_sweeps_tables_under_their_set_up():
     assert export("--out", "run.md").status == 0
     text = Path("run.md").read_text()
     assert "placement solo, link 7GB/s" in text
-    assert "| 8000x1000x1000 | 8 | 2.500 | 1.000 | 2.200 | 3.250 | 1.25 | 1.30 | 1.7e-03 | ok |" in text
+    assert (
+        "| 8000x1000x1000 | 8 | 2.500 | 1.000 | 2.200 | 3.250 | 1.25 | 1.30 | no difference | 1.00 | 1.7e-03 | ok |"
+        in text
+    )
 
 
 def test_mkernels_files_export_too():

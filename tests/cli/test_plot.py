@@ -5,6 +5,7 @@ from xml.etree import ElementTree
 import pytest
 
 from agg.benchmark.records import store
+from agg.benchmark.report.plots.by_shape import QUANTITIES
 from tests.benchmark.records.samples import FORMAT_1, make_results, make_row
 from tests.cli.invoke import invoke, invoke_without_torch
 
@@ -75,3 +76,21 @@ def test_several_files_are_overlaid_under_each_ones_set_up():
     for wanted in ("ours: fused", "theirs: serial", "0.555", "0.777", "placement solo", "placement gpus"):
         assert wanted in text
     assert text.count("4096x512x4096") == 1
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_long_names_are_shortened_and_collapse_no_plot():
+    assert invoke("plot", save("run.json", make_row({"y" * 360: 1.0}, label="x" * 356 + " qkv"))).status == 0
+    assert max(map(len, svg_text("plots/run-time.svg").splitlines())) < 100
+
+
+@pytest.mark.slow
+def test_runs_over_several_worlds_overlay_world_by_world_as_curves_over_tokens(monkeypatch):
+    monkeypatch.setattr("agg.benchmark.report.plots.render.render", lambda *_: [])
+    monkeypatch.setattr("agg.benchmark.report.plots.overlay.QUANTITIES", QUANTITIES[:1])
+    rows = [make_row(m=8 << power, world=world) for power in range(13) for world in (2, 8)]
+    assert invoke("plot", save("a.json", *rows), save("b.json", *rows[2:])).status == 0
+    assert sorted(os.listdir("plots"))[1::2] == ["overlay-w2-time.svg", "overlay-w8-time.svg"]
+    text = svg_text("plots/overlay-w8-time.svg")
+    assert all(wanted in text for wanted in ("M: tokens over all ranks", "a-w8: fused", "b-w8: serial", "world 8"))

@@ -5,7 +5,7 @@ The descriptions become the JSON Schema and the tables in docs/results-format.md
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, computed_field
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, computed_field, field_validator
 
 from agg.benchmark.records.intervals import relative_error
 from agg.config.backends import with_backend
@@ -107,6 +107,7 @@ class Row(Record):
     label: str | None = _optional("The model and layer that the shape came from.")
     model: str | None = _optional("That model's name.")
     layer: str | None = _optional("That layer's name.")
+    blocks: Extent | None = _optional("How many of the model's blocks have that layer.")
     tokens: Extent | None = _optional("The tokens asked for. A larger `m` means that they were padded to it.")
     phase: str | None = _optional("The layer's `forward`, `input-gradient` or `weight-gradient` product.")
     op: str = Field(description="`ag-gemm`, `gemm-rs` or `gather`.")
@@ -141,6 +142,13 @@ class Row(Record):
     gpu_states: list[GpuState] | None = _optional("A GpuState per rank.")
     peak_tflops: Positive | None = _optional("The dense peak of one rank's SMs at the maximum clock.")
     trace: TraceSummary | None = _optional("A TraceSummary.")
+    # Earlier versions gave rows without a link this figure too, and a file keeps what it holds.
+    stored_efficiency: float | None = Field(default=None, validation_alias="overlap_efficiency", exclude=True)
+
+    @field_validator("stored_efficiency")
+    @classmethod
+    def _unless_computed(cls, value: float | None, info: ValidationInfo) -> float | None:
+        return value if info.data.get("link") == "none" or info.data.get("world") == 1 else None
 
     @property
     def shape(self) -> Shape:
@@ -153,6 +161,11 @@ class Row(Record):
     @property
     def gathered_bytes(self) -> int:
         return operator_of(self.op).travelling_bytes(self.shape, self.dtype)
+
+    @property
+    def has_link(self) -> bool:
+        """Without one there is nothing to hide, and so no overlap to figure or to advise on."""
+        return self.link != "none" and self.world > 1
 
     def as_link(self) -> Link:
         return Link(
@@ -218,7 +231,9 @@ class Row(Record):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def overlap_efficiency(self) -> float | None:
-        """1 − (fused − gemm) / (serial − gemm), as Flux defines it. Absent unless serial is the slower."""
+        """1 − (fused − gemm) / (serial − gemm), as Flux defines it. Absent without a link or a slower serial."""
+        if not self.has_link:
+            return self.stored_efficiency
         exposed, gemm, serial = self.exposed_comm_ms, self.median_ms("gemm"), self.median_ms("serial")
         return 1 - exposed / (serial - gemm) if exposed is not None and gemm and serial and serial > gemm else None
 

@@ -1,7 +1,9 @@
 """Words and number formats that tables and plots share."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from agg.benchmark.plan.job import impls_of
@@ -27,7 +29,7 @@ class Setup(NamedTuple):
     link_latency_us: float | None = None
 
     @property
-    def title(self) -> str:
+    def link_text(self) -> str:
         link = "no link" if self.link == "none" else f"link {self.link}"
         if self.link_bytes_per_s:
             link += f" (modelled, {self.link_bytes_per_s / 1e9:g} GB/s)"
@@ -37,8 +39,16 @@ class Setup(NamedTuple):
             link += f", modelled {self.inter_bytes_per_s / 1e9:g} GB/s network"
         if self.link_latency_us:
             link += f", latency {self.link_latency_us:g} µs"
-        world = f"{self.world} as {self.nodes} nodes" if self.nodes > 1 else self.world
-        return printable(f"{self.op}, {self.dtype}, world {world}, placement {self.placement}, {link}")
+        return printable(link)
+
+    @property
+    def title(self) -> str:
+        """An empty operator or a world of 0 stands for several, and is left out."""
+        world = f"world {self.world}" if self.world else ""
+        if self.nodes > 1:
+            world = f"{world} as {self.nodes} nodes" if world else f"{self.nodes} nodes"
+        parts = self.op, self.dtype, world, f"placement {self.placement}", self.link_text
+        return printable(", ".join(filter(None, parts)))
 
     @property
     def subtitle(self) -> str:
@@ -65,8 +75,12 @@ def setup_of(row: Row | Search, device: str) -> Setup:
     return Setup(device, row.op, row.dtype, row.world, row.placement, *link)
 
 
+def device_of(results: Results) -> str:
+    return str(results.environment.get("device") or "unknown device")
+
+
 def by_setup(results: Results) -> dict[Setup, list[Row]]:
-    device = str(results.environment.get("device") or "unknown device")
+    device = device_of(results)
     groups: dict[Setup, list[Row]] = {}
     for row in results.rows:
         groups.setdefault(setup_of(row, device), []).append(row)
@@ -92,15 +106,37 @@ def swept_options(rows: Sequence[Row]) -> list[str]:
 
 
 def option_lines(row: Row, names: Iterable[str]) -> list[str]:
-    return [printable(f"{name} = {str(row.options.get(name)).lower()}") for name in names]
+    return [shorten(f"{name} = {str(row.options.get(name)).lower()}") for name in names]
 
 
-def format_ms(value: float | None) -> str:
-    """Four significant digits, without an exponent."""
+def shorten(text: object, most: int = 48) -> str:
+    """Printable, and cut in the middle, since a label ends in its layer."""
+    whole = printable(text)
+    return whole if len(whole) <= most else f"{whole[: (most - 3) // 2]}...{whole[-((most - 2) // 2) :]}"
+
+
+def label_of(row: Row) -> str | None:
+    """With the phase, unless that is the forward pass."""
+    backward = [shorten(row.phase)] if row.phase not in (None, "forward") else []
+    return ", ".join([*([shorten(row.label)] if row.label else []), *backward]) or None
+
+
+def name_files(files: Sequence[Path]) -> list[str]:
+    """Files of one name are told apart by their folders, or else by a number."""
+    namesakes = Counter(file.name for file in files)
+    names = [
+        f"{file.absolute().parent.name}/{file.name}" if namesakes[file.name] > 1 else file.name for file in files
+    ]
+    repeats = Counter(names)
+    return [f"{name} ({number})" if repeats[name] > 1 else name for number, name in enumerate(names, start=1)]
+
+
+def format_ms(value: float | None, digits: int = 4) -> str:
+    """With that many significant digits, and no exponent."""
     if value is None:
         return "-"
-    exponent = int(f"{value:.3e}".partition("e")[2])
-    return f"{value:.{max(0, 3 - exponent)}f}"
+    exponent = int(f"{value:.{digits - 1}e}".partition("e")[2])
+    return f"{value:.{max(0, digits - 1 - exponent)}f}"
 
 
 def format_ratio(value: float | None) -> str:

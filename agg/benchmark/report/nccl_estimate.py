@@ -8,8 +8,9 @@ import numpy as np
 from agg.benchmark.plan.nccl_log import ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER, NcclLog
 from agg.benchmark.records.results import Row
 from agg.config.links import NVLINK4_BYTES_PER_S
-from agg.ops.registry import OPERATORS
+from agg.ops.registry import operator_of
 
+ESTIMATE_HEADING = ("NCCL + cuBLAS", "estimate ms")
 _COLLECTIVES = {"gather": ALL_GATHER, "reduce-scatter": REDUCE_SCATTER, "all-reduce": ALL_REDUCE}
 _PUBLISHED = "NCCL 2.29.2 on 8 H100s, as published by ai-dynamo/aiconfigurator (commit 095f58a51, Apache-2.0)"
 _PUBLISHED_LINK, _PUBLISHED_RANKS = "nvlink4", 8
@@ -26,14 +27,26 @@ class Estimate(NamedTuple):
     source: str
 
 
+def _collective_of(row: Row) -> str | None:
+    if row.placement != "solo" or row.world == 1:
+        return None
+    # An operator that this version lacks is read as the gather alone.
+    operator = operator_of(row.op)
+    return _COLLECTIVES.get(operator.collective) if operator.name == row.op else None
+
+
+def log_for(row: Row, logs: Sequence[NcclLog]) -> NcclLog | None:
+    """The first of the row's collective on its number of ranks, or else on an unknown number."""
+    alike = [log for log in logs if log.collective == _collective_of(row)]
+    return next((log for ranks in (row.world, None) for log in alike if log.ranks == ranks), None)
+
+
 def estimate_nccl(row: Row, logs: Sequence[NcclLog] = ()) -> Estimate | None:
-    """The measured `gemm`, and the collective's time from a log for this world size or the published curve."""
-    collective = _COLLECTIVES.get(OPERATORS[row.op].collective) if row.op in OPERATORS else None
-    gemm_ms = row.median_ms("gemm")
-    if row.placement != "solo" or row.world == 1 or not collective or not gemm_ms:
+    """The measured `gemm`, and the collective's time from a log or the published curve."""
+    if not (collective := _collective_of(row)) or not (gemm_ms := row.median_ms("gemm")):
         return None
     size_bytes = row.gathered_bytes
-    if log := next((log for log in logs if log.collective == collective and log.ranks in (None, row.world)), None):
+    if log := log_for(row, logs):
         sizes, times_us = zip(*log.times_us, strict=True)
         rate = max(*log.rates_bytes_per_s, row.link_bytes_per_s or 0)
         beyond_us = _wire_us(collective, max(0, size_bytes - sizes[-1]), row.world, rate)

@@ -14,12 +14,17 @@ from agg.benchmark.report.labels import (
     format_ms,
     format_ratio,
     format_size,
+    label_of,
+    shorten,
     swept_options,
     timed_impls,
 )
 from agg.benchmark.report.matching import chose_its_split
+from agg.benchmark.report.nccl_estimate import ESTIMATE_HEADING, describe_estimates, estimate_nccl
+from agg.benchmark.report.ranking import FUSED, UNFUSED, beats, rank
 from agg.config.backends import SMS
 from agg.config.shape import Shape
+from agg.ops.registry import OPERATORS
 
 Columns = dict[tuple[str, ...], Callable[[Row], str]]
 
@@ -29,17 +34,20 @@ def print_results(results: Results) -> None:
 
 
 def summarise(results: Results) -> list[Part]:
+    """A pair of tables for each set-up, and at the end the notes that hold for any of them."""
     parts: list[Part] = []
     for setup, rows in by_setup(results).items():
         names = _naming_columns(setup.op, rows)
-        parts += [Notes(setup.lines), Grid.of(names | _time_columns(setup.op, rows), rows)]
-        # The interpreter's rates and overlap mean nothing.
+        times = Grid.of(names | _time_columns(setup.op, rows), rows)
+        # A weight's gradient has no kernel of agg's, and so none of its columns.
+        parts += [Notes(setup.lines), times if setup.op in OPERATORS else times.without_empty_columns()]
+        # The interpreter's rates mean nothing.
         if setup.placement != "cpu":
             if (impls := timed_impls(rows)) and (passed := [row for row in rows if row.status == "ok"]):
-                parts.append(Grid.of(names | _derived_columns(impls[0]), passed).without_empty_columns())
-            parts.append(Notes(where_fusing_pays(rows)))
-        parts.append(Notes(row_notes(rows)))
-    return parts
+                parts.append(Grid.of(names | _derived_columns(impls[0], rows), passed).without_empty_columns())
+            parts.append(Notes(where_fusing_pays(rows) + where_fused_is_beaten(rows)))
+        parts.append(Notes(_failures(rows)))
+    return [*parts, Notes(_cautions(results.rows) + describe_estimates(results.rows))]
 
 
 def _naming_columns(op: str, rows: Sequence[Row]) -> Columns:
@@ -49,8 +57,10 @@ def _naming_columns(op: str, rows: Sequence[Row]) -> Columns:
             ("variant",): lambda row: str(row.variant),
             ("size",): lambda row: format_size(row.gathered_bytes),
         }
-    if any(row.label for row in rows):
-        columns["layer",] = lambda row: row.label or ABSENT
+    if any(map(label_of, rows)):
+        columns["layer",] = lambda row: label_of(row) or ABSENT
+    if any(row.tokens not in (None, row.m) for row in rows):
+        columns["tokens",] = lambda row: str(row.tokens or ABSENT)
     if all(row.mechanism == SMS for row in rows):
         columns["comm", "SMs"] = _comm_sms
     else:
@@ -68,30 +78,44 @@ def _time_columns(op: str, rows: Sequence[Row]) -> Columns:
     if rows[0].link == LOGGED_LINK:
         columns["link", "GB/s"] = lambda row: format_ms(row.link_bytes_per_s and row.link_bytes_per_s / 1e9)
     for impl in timed_impls(rows):
-        columns[impl, "ms"] = lambda row, impl=impl: format_ms(row.median_ms(impl))  # type: ignore[misc]
+        columns[shorten(impl), "ms"] = lambda row, impl=impl: format_ms(row.median_ms(impl))  # type: ignore[misc]
+    if any(map(estimate_nccl, rows)):
+        columns[ESTIMATE_HEADING] = lambda row: format_ms((found := estimate_nccl(row)) and found.ms, 3)
     if op == "gather":
         columns["copy", "GB/s"] = lambda row: format_ms((ms := row.median_ms("copy")) and row.gb_per_s_at(ms))
     else:
-        columns["limit", "ratio"] = lambda row: format_ratio(row.limit_ratio)
+        if rows[0].has_link:
+            columns["limit", "ratio"] = lambda row: format_ratio(row.limit_ratio)
         columns["speedup",] = lambda row: format_ratio(row.speedup)
+        if any(ranking and len(ranking.timings) > 1 for ranking in map(rank, rows)):
+            columns["best",] = lambda row: shorten(ranking.winner) if (ranking := rank(row)) else ABSENT
+            columns["fused", "/ best"] = lambda row: format_ratio(_fused_over_best(row))
         columns["rel_error",] = lambda row: _shown(row.rel_error, ".1e")
     if any(row.trace for row in rows):
         columns["bound",] = lambda row: row.trace.bound if row.trace else ABSENT
     return columns | {("status",): lambda row: row.status}
 
 
-def _derived_columns(lead: str) -> Columns:
+def _fused_over_best(row: Row) -> float | None:
+    fused_ms, ranking = row.median_ms(FUSED), rank(row)
+    return fused_ms / ranking.timings[ranking.fastest].median_ms if fused_ms and ranking else None
+
+
+def _derived_columns(lead: str, rows: Sequence[Row]) -> Columns:
     """`lead` is the first implementation that was timed: as a rule, agg's own kernel."""
 
     def of_lead(value: Callable[[Timing], float | None], form: str) -> Callable[[Row], str]:
         return lambda row: _shown(value(timing) if (timing := row.timing(lead)) else None, form)
 
+    overlap: Columns = {
+        ("exposed", "ms"): lambda row: format_ms(row.exposed_comm_ms),
+        ("overlap", "efficiency"): lambda row: _shown(row.overlap_efficiency, ".0%"),
+    }
     return {
         (lead, "error"): lambda row: format_error(timing.error if (timing := row.timing(lead)) else None),
         (lead, "TFLOP/s"): lambda row: _shown((row.tflops or {}).get(lead), ".0f"),
         ("share", "of peak"): lambda row: _shown(row.share_of_peak, ".0%"),
-        ("exposed", "ms"): lambda row: format_ms(row.exposed_comm_ms),
-        ("overlap", "efficiency"): lambda row: _shown(row.overlap_efficiency, ".0%"),
+        **(overlap if rows[0].has_link else {}),
         ("gather", "busbw GB/s"): lambda row: format_ms((row.busbw_gb_per_s or {}).get("gather")),
         ("reduce-scatter", "busbw GB/s"): lambda row: format_ms((row.busbw_gb_per_s or {}).get("reduce-scatter")),
         (lead, "mJ"): of_lead(lambda timing: timing.energy_mj, ",.1f"),
@@ -118,12 +142,19 @@ _FLAGS = {
 
 
 def row_notes(rows: Sequence[Row]) -> list[str]:
+    return _failures(rows) + _cautions(rows)
+
+
+def _failures(rows: Sequence[Row]) -> list[str]:
+    return list(dict.fromkeys(f"{row.shape} failed: {row.error}" for row in rows if row.error))
+
+
+def _cautions(rows: Sequence[Row]) -> list[str]:
     notes = [f"{impl} did not run: {why}." for row in rows for impl, why in (row.skipped or {}).items()]
-    if rows[0].placement != "cpu":
-        notes += [f"{flag}: {_FLAGS[flag]}." for row in rows for flag in row.flags or [] if flag in _FLAGS]
-        if reasons := sorted({reason for row in rows for reason in throttle_reasons(row)}):
-            notes.append(f"throttled: the GPU lowered its clock for {', '.join(reasons)}.")
-    notes += [f"{row.shape} failed: {row.error}" for row in rows if row.error]
+    on_gpus = [row for row in rows if row.placement != "cpu"]
+    notes += [f"{flag}: {_FLAGS[flag]}." for row in on_gpus for flag in row.flags or [] if flag in _FLAGS]
+    if reasons := sorted({reason for row in on_gpus for reason in throttle_reasons(row)}):
+        notes.append(f"throttled: the GPU lowered its clock for {', '.join(reasons)}.")
     return list(dict.fromkeys(notes))
 
 
@@ -131,13 +162,25 @@ def where_fusing_pays(rows: Sequence[Row]) -> list[str]:
     """A sentence for each of a model's layers, and one for all other shapes."""
     by_label: dict[str | None, dict[Shape, bool]] = {}
     for row in rows:
-        fused, serial = row.timing("fused"), row.timing("serial")
+        fused, serial = row.timing(FUSED), row.timing(UNFUSED)
         # One sample says nothing about the noise.
-        if fused and serial and math.isfinite(error := math.hypot(fused.error or 0, serial.error or 0)):
-            shapes = by_label.setdefault(row.label, {})
-            faster = fused.median_ms * (1 + error) < serial.median_ms
-            shapes[row.shape] = shapes.get(row.shape, False) or faster
+        if row.has_link and fused and serial and math.inf not in (fused.error, serial.error):
+            shapes = by_label.setdefault(label_of(row), {})
+            shapes[row.shape] = shapes.get(row.shape, False) or beats(fused, serial)
     return [f"Fusing {_verdict(pays)}{f' for {label}' if label else ''}." for label, pays in by_label.items()]
+
+
+def where_fused_is_beaten(rows: Sequence[Row]) -> list[str]:
+    """By another way to overlap, in every row of a shape."""
+    beaten: dict[Shape, set[str]] = {}
+    for row in rows:
+        if row.has_link and (ranking := rank(row)) and FUSED in ranking.timings:
+            rivals = set() if {FUSED, UNFUSED} & set(ranking.leaders) else {ranking.fastest}
+            beaten[row.shape] = beaten.get(row.shape, rivals) & rivals
+    return [
+        f"{shorten(impl)} beats fused at {_listed(shape for shape, rivals in beaten.items() if impl in rivals)}."
+        for impl in sorted(set().union(*beaten.values()))
+    ]
 
 
 def _verdict(pays: dict[Shape, bool]) -> str:

@@ -4,6 +4,7 @@ from agg.benchmark.records.results import GpuState, Timing
 from agg.benchmark.report.labels import format_ms
 from agg.benchmark.report.table import print_results
 from tests.benchmark.records.samples import make_results, make_row
+from tests.benchmark.report.model_runs import block_rows, layer_row
 
 
 def printed(capsys, *rows, **environment):
@@ -19,7 +20,7 @@ def cells(text):
 def test_a_row_shows_every_digit_on_any_terminal(capsys, monkeypatch, columns):
     monkeypatch.setenv("COLUMNS", columns)
     times, _ = cells(printed(capsys))
-    assert times == ["8000x1000x1000", "8", "2.500", "1.000", "2.200", "3.250", "1.25", "1.30", "1.7e-03", "ok"]
+    assert " ".join(times) == "8000x1000x1000 8 2.500 1.000 2.200 3.250 1.25 1.30 no difference 1.00 1.7e-03 ok"
 
 
 def test_the_second_table_has_what_follows_from_the_times(capsys):
@@ -76,3 +77,36 @@ def test_text_from_a_file_is_neither_markup_nor_control_codes(capsys):
 )
 def test_a_time_has_four_significant_digits(ms, text):
     assert format_ms(ms) == text
+
+
+def test_each_row_names_its_best_and_fused_is_judged_against_it(capsys):
+    text = printed(capsys, *block_rows())
+    lines = [line.split() for line in text.splitlines() if "tiny mlp-down" in line and line.endswith("ok")]
+    assert [line[-4:-2] for line in lines] == [["serial", "2.00"], ["difference", "1.00"], ["mine", "1.11"]]
+    assert "mine beats fused at 4096x1000x1000." in text
+
+
+def test_operators_worlds_and_dtypes_each_get_a_table_and_share_their_notes(capsys):
+    noisy = {"flags": ["noisy"], "link": "nvlink4"}
+    rows = [*block_rows(**noisy), *block_rows(world=2, dtype="fp16", phase="input-gradient", **noisy)]
+    text = printed(capsys, *rows)
+    assert [line.partition(", placement")[0] for line in text.splitlines() if ", placement" in line] == [
+        "ag-gemm, bf16, world 8", "gemm-rs, bf16, world 8", "ag-gemm, fp16, world 2", "gemm-rs, fp16, world 2",
+    ]  # fmt: skip
+    assert "Fusing starts to pay at 256x1000x1000 for tiny qkv, input-gradient." in text
+    assert (text.count("noisy: "), text.count("is an estimate"), text.count("estimate ms")) == (1, 1, 4)
+
+
+@pytest.mark.parametrize(
+    "changes", [{"placement": "shared", "link": "none", "link_bytes_per_s": None}, {"world": 1}]
+)
+def test_without_a_link_there_is_no_overlap_figure_and_no_advice(capsys, changes):
+    row = layer_row("qkv", 8, {"fused": 0.9, "gemm": 1.0, "serial": 1.1, "pipelined": 0.8}, **changes)
+    text = printed(capsys, row)
+    assert [word for word in ("overlap", "exposed", "Fusing", "beats") if word in text] == []
+    assert "overlap_efficiency" not in row.model_dump(exclude_none=True)
+
+
+def test_a_long_label_is_shortened_and_keeps_its_layer(capsys):
+    text = printed(capsys, make_row(label="x" * 356 + " qkv"))
+    assert "xx...xx" in text and "x qkv" in text and max(map(len, text.splitlines())) < 200

@@ -9,10 +9,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
 
 from agg.benchmark.records.results import GATHERS, Row
-from agg.benchmark.report.console import printable
-from agg.benchmark.report.labels import Setup, format_ratio, option_lines, swept_options, timed_impls
-from agg.benchmark.report.plots.by_tokens import draw_by_tokens, token_sweeps
-from agg.benchmark.report.plots.figures import tidy, use_log_scale, write_legend, write_title
+from agg.benchmark.report.labels import Setup, format_ratio, option_lines, shorten, swept_options, timed_impls
+from agg.benchmark.report.plots.by_tokens import Panel, draw_by_tokens, token_sweeps
+from agg.benchmark.report.plots.figures import tick_lines, tidy, use_log_scale, write_legend, write_title
 from agg.benchmark.report.plots.marks import SPREAD_NOTE, Quantity, Series, draw_limit, draw_series
 from agg.config.backends import SMS
 
@@ -49,8 +48,9 @@ class Chart(NamedTuple):
 
 def draw(setup: Setup, rows: Sequence[Row], quantity: Quantity) -> Figure:
     impls, swept = drawn_impls(rows, quantity), swept_options(rows)
-    if len(rows) > _MOST_DETAILED and (sweeps := token_sweeps(rows)):
-        return draw_by_tokens(setup, sweeps, impls, quantity)
+    if sweeps := token_sweeps(rows):
+        panels = [Panel([Series.of(impl, sweep) for impl in impls], sweep) for sweep in sweeps]
+        return draw_by_tokens(setup.lines, panels, quantity)
     ticks = [_tick(row, swept) for row in rows]
     return draw_chart(Chart(setup.lines, ticks, [Series.of(impl, rows) for impl in impls], rows), quantity)
 
@@ -112,9 +112,9 @@ def _label_axes(axes: Axes, ticks: Sequence[str], bars: bool) -> None:
 def _tick(row: Row, swept: Sequence[str]) -> str:
     if row.status != "ok":
         return f"{row.shape}\n{row.status}"
-    lines = [str(row.shape), *([printable(row.label)] if row.label else []), *option_lines(row, swept)]
+    lines = [str(row.shape), *tick_lines(row), *option_lines(row, swept)]
     if row.mechanism != SMS:
-        lines.append(printable(row.mechanism))
+        lines.append(shorten(row.mechanism, 22))
     elif row.launched and "comm_ctas" in row.launched:
         lines.append(f"{row.launched['comm_ctas']} comm SMs")
     if row.limit_ratio:

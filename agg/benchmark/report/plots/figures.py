@@ -11,6 +11,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter, NullLocator
 
+from agg.benchmark.records.results import Row
+from agg.benchmark.report.labels import label_of, shorten
+
 FORMATS = ("png", "svg")
 _SETTINGS = {"text.parse_math": False, "text.usetex": False, "svg.fonttype": "none", "svg.hashsalt": "agg"}
 
@@ -33,13 +36,19 @@ def write_title(figure: Figure, title: Sequence[str]) -> None:
     figure.suptitle("\n".join(lines), fontsize=11)
 
 
+def tick_lines(row: Row) -> list[str]:
+    """A row's label, narrow enough to stand below its marks."""
+    return textwrap.wrap(shorten(label_of(row) or "", 60), 22, break_on_hyphens=False)
+
+
 def write_legend(figure: Figure, entries: Mapping[str, Artist], note: str) -> None:
     """Below the axes, in as many columns as fit."""
-    column_inches = 0.6 + 0.065 * max(map(len, entries), default=0)
+    labels = [shorten(label, 64) for label in entries]
+    column_inches = 0.6 + 0.065 * max(map(len, labels), default=0)
     lines = -(-len(entries) // max(1, int(figure.get_figwidth() / column_inches)))
     figure.legend(
         entries.values(),
-        entries,
+        labels,
         loc="outside lower center",
         ncols=-(-len(entries) // lines) if entries else 1,
         frameon=False,
@@ -59,10 +68,10 @@ def use_log_scale(axes: Axes) -> None:
     axes.yaxis.set_minor_formatter(NullFormatter())
 
 
-def use_log_counts(axes: Axes, counts: Iterable[int], label: str) -> None:
+def use_log_counts(axes: Axes, counts: Iterable[int], label: str, most_ticks: int = 12) -> None:
     """An x axis with a tick at each count that has room for one."""
     every = sorted(set(counts))
-    least_step, ticks = (every[-1] / every[0]) ** 0.09, every[:1]
+    least_step, ticks = (every[-1] / every[0]) ** (1 / (most_ticks - 1)), every[:1]
     for count in every[1:]:
         if count >= ticks[-1] * least_step:
             ticks.append(count)

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from matplotlib.figure import Figure
 
 from agg.benchmark.records.results import Row
-from agg.benchmark.report.console import printable
 from agg.benchmark.report.labels import Setup, option_lines
 from agg.benchmark.report.plots.by_shape import QUANTITIES, Chart, draw_chart
 from agg.benchmark.report.plots.curves import alike_but_for_the_split, comm_sms, other_swept_options
+from agg.benchmark.report.plots.figures import tick_lines
 from agg.benchmark.report.plots.marks import MECHANISM_STYLES, Quantity, Series, reference_ms
 from agg.config.backends import SMS
 
@@ -44,5 +44,4 @@ def _over_reference(row: Row, ms: float) -> float:
 
 def _tick(contest: Contest, others: Sequence[str]) -> str:
     row = contest[SMS]
-    label = [printable(row.label)] if row.label else []
-    return "\n".join([str(row.shape), *label, *option_lines(row, others), f"split: {comm_sms(row)} SMs"])
+    return "\n".join([str(row.shape), *tick_lines(row), *option_lines(row, others), f"split: {comm_sms(row)} SMs"])

@@ -11,8 +11,9 @@ from agg.benchmark.report.console import printable
 from agg.benchmark.report.labels import Setup, timed_impls
 from agg.benchmark.report.matching import one_per_shape
 from agg.benchmark.report.plots.by_shape import QUANTITIES, Chart, draw_chart
+from agg.benchmark.report.plots.by_tokens import MOST_PANELS, Panel, by_weight, draw_by_tokens, token_sweeps
 from agg.benchmark.report.plots.curves import bandwidth_curves, draw_bandwidth_curves
-from agg.benchmark.report.plots.marks import PALETTE, Series
+from agg.benchmark.report.plots.marks import PALETTE, Quantity, Series
 
 Runs = Mapping[str, tuple[Setup, Sequence[Row]]]  # by the name that the plot gives each
 
@@ -38,10 +39,30 @@ def overlay_figures(runs: Runs) -> dict[str, Callable[[], Figure]]:
         figures["bandwidth"] = partial(draw_bandwidth_curves, _title(gathers), curves)
     if len(products) > 1:
         chart = _chart(products)
+        panels = _panels(chart) if any(token_sweeps(one_per_shape(rows)) for _, rows in products.values()) else []
         for quantity in QUANTITIES:
             if any(series.impl not in quantity.left_out for series in chart.series):
-                figures[quantity.name] = partial(draw_chart, chart, quantity)
+                figures[quantity.name] = partial(_draw, chart, panels, quantity)
     return figures
+
+
+def _draw(chart: Chart, panels: Sequence[Panel], quantity: Quantity) -> Figure:
+    return draw_by_tokens(chart.title, panels, quantity) if panels else draw_chart(chart, quantity)
+
+
+def _panels(chart: Chart) -> list[Panel]:
+    """The chart's series as curves over tokens, unless the runs have too many weights between them."""
+    curves = [by_weight(filter(None, series.rows)) for series in chart.series]
+    weights = sorted({weight for curve in curves for weight in curve})
+    return [
+        Panel(
+            [
+                series._replace(rows=curve.get(weight, []))
+                for series, curve in zip(chart.series, curves, strict=True)
+            ]
+        )
+        for weight in (weights if len(weights) <= MOST_PANELS else [])
+    ]
 
 
 def _title(runs: Runs) -> list[str]:

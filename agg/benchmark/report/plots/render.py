@@ -68,6 +68,8 @@ def _figures(setup: Setup, rows: Sequence[Row]) -> dict[str, Callable[[], Figure
     if setup.op == "gather":
         passed = [row for row in rows if row.status == "ok"]
         return {"bandwidth": partial(draw_bandwidth, setup, passed)} if passed else {}
+    # Layers of one shape share a measurement, which is drawn once.
+    rows = [row for row in rows if not row.same_as] or rows
     figures: dict[str, Callable[[], Figure]] = {}
     if contests := mechanism_contests(rows):
         figures["mechanisms"] = partial(draw_mechanisms, setup, contests)

@@ -1,0 +1,1 @@
+"""What overlap buys a model, and which kernel to use: the content of agg report."""

@@ -1,0 +1,84 @@
+"""What a study's figures rest on: what was measured, what is a model, and what is not counted."""
+
+from collections.abc import Iterator
+
+from agg.benchmark.plan.models.transformer import EXPERT_LAYERS
+from agg.benchmark.report.answer.studies import FORWARD, SEQUENCE_PARALLEL, Study
+from agg.benchmark.report.grid import Notes
+from agg.benchmark.report.labels import shorten, timed_impls
+from agg.benchmark.report.nccl_estimate import describe_estimates
+from agg.benchmark.report.table import row_notes
+
+_WHERE = {
+    "solo": "on one GPU, which ran as one of the ranks",
+    "shared": "with all ranks on one GPU",
+    "cpu": "on the CPU, where agg's kernel is interpreted",
+}
+_MOST_CAUTIONS = 12
+
+
+def in_brief(study: Study) -> str:
+    """For the top of a report, beside the answer."""
+    where = _WHERE.get(study.setup.placement, "on real GPUs and their link")
+    modelled = "; the link and the peers are a model" if study.setup.placement == "solo" else ""
+    uncounted = " Only linear layers count: attention and norms do not." if study.model else ""
+    return f"Timed {where}{modelled}.{uncounted}"
+
+
+def basis(study: Study) -> list[Notes]:
+    cautions = row_notes(study.rows)
+    if unrun := sum(row.status == "planned" for row in study.rows):
+        cautions.append(f"{unrun} rows were planned and have not run.")
+    if len(cautions) > _MOST_CAUTIONS:
+        cautions[_MOST_CAUTIONS:] = [f"And {len(cautions) - _MOST_CAUTIONS} more, which agg export lists."]
+    sections = {"Measured": _measured, "A model, not measured": _modelled, "Not counted": _uncounted}
+    every = [*(Notes(list(lines(study)), heading) for heading, lines in sections.items())]
+    return [notes for notes in (*every, Notes(cautions, "Cautions")) if notes.lines]
+
+
+def _measured(study: Study) -> Iterator[str]:
+    impls = ", ".join(map(shorten, timed_impls(row for row in study.rows if row.status == "ok")))
+    yield f"The median time of each product alone, {_WHERE.get(study.setup.placement, 'on the GPUs')}: {impls}."
+    yield "Unfused is serial: the collective and the GEMM, one after the other."
+    yield (
+        "The best choice is each product's fastest implementation, if it beats serial by more than both medians' "
+        'uncertainty at 95%. If noise could explain its lead, the verdict is "no difference" and nothing is saved.'
+    )
+    if any(product.phase == "weight-gradient" for product in study.products):
+        yield "agg has no fused kernel for a weight's gradient, so that counts as serial on both sides."
+    if len(study.rows) > len(study.entries):
+        yield "Where a product has several rows, as with a list of options, the one with the fastest fused counts."
+    if padded := sorted({entry.tokens for entry in study.entries if entry.row.m > entry.tokens}):
+        counts = ", ".join(map(str, padded))
+        yield f"A token count that the world size does not divide ran padded to the next multiple: {counts}."
+
+
+def _modelled(study: Study) -> Iterator[str]:
+    if study.setup.placement == "solo":
+        yield f"The other ranks are emulated, over {study.setup.link_text}."
+    yield from describe_estimates(study.rows, study.logs)
+    if not study.model:
+        return
+    if study.blocks:
+        yield f"A block's time is the sum of its products, and a step's is {study.blocks} blocks'. No step was run."
+    else:
+        yield "A block's time is the sum of its products. The file does not say how many blocks a step has."
+    if some := {e.product.layer: e.blocks for e in study.entries if study.blocks and e.blocks != study.blocks}:
+        shares = ", ".join(f"{layer} in {blocks}" for layer, blocks in some.items())
+        yield f"The block is the mean of all {study.blocks}, which differ: {shares}."
+    if any(product.layer in EXPERT_LAYERS for product in study.products):
+        yield (
+            "The experts that a token uses are timed as one GEMM. It has their FLOPs and traffic but reads fewer "
+            "weights, so at few tokens the real layer is slower."
+        )
+
+
+def _uncounted(study: Study) -> Iterator[str]:
+    if not study.model:
+        return
+    yield "Attention, norms, activations, embeddings and any layer that has no collective."
+    forward_ops = {entry.row.op for entry in study.entries if entry.product.phase == FORWARD}
+    if len(forward_ops) == 1 and forward_ops <= set(SEQUENCE_PARALLEL):
+        yield f"The block's other half: this run has only {min(forward_ops)}. Sweep with --op ag-gemm,gemm-rs."
+    if study.passes == [FORWARD]:
+        yield "The backward pass, which --backward adds."

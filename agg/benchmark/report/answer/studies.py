@@ -1,0 +1,185 @@
+"""A run's rows in groups that answer one question each, and their sums over a transformer block."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from agg.benchmark.plan.models.lookup import PRESETS
+from agg.benchmark.plan.nccl_log import NcclLog
+from agg.benchmark.records.results import Results, Row
+from agg.benchmark.report.labels import Setup, device_of, setup_of, shorten
+from agg.benchmark.report.nccl_estimate import estimate_nccl
+from agg.benchmark.report.ranking import UNFUSED, Ranking, rank
+from agg.ops.registry import OPERATORS, operator_of
+
+FORWARD, TRAINING = "forward", "forward + backward"
+# These two make one block. Any other operator is another way to run some of its layers, and is summed apart.
+SEQUENCE_PARALLEL = ("ag-gemm", "gemm-rs")
+
+
+class Product(NamedTuple):
+    """One GEMM of a block. Without a model, `layer` is the operator."""
+
+    layer: str
+    phase: str
+
+    def __str__(self) -> str:
+        return self.layer if self.phase == FORWARD else f"{self.layer}, {self.phase}"
+
+
+class Entry(NamedTuple):
+    row: Row
+    product: Product
+    tokens: int
+    blocks: int | None
+    ranking: Ranking | None  # None for a row that failed or has not run
+
+    @property
+    def best_ms(self) -> float | None:
+        return self.ranking.median_ms(self.ranking.choice) if self.ranking else None
+
+    @property
+    def unfused_ms(self) -> float | None:
+        return self.row.median_ms(UNFUSED)
+
+
+class Total(NamedTuple):
+    """A block's linear layers together. A time is None if any of them lacks it."""
+
+    world: int
+    tokens: int
+    unfused_ms: float | None
+    best_ms: float | None
+    nccl_estimate_ms: float | None
+    blocks: int | None
+
+    @property
+    def speedup(self) -> float | None:
+        return self.unfused_ms / self.best_ms if self.unfused_ms and self.best_ms else None
+
+    @property
+    def saved_ms(self) -> float | None:
+        """Per step, or per block if their number is unknown."""
+        return (self.unfused_ms - self.best_ms) * (self.blocks or 1) if self.unfused_ms and self.best_ms else None
+
+
+@dataclass(frozen=True)
+class Study:
+    """One model, or the bare shapes, of one run on one set-up, over worlds and token counts."""
+
+    run: str
+    model: str | None
+    setup: Setup  # with no world; with no operator if that is sequence parallelism
+    entries: Sequence[Entry]  # of a product's rows with different options, the fastest
+    rows: Sequence[Row]
+    logs: Sequence[NcclLog]
+
+    @property
+    def name(self) -> str:
+        return shorten(self.model or "shapes") + (f" with {shorten(self.setup.op)}" if self.setup.op else "")
+
+    @property
+    def has_link(self) -> bool:
+        return any(row.has_link for row in self.rows)
+
+    @cached_property
+    def worlds(self) -> list[int]:
+        return sorted({entry.row.world for entry in self.entries})
+
+    @cached_property
+    def products(self) -> list[Product]:
+        """Phase by phase, each in the sweep's order."""
+        found = list(dict.fromkeys(entry.product for entry in self.entries))
+        phases = list(dict.fromkeys([FORWARD, *(product.phase for product in found)]))
+        return sorted(found, key=lambda product: phases.index(product.phase))
+
+    @property
+    def passes(self) -> list[str]:
+        return [FORWARD, TRAINING] if any(product.phase != FORWARD for product in self.products) else [FORWARD]
+
+    @cached_property
+    def blocks(self) -> int | None:
+        """Every block has attention, so some layer is in all of them."""
+        counts = [entry.blocks or 0 for entry in self.entries]
+        return max(counts) if all(counts) else None
+
+    def curves(self, world: int) -> dict[Product, list[Entry]]:
+        """Each product's entries, by ascending tokens."""
+        curves: dict[Product, list[Entry]] = {product: [] for product in self.products}
+        for entry in sorted(self.entries, key=lambda entry: entry.tokens):
+            if entry.row.world == world:
+                curves[entry.product].append(entry)
+        return {product: curve for product, curve in curves.items() if curve}
+
+    def products_in(self, pass_name: str) -> list[Product]:
+        return [product for product in self.products if pass_name == TRAINING or product.phase == FORWARD]
+
+    def totals(self, pass_name: str) -> list[Total]:
+        """By world and then tokens. Only for a model."""
+        wanted = set(self.products_in(pass_name))
+        groups: dict[tuple[int, int], list[Entry]] = {}
+        for entry in self.entries:
+            group = groups.setdefault((entry.row.world, entry.tokens), [])
+            group += [entry] if entry.product in wanted else []
+        return [self._total(*key, groups[key], len(groups[key]) == len(wanted)) for key in sorted(groups)]
+
+    def _total(self, world: int, tokens: int, entries: Sequence[Entry], complete: bool) -> Total:
+        def summed(times_ms: Iterable[float | None]) -> float | None:
+            """A layer that only some blocks have counts by their share."""
+            times_ms = list(times_ms)
+            if not complete or None in times_ms:
+                return None
+            shares = [(entry.blocks or 0) / self.blocks if self.blocks else 1 for entry in entries]
+            return sum((ms or 0) * share for ms, share in zip(times_ms, shares, strict=True))
+
+        # Without a collective there is nothing to estimate.
+        estimates_ms = [self.estimate_ms(e) if operator_of(e.row.op).collective else e.unfused_ms for e in entries]
+        unfused_ms, best_ms = summed(e.unfused_ms for e in entries), summed(e.best_ms for e in entries)
+        return Total(world, tokens, unfused_ms, best_ms, summed(estimates_ms), self.blocks)
+
+    def estimate_ms(self, entry: Entry) -> float | None:
+        estimate = estimate_nccl(entry.row, self.logs)
+        return estimate and estimate.ms
+
+
+def find_studies(runs: Mapping[str, Results], logs: Sequence[NcclLog] = ()) -> list[Study]:
+    """`runs` are by the name that the report gives each. Models come before bare shapes."""
+    studies = []
+    for run, results in runs.items():
+        groups: dict[tuple[str | None, Setup], list[Entry]] = {}
+        for row in results.rows:
+            model, entry = _read_role(row)
+            apart = model is not None and row.op in OPERATORS and row.op not in SEQUENCE_PARALLEL
+            setup = setup_of(row, device_of(results))._replace(op=row.op if apart else "", world=0)
+            if row.op != "gather":
+                groups.setdefault((model, setup), []).append(entry)
+        studies += [
+            Study(run, model, setup, _fastest_of_each(entries, model), [entry.row for entry in entries], logs)
+            for (model, setup), entries in groups.items()
+            if any(entry.ranking for entry in entries)
+        ]
+    return sorted(studies, key=lambda study: study.model is None)
+
+
+def _read_role(row: Row) -> tuple[str | None, Entry]:
+    """Older rows have only a label: the model's name, a space and the layer's."""
+    model, layer = row.model, row.layer
+    if not (model and layer):
+        model, _, layer = (row.label or "").rpartition(" ")
+    blocks = row.blocks or (PRESETS[model].blocks if model in PRESETS else None)
+    product = Product(shorten(layer if model else row.op), shorten(row.phase or FORWARD))
+    return model or None, Entry(row, product, row.tokens or row.m, blocks, rank(row))
+
+
+def _fastest_of_each(entries: Sequence[Entry], model: str | None) -> list[Entry]:
+    alike: dict[object, list[Entry]] = {}
+    for entry in entries:
+        size = entry.tokens if model else entry.row.shape
+        alike.setdefault((entry.row.world, entry.product, size), []).append(entry)
+    return [min(group, key=_fastest_first) for group in alike.values()]
+
+
+def _fastest_first(entry: Entry) -> tuple[bool, float]:
+    """By agg's kernel where it was timed, since the options steer only that."""
+    return entry.ranking is None, entry.row.median_ms("fused") or entry.best_ms or 0.0
