@@ -11,14 +11,18 @@ from agg.errors import AggError, BadInput
 MAX_INPUT_BYTES = 256 * 2**20
 
 
-def read_text(path: Path, what: str) -> str:
-    """UTF-8, or the UTF-16 that PowerShell writes, with any line ending."""
+def read_text(path: Path, what: str, any_size_from: bytes | None = None) -> str:
+    """UTF-8, or the UTF-16 that PowerShell writes, with any line ending.
+
+    The limit on its size catches a wrong path, so it spares a regular file that starts with `any_size_from`.
+    """
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_INPUT_BYTES + 1)
+            spared = any_size_from and path.is_file() and file.peek().startswith(any_size_from)
+            data = file.read(-1 if spared else MAX_INPUT_BYTES + 1)
     except OSError as error:
         raise BadInput(f"Cannot read the {what} {path}: {error.strerror}. Check the path.") from None
-    if len(data) > MAX_INPUT_BYTES:
+    if not spared and len(data) > MAX_INPUT_BYTES:
         raise BadInput(f"The {what} {path} is over {MAX_INPUT_BYTES >> 20} MiB. Check the path.")
     utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:

@@ -1,11 +1,13 @@
 """Flags that several commands share."""
 
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, Any, get_args
 
-from typer import Option
+from typer import BadParameter, Option
 
 from agg.benchmark.plan.links import LINK_NAMES
 from agg.benchmark.plan.models.lookup import PRESETS
+from agg.benchmark.plan.shapes import grouped_digits
 from agg.cli.numbers import seconds, whole_number
 from agg.config.links import DEFAULT_LATENCY_US
 from agg.config.names import split_list
@@ -24,7 +26,13 @@ Model = Annotated[
         help=f"Add a model's attention and MLP shapes: {', '.join(PRESETS)}, or a Hugging Face id, folder or config.json.",
     ),
 ]
-Tokens = Annotated[list[str] | None, Option(metavar="LIST", help="M for that model's shapes. Default: 4096,8192.")]
+Tokens = Annotated[
+    list[str] | None,
+    Option(
+        metavar="LIST",
+        help="M for that model's shapes, padded to a multiple of the world size. Default: 4096,8192.",
+    ),
+]
 World = Annotated[
     int | None,
     Option(
@@ -71,6 +79,30 @@ Timeout = Annotated[
 ]
 
 
-def items(lists: list[str] | None) -> list[str] | None:
+def _listed(flag: Any) -> Any:
+    """A flag of one value, for a command that sweeps over several."""
+    return Option(metavar="LIST", help=get_args(flag)[1].help)
+
+
+Models = Annotated[list[str] | None, _listed(Model)]
+Worlds = Annotated[list[str] | None, _listed(World)]
+Dtypes = Annotated[list[str] | None, _listed(Dtype)]
+Links = Annotated[list[str] | None, _listed(Link)]
+
+
+def items(lists: list[str] | None, split: Callable[[str], list[str]] = split_list) -> list[str] | None:
     """A list flag may be repeated."""
-    return [item for text in lists for item in split_list(text)] if lists else None
+    return [item for text in lists for item in split(text)] if lists else None
+
+
+def numbers(flag: str, lists: list[str] | None) -> list[int] | None:
+    try:
+        return None if lists is None else list(map(whole_number, items(lists) or []))
+    except BadParameter as error:
+        raise BadParameter(error.message, param_hint=f"'{flag}'") from None
+
+
+def notes(**lists: list[str] | None) -> tuple[str, ...]:
+    return tuple(
+        note for name, texts in lists.items() for text in texts or [] for note in grouped_digits(f"--{name}", text)
+    )

@@ -47,7 +47,7 @@ def run_bench(flags: Namespace, sms_per_shape: Mapping[int, int]) -> int:
         for warning in warnings:
             print_warning(warning)
     clock = clock_from_flag(flags.max_clock_mhz)
-    return start(Order(job, _output(flags), describe_invocation(sys.argv, os.environ), clock))
+    return start(Order((job,), _output(flags), describe_invocation(sys.argv, os.environ), clock))
 
 
 def _settings(flags: Namespace, sms_per_shape: Mapping[int, int], torchrun: Torchrun | None) -> Settings:

@@ -54,7 +54,7 @@ def repro(
         try:
             output = ReproducedRow(path, force)
             invocation = describe_invocation(["agg", *sys.argv[1:]], os.environ)
-            status = start(Order(stored_job(stored, timeout, os.environ), output, invocation, clock))
+            status = start(Order((stored_job(stored, timeout, os.environ),), output, invocation, clock))
         except BadInput as error:
             raise BadInput(
                 f"Row {stored.id} cannot run here as stored, and only agg sweep changes a row's settings. {error}"

@@ -13,16 +13,17 @@ from typer import Option
 from agg.benchmark.placements.peak import clock_from_flag
 from agg.benchmark.plan.job import Given, impls_of
 from agg.benchmark.plan.placement import Torchrun
-from agg.benchmark.plan.request import make_job
-from agg.benchmark.plan.settings import Override, Settings, give, split_assignment
+from agg.benchmark.plan.settings import Override, Settings, give, split_assignment, split_paths
+from agg.benchmark.plan.sweep import make_sweep
 from agg.benchmark.plan.sweep_file import read_sweep_file
 from agg.benchmark.plan.variants import VARIANTS
 from agg.benchmark.records import store
 from agg.benchmark.records.invocation import describe_invocation
 from agg.benchmark.report.console import print_report, print_warning
+from agg.benchmark.report.grid import as_text
+from agg.benchmark.sweep.dry_run import dry_run as plan_only
 from agg.benchmark.sweep.order import Order
 from agg.benchmark.sweep.output import ResultsFile
-from agg.benchmark.sweep.start import dry_run as plan_only
 from agg.benchmark.sweep.start import start
 from agg.cli import flags
 from agg.cli.numbers import whole_number
@@ -39,20 +40,21 @@ _IMPLS = "; ".join(f"{name} has {', '.join(impls_of(operator))}" for name, opera
 def sweep(
     file: Annotated[Path | None, typer.Argument(metavar="[SWEEP.toml]", help="Settings that the flags override.")] = None,
     shapes: flags.Shapes = None,
-    model: flags.Model = None,
+    model: flags.Models = None,
     tokens: flags.Tokens = None,
-    world: flags.World = None,
+    world: flags.Worlds = None,
     out: Annotated[Path | None, Option(metavar="FILE", help="The results file. Default: agg-DATE-TIME.json.")] = None,
-    op: Annotated[str | None, Option(metavar="NAME", help=f"{_OPS}. Default: {DEFAULT_OP}.")] = None,
-    dtype: flags.Dtype = None,
+    op: Annotated[list[str] | None, Option(metavar="LIST", help=f"{_OPS}. Default: {DEFAULT_OP}.")] = None,
+    backward: Annotated[bool, Option("--backward", help="Add the input's and the weight's gradient for each shape.")] = False,
+    dtype: flags.Dtypes = None,
     impls: Annotated[list[str] | None, Option(metavar="LIST", help=f"What to time. {_IMPLS}. Default: all, with copy only on gpus.")] = None,
     placement: flags.Placement = None,
-    link: flags.Link = None,
+    link: flags.Links = None,
     link_latency: flags.LinkLatency = None,
     nodes: flags.Nodes = None,
     inter_link: flags.InterLink = None,
-    num_comm_sms: Annotated[str | None, Option(metavar="N", help="SMs that copy, or auto (default). A list such as 4,8,16,auto gives a row for each.")] = None,
-    num_intra_comm_sms: Annotated[str | None, Option(metavar="J", help="Of those, the SMs for peers in this node; the rest serve other nodes. Default: 0, which leaves it to agg.")] = None,
+    num_comm_sms: Annotated[list[str] | None, Option(metavar="N", help="SMs that copy, or auto (default). A list such as 4,8,16,auto gives a row for each.")] = None,
+    num_intra_comm_sms: Annotated[list[str] | None, Option(metavar="J", help="Of those, the SMs for peers in this node; the rest serve other nodes. Default: 0, which leaves it to agg.")] = None,
     rejoin: Annotated[bool | None, Option("--rejoin/--no-rejoin", help="Whether copying SMs compute once the copy is done. Default: they do.")] = None,
     sms_per_shape: Annotated[list[str] | None, Option(metavar="LIST", help="--num-comm-sms for single shapes, as in 4096=8,16384=8.")] = None,
     intra_per_shape: Annotated[list[str] | None, Option(metavar="LIST", help="--num-intra-comm-sms for single shapes. AG_GEMM_INTRA_OVERRIDE_<M> wins over it.")] = None,
@@ -69,20 +71,15 @@ def sweep(
     record_hosts: Annotated[bool, Option("--record-hosts", help="Store each rank's host name.")] = False,
     resume: Annotated[bool, Option("--resume", help="Run only the rows that --out lacks, or that failed there.")] = False,
     force: Annotated[bool, Option("--force", help="Overwrite the results file.")] = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="Print each row's resolved options and stop. Needs no GPU.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Print each row's resolved options, say whether it fits in memory, and stop. Needs no GPU.")] = False,
 ) -> None:  # fmt: skip
     """Check and time the fused kernel and its baselines over shapes."""
     settings = Settings(
-        op=op,
-        dtype=dtype,
         placement=placement,
-        link=link,
         link_latency=link_latency,
         nodes=nodes,
         inter_link=inter_link,
-        world=world,
         shapes=flags.items(shapes),
-        model=model,
         tokens=flags.items(tokens),
         sizes=flags.items(sizes),
         variant=flags.items(variant),
@@ -92,30 +89,45 @@ def sweep(
         check_calls=check_calls,
         timeout=timeout,
         trace=trace or None,
+        backward=backward or None,
+        notes=flags.notes(shapes=shapes, tokens=tokens),
         tuned=False if no_tuned else None,
         options=_options(num_comm_sms, num_intra_comm_sms, rejoin, option),
         overrides=_overrides("--sms-per-shape", "num_comm_sms", sms_per_shape)
         + _overrides("--intra-per-shape", "num_intra_comm_sms", intra_per_shape),
+    ).with_lists(
+        op=flags.items(op),
+        dtype=flags.items(dtype),
+        world=flags.numbers("--world", world),
+        link=flags.items(link, split_paths),
+        model=flags.items(model, split_paths),
     )
     if resume and (force or not out):
         raise BadInput("--resume completes an earlier file. Name it with --out, and leave --force out.")
     clock = clock_from_flag(max_clock_mhz)
     if file:
         settings = settings.over(_file_settings(file))
-    for source, what in ((file, "sweep file"), (settings.link, "link's log"), (settings.model, "model's config")):
+    inputs = {
+        "sweep file": [file],
+        "link's log": settings.all_of("link"),
+        "model's config": settings.all_of("model"),
+    }
+    for what, source in ((what, source) for what, sources in inputs.items() for source in sources):
         if out and source and os.path.exists(source):
             check_not_input(out, Path(source), what)
-    job, warnings = make_job(settings, os.environ, count_gpus)
+    jobs, warnings = make_sweep(settings, os.environ, count_gpus)
     torchrun = Torchrun.detect(os.environ)
     if not torchrun or torchrun.rank == 0:
         for warning in warnings:
             print_warning(warning)
         if dry_run:
-            print_report(store.dumps(plan_only(job)))
+            planned, account = plan_only(jobs)
+            print_report(store.dumps(planned))
+            sys.stderr.write(as_text(account))
     if not dry_run:
         output = ResultsFile(out or Path(f"agg-{datetime.now():%Y%m%d-%H%M%S}.json"), force, resume)
         invocation = describe_invocation(["agg", *sys.argv[1:]], os.environ)
-        raise typer.Exit(start(Order(job, output, invocation, clock, record_hosts)))
+        raise typer.Exit(start(Order(jobs, output, invocation, clock, record_hosts)))
 
 
 def _file_settings(file: Path) -> Settings:
@@ -129,20 +141,28 @@ def _file_settings(file: Path) -> Settings:
 
 
 def _options(
-    num_comm_sms: str | None,
-    num_intra_comm_sms: str | None,
+    num_comm_sms: list[str] | None,
+    num_intra_comm_sms: list[str] | None,
     rejoin: bool | None,
     assignments: list[str] | None,
 ) -> tuple[tuple[str, Given], ...]:
+    counts = {"num_comm_sms": num_comm_sms, "num_intra_comm_sms": num_intra_comm_sms}
     written: list[tuple[str, object, str]] = [
-        ("num_comm_sms", num_comm_sms, f"--num-comm-sms {num_comm_sms}"),
-        ("num_intra_comm_sms", num_intra_comm_sms, f"--num-intra-comm-sms {num_intra_comm_sms}"),
-        ("rejoin", rejoin, "--rejoin" if rejoin else "--no-rejoin"),
+        (name, joined := ",".join(dict.fromkeys(values)), f"--{name.replace('_', '-')} {joined}")
+        for name, values in counts.items()
+        if values
     ]
+    if rejoin is not None:
+        written.append(("rejoin", rejoin, "--rejoin" if rejoin else "--no-rejoin"))
+    lists: dict[str, list[str]] = {}
     # A comma starts another option only where a name and '=' follow it.
     for text in (part.strip(" ,") for whole in assignments or [] for part in re.split(r",(?=[^,]*=)", whole)):
-        written.append((*split_assignment("--option", text, "num_stages=3"), f"--option {text}"))
-    return tuple(give(name, value, "command-line", origin) for name, value, origin in written if value is not None)
+        name, value = split_assignment("--option", text, "num_stages=3")
+        lists.setdefault(name, []).append(value)
+    for name, values in lists.items():
+        joined = ",".join(dict.fromkeys(values))
+        written.append((name, joined, f"--option {name}={joined}"))
+    return tuple(give(name, value, "command-line", origin) for name, value, origin in written)
 
 
 def _overrides(flag: str, name: str, lists: list[str] | None) -> tuple[Override, ...]:

@@ -72,7 +72,7 @@ def tune(
     settings = Settings(
         op=op, dtype=dtype, placement=placement, link=link, world=world, timeout=timeout, tuned=False,
         shapes=flags.items(shapes), model=model, tokens=flags.items(tokens), nodes=nodes, inter_link=inter_link,
-        link_latency=link_latency,
+        link_latency=link_latency, notes=flags.notes(shapes=shapes, tokens=tokens),
     )  # fmt: skip
     invocation = describe_invocation(["agg", *sys.argv[1:]], os.environ)
     order = TuneOrder(

@@ -40,7 +40,7 @@ class Operator:
     name: str
     title: str = field(compare=False)
     collective: str  # "gather" or "reduce-scatter"
-    travels: str  # "k" or "n": the width of the rows that cross the link
+    travels: str  # "k" or "n": the width of the rows that cross the link; "" if none do
     divides: str = "n"  # "n" or "k": the extent of a layer that the ranks divide
     takes_fp8: bool = False
     spans_nodes: bool = False
@@ -52,7 +52,7 @@ class Operator:
 
     def travelling_bytes(self, shape: Shape, dtype: str) -> int:
         """Of the whole matrix: A, the N columns of it that the gather alone takes, or a partial product."""
-        return shape.m * getattr(shape, self.travels) * operand_bytes(dtype)
+        return shape.m * getattr(shape, self.travels) * operand_bytes(dtype) if self.travels else 0
 
 
 class Problem(NamedTuple):

@@ -8,7 +8,14 @@ from agg.ops.gemm_rs.rules import GEMM_RS
 OPERATORS = {operator.name: operator for operator in (AG_GEMM, GEMM_RS, GATHER)}
 DEFAULT_OP = AG_GEMM.name
 
+# A weight's gradient has no kernel of agg's, and only a sweep's backward pass asks for it.
+AG_WGRAD = Operator(
+    name="ag-wgrad", title="all-gather + a weight's gradient", collective="gather", travels="k", spans_nodes=True
+)
+WGRAD = Operator(name="wgrad", title="a weight's gradient", collective="", travels="", spans_nodes=True)
+WEIGHT_GRADIENTS = {operator.name: operator for operator in (AG_WGRAD, WGRAD)}
+
 
 def operator_of(op: str) -> Operator:
     """A results file may name one that this release lacks. Its rows are then read as plain transfers."""
-    return OPERATORS.get(op, GATHER)
+    return OPERATORS.get(op) or WEIGHT_GRADIENTS.get(op, GATHER)

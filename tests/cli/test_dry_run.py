@@ -8,7 +8,7 @@ from tests.cli.invoke import invoke, invoke_without_torch, planned_rows
 def test_a_dry_run_needs_no_gpu_and_no_torch_and_writes_nothing(tmp_path):
     flags = ["--placement", "gpus", "--world", "8", "--shapes", "8k", "--out", "new/run.json"]
     done = invoke_without_torch("sweep", "--dry-run", *flags, cwd=tmp_path, CUDA_VISIBLE_DEVICES="")
-    assert (done.returncode, done.stderr, os.listdir(tmp_path)) == (0, "", [])
+    assert (done.returncode, os.listdir(tmp_path)) == (0, [])
     [row] = json.loads(done.stdout)["rows"]
     assert (row["m"], row["n"], row["k"], row["placement"], row["status"]) == (8192, 1024, 8192, "gpus", "planned")
     assert not row.keys() & {"timings", "launched", "rel_error"}
@@ -42,3 +42,12 @@ def test_a_large_shape_on_cpu_gets_a_warning():
 
 def test_the_version_is_printed():
     assert invoke("--version") == (0, f"agg {agg.__version__}\n", "")
+
+
+def test_a_person_is_told_the_rows_their_memory_and_whether_they_fit():
+    status, out, err = invoke("sweep", "--dry-run", "--placement", "solo", "--shapes", "4k,256k")
+    *_, small, large, _, count, verdict = err.splitlines()
+    assert (status, len(json.loads(out)["rows"]), count) == (0, 2, "2 rows on nominal H100, placement solo.")
+    assert small.startswith("ag-gemm-4096x512x4096-bf16") and small.endswith("79 GiB   yes")
+    assert large.startswith("ag-gemm-262144x32768x262144-bf16") and large.endswith("NO")
+    assert "1 would not fit" in verdict

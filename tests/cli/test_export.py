@@ -64,3 +64,15 @@ def test_nothing_is_overwritten_or_guessed(flags, message):
     Path("old.csv").write_text("mine")
     status, _, err = export(*flags.split())
     assert (status, message in err, Path("old.csv").read_text()) == (2, True, "mine")
+
+
+def test_several_files_make_one_table_that_names_each_rows_file():
+    store.save(make_results(make_row(model="m", tokens=7999), device="Other"), Path("=b.json"), overwrite=False)
+    table = lines(export("=b.json").out)
+    assert [(line["file"], line["device"], line["padded_tokens"]) for line in table] == [
+        ("run.json", "Some GPU", ""),
+        ("'=b.json", "Other", "1"),
+    ]
+    headings = [line for line in export("=b.json", "--format", "md").out.splitlines() if line.startswith("#")]
+    assert headings == ["## run.json", "## =b.json"]
+    assert export("=b.json", "--out", "=b.json", "--format", "csv", "--force").status == 2

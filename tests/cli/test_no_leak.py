@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import tempfile
 from pathlib import Path
 
@@ -123,7 +124,7 @@ def test_each_override_that_matches_no_shape_gets_a_warning():
     variables = {f"AG_GEMM_INTRA_OVERRIDE_{m}": "4" for m in ("4096", "8192", "4k")}
     status, out, err = invoke("sweep", "s.toml", "--dry-run", *flags, **variables)
     assert (status, json.loads(out)["rows"][0]["options"]["num_comm_sms"]) == (0, 9)
-    assert [line.removeprefix("agg: warning: ").partition(" matches no shape")[0] for line in err.splitlines()] == [
+    assert re.findall("agg: warning: (.*) matches no shape", err) == [
         "[per_shape.16k] num_comm_sms = 8",
         "--sms-per-shape 4096x8x4096=7",
         "AG_GEMM_INTRA_OVERRIDE_4k",

@@ -24,7 +24,7 @@ class Workers:
     def __call__(self, order):
         self.job = order.job
         if self.row:
-            order.output.save(make_results(self.row), first=True)
+            order.output.save(make_results(self.row), whole=True)
         return self.status
 
 

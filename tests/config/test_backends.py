@@ -9,7 +9,7 @@ from agg import ByTarget, KernelOptions
 from agg.benchmark.plan.resolve import plan_rows
 from agg.benchmark.records.planned import planned_record
 from agg.benchmark.sweep.repro import stored_job
-from agg.benchmark.sweep.resume import check_resumable
+from agg.benchmark.sweep.resume import resumable
 from agg.config.backends import sm90_shared_bytes
 from agg.config.device import NOMINAL_DEVICES, NOMINAL_H100
 from agg.config.option_values import decode_option, encode_option
@@ -168,9 +168,9 @@ def test_a_row_without_them_reproduces_and_resumes_on_portable_although_sm90_wou
     assert on_sm90.options["backend"] == "sm90"
     assert asdict(plan_rows(stored_job(as_released(row), None, {}), NOMINAL_H100, None)[0].options) == row.options
     earlier = make_results(as_released(row))
-    check_resumable(earlier, tmp_path, portable, plan_rows(portable, NOMINAL_H100, None))
+    resumable(earlier, tmp_path, [portable], plan_rows(portable, NOMINAL_H100, None))
     with pytest.raises(BadInput, match="Add --option backend=portable"):
-        check_resumable(earlier, tmp_path, default, plan_rows(default, NOMINAL_H100, None))
+        resumable(earlier, tmp_path, [default], plan_rows(default, NOMINAL_H100, None))
 
 
 def test_a_cached_winner_with_warps_lends_its_tile_to_the_split_and_nothing_to_portable(tmp_path, monkeypatch):

@@ -12,7 +12,7 @@ import agg
 from agg.benchmark.plan.resolve import plan_rows
 from agg.benchmark.records.planned import planned_record
 from agg.benchmark.records.results import RowMethod
-from agg.benchmark.sweep.resume import check_resumable
+from agg.benchmark.sweep.resume import resumable
 from agg.benchmark.sweep.tuned import tuned_for
 from agg.config import tuning_cache
 from agg.config.device import NOMINAL_H100
@@ -93,10 +93,10 @@ def test_a_sweep_from_before_the_tuning_still_resumes(tmp_path):
     method = RowMethod(warmup=1, warmup_end="fixed", iters=1, iters_end="fixed")
     done = {"status": "ok", "skipped": dict.fromkeys(job.impls, ""), "method": method}
     earlier = make_results(planned_record(job, plan_rows(job, NOMINAL_H100, None)[0]).model_copy(update=done))
-    check_resumable(earlier, tmp_path, job, plan_rows(job, NOMINAL_H100, None, tuned_for(job, NOMINAL_H100)))
+    resumable(earlier, tmp_path, [job], plan_rows(job, NOMINAL_H100, None, tuned_for(job, NOMINAL_H100)))
     job = job_for(shapes=["8192"], warmup=1, iters=1, options={"group_m": 5})
     with pytest.raises(BadInput, match=r"group_m \d+ in row .* this run has 5"):
-        check_resumable(earlier, tmp_path, job, plan_rows(job, NOMINAL_H100, None, tuned_for(job, NOMINAL_H100)))
+        resumable(earlier, tmp_path, [job], plan_rows(job, NOMINAL_H100, None, tuned_for(job, NOMINAL_H100)))
 
 
 @pytest.mark.parametrize("flags", [("--option", "block_n=256"), ("--num-intra-comm-sms", "40")])
@@ -130,7 +130,7 @@ def test_the_operator_takes_open_options_from_it():
 def test_a_damaged_entry_is_set_aside_with_one_warning(entry, damage):
     entry.write_text(damaged := damage(entry.read_text()), errors="surrogateescape")
     first, second = (invoke("sweep", "--dry-run", *SOLO, "8192") for _ in range(2))
-    assert (first.status, first.out, second.err) == (0, second.out, "")
+    assert (first.status, first.out, "warning" in second.err) == (0, second.out, False)
     assert "is damaged" in first.err
     assert '"tuned"' not in first.out
     assert entry.with_suffix(".damaged").read_text(errors="surrogateescape") == damaged

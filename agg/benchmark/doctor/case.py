@@ -34,7 +34,7 @@ def run_case(placement: str) -> int:
     )  # fmt: skip
     environ = {name: value for name, value in os.environ.items() if not name.startswith("AG_GEMM_")}
     try:
-        return start(Order(make_job(settings, environ, count_gpus)[0], _Verdict()))
+        return start(Order((make_job(settings, environ, count_gpus)[0],), _Verdict()))
     except AggError as error:
         print_error(error)
         return AggError.status

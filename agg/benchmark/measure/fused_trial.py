@@ -16,7 +16,7 @@ from agg.kernels.launch import KernelCall
 from agg.ops.workspace import Workspace
 
 # cuBLAS and NCCL may round partial sums to 16 bits, and forbidding that could slow the baselines.
-_BASELINE_SLACK = 4
+BASELINE_SLACK = 4
 
 
 class FusedTrial(Trial):
@@ -37,7 +37,7 @@ class FusedTrial(Trial):
 
     def judge_product(self, name: str, out: torch.Tensor, expected: torch.Tensor) -> Finding:
         error = float(rel_error(out, expected))
-        tolerance = self.tolerance * (1 if name == "fused" else _BASELINE_SLACK)
+        tolerance = self.tolerance * (1 if name == "fused" else BASELINE_SLACK)
         if not math.isfinite(error):
             return math.inf, f"{name} left NaN or infinity in the output"
         return error, f"{name} had a rel_error of {error:.3g}, above {tolerance:g}," if error > tolerance else None

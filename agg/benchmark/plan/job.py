@@ -1,6 +1,7 @@
-"""A sweep as its user asked for it, before any device has been seen."""
+"""A sweep's rows of one operator, dtype, world and link, as asked for before any device has been seen."""
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from agg.config.device import DeviceSpec
 from agg.config.links import Link
@@ -8,7 +9,7 @@ from agg.config.option_values import OptionValue
 from agg.config.problem import Operator, Problem
 from agg.config.shape import Shape
 from agg.config.targets import ByTarget
-from agg.ops.registry import OPERATORS
+from agg.ops.registry import WEIGHT_GRADIENTS, operator_of
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,19 @@ class Given:
         return replace(self, value=self.value.pick(arch, self.origin))  # type: ignore[arg-type]
 
 
+class Role(NamedTuple):
+    """What a row stands for in a model."""
+
+    model: str | None = None
+    layer: str | None = None
+    tokens: int | None = None
+    phase: str | None = None
+    blocks: int | None = None
+
+
+NO_ROLE = Role()
+
+
 @dataclass(frozen=True)
 class RowRequest:
     id: str
@@ -38,6 +52,8 @@ class RowRequest:
     given: dict[str, Given]
     variant: str | None = None
     label: str | None = None
+    role: Role = NO_ROLE
+    same_as: str | None = None  # the id of an earlier row that does the same work
 
 
 @dataclass(frozen=True)
@@ -62,10 +78,16 @@ class Job:
     rows: tuple[RowRequest, ...]
     trace: bool = False
     tuned: bool = False  # whether the tuning cache has a say
+    energy: bool = True  # whether the calls also run alone for that
 
     @property
     def operator(self) -> Operator:
-        return OPERATORS[self.op]
+        return operator_of(self.op)
+
+    @property
+    def has_kernel(self) -> bool:
+        """Of agg's own, with options and a count of its CTAs."""
+        return self.op not in WEIGHT_GRADIENTS
 
     def link_for(self, shape: Shape) -> Link:
         return self.link.at(self.operator.travelling_bytes(shape, self.dtype))
@@ -79,7 +101,9 @@ class Job:
 
 
 def impls_of(operator: Operator) -> tuple[str, ...]:
-    """The first is agg's own kernel, which is checked even when it is not timed. The others are its baselines."""
+    """The first is what agg runs, which is checked even when it is not timed. The others are its baselines."""
+    if operator.name in WEIGHT_GRADIENTS:
+        return ("serial", "gemm", operator.collective) if operator.collective else ("serial",)
     if not operator.gemm:
         return "copy", operator.collective
     own_collective = ("copy",) if operator.collective == "gather" else ()

@@ -21,12 +21,15 @@ class Needs(NamedTuple):
     emulated_bytes: int  # of the emulated peers' buffer, which on the host link is pinned
 
 
-def check_memory(job: Job, shape: Shape, rank_bytes: int, host_bytes: int) -> None:
-    own = _needs(job, shape)
+def rank_needs_bytes(job: Job, shape: Shape) -> int:
     slabs = _SLABS_AT_ONCE * min(4 * SLAB_ELEMENTS, 2 * max(_matrix_bytes(shape)))
-    extra = 0 if job.placement == "cpu" else _GPU_EXTRA_BYTES
-    needs = [("host memory, pinned", own.emulated_bytes, host_bytes)] if job.link.name == "host" else []
-    needs.append(("memory per rank", own.rank_bytes + slabs + extra, rank_bytes))
+    return _needs(job, shape).rank_bytes + slabs + (0 if job.placement == "cpu" else _GPU_EXTRA_BYTES)
+
+
+def check_memory(job: Job, shape: Shape, rank_bytes: int, host_bytes: int) -> None:
+    emulated_bytes = _needs(job, shape).emulated_bytes
+    needs = [("host memory, pinned", emulated_bytes, host_bytes)] if job.link.name == "host" else []
+    needs.append(("memory per rank", rank_needs_bytes(job, shape), rank_bytes))
     for what, needed, free in needs:
         if needed > free:
             raise BadInput(
@@ -37,6 +40,8 @@ def check_memory(job: Job, shape: Shape, rank_bytes: int, host_bytes: int) -> No
 
 
 def _needs(job: Job, shape: Shape) -> Needs:
+    if not job.has_kernel:
+        return weight_gradient_needs(job, shape)
     if job.operator.collective != "gather":
         return gemm_rs_needs(job, shape)
     return (ag_gemm_needs if job.operator.gemm else gather_needs)(job, shape)
@@ -68,3 +73,10 @@ def gemm_rs_needs(job: Job, shape: Shape) -> Needs:
     burst = BURST_CALLS * (a + out // job.world) + out if job.method.check_calls else 0
     # The partial product: the workspace's, a baseline's, and async-tp's or two of the emulated peers'.
     return Needs(a + weight + 4 * out + 7 * out // job.world + burst, out)
+
+
+def weight_gradient_needs(job: Job, shape: Shape) -> Needs:
+    a, weight, out = _matrix_bytes(shape)
+    copies_of_a = 3 if job.operator.collective else 1
+    # The weight's gradient has a reference in float32.
+    return Needs(copies_of_a * a + out + 3 * weight, a if job.operator.collective else 0)

@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from agg.benchmark.plan.job import Given, Job, Method, RowRequest, impls_of
+from agg.benchmark.plan.backward import FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT, operator_in, shape_in
+from agg.benchmark.plan.job import NO_ROLE, Given, Job, Method, Role, RowRequest, impls_of
 from agg.benchmark.plan.links import LoggedLink, across_nodes, choose_link, with_latency
 from agg.benchmark.plan.models.lookup import load_model
+from agg.benchmark.plan.models.transformer import Model
 from agg.benchmark.plan.placement import (
     Torchrun,
     choose_nodes,
@@ -34,7 +36,16 @@ _SLOW_ON_CPU_FLOPS = 2**33
 def make_job(
     settings: Settings, environ: Mapping[str, str], count_gpus: Callable[[], int]
 ) -> tuple[Job, list[str]]:
-    """The job, and warnings for its user."""
+    """The job of settings without lists, and warnings for its user."""
+    job, warnings = build_job(settings, environ, count_gpus)
+    unused = unused_overrides([row.shape for row in job.rows], job.world, replace(settings, op=job.op), environ)
+    return job, [*settings.notes, *unused, *warnings]
+
+
+def build_job(
+    settings: Settings, environ: Mapping[str, str], count_gpus: Callable[[], int]
+) -> tuple[Job, list[str]]:
+    """As `make_job`, without the warnings that are about a whole sweep."""
     torchrun = Torchrun.detect(environ)
     if not torchrun:
         refuse_other_launchers(environ)
@@ -47,24 +58,32 @@ def make_job(
     dtype = choose("dtype", DTYPES[0] if settings.dtype is None else settings.dtype, DTYPES)
     settings = replace(settings, op=op, dtype=dtype)
     cases = (gemm_cases if operator.gemm else gather_cases)(settings, placement, world)
+    cases = [_in_phase(case, settings.phase) for case in cases]
+    operator = operator_in(settings.phase, operator)
+    op = operator.name
     nodes = choose_nodes(settings.nodes, world, placement, torchrun)
-    link = across_nodes(choose_link(placement, settings.link), placement, nodes, settings.inter_link)
+    link = settings.link if isinstance(settings.link, Link) else choose_link(placement, settings.link)
+    link = across_nodes(link, placement, nodes, settings.inter_link)
     link = with_latency(link, settings.link_latency)
+    impls, method = settings.impls, _method(settings)
+    if settings.phase == WEIGHT_GRADIENT:
+        # `serial` is all that agg has for it, so it stands in for whatever else is asked for.
+        impls = impls and ["serial", *(impl for impl in impls if impl in impls_of(operator))]
+        method = replace(method, check_calls=0)
     job = Job(
         op=op,
         dtype=dtype,
         placement=placement,
         link=link,
         world=world,
-        impls=_impls(settings.impls, impls_of(operator), link),
-        method=_method(settings),
+        impls=_impls(impls, impls_of(operator), link),
+        method=method,
         rows=request_rows(cases, op, dtype, world, settings, environ),
-        trace=bool(settings.trace),
+        trace=bool(settings.trace and operator.gemm),
         tuned=operator.gemm is not None and settings.tuned is not False,
     )
     shapes = [case.shape for case in cases]
-    warnings = unused_overrides(shapes, world, settings, environ)
-    warnings += dict.fromkeys(warning for case in cases for warning in case.warnings)
+    warnings = list(dict.fromkeys(warning for case in cases for warning in case.warnings))
     if isinstance(link, LoggedLink):
         warnings += link.log.warnings(
             world, {str(shape): operator.travelling_bytes(shape, dtype) for shape in shapes}
@@ -111,6 +130,14 @@ class Case(NamedTuple):
     variant: str | None = None
     label: str | None = None
     warnings: tuple[str, ...] = ()
+    role: Role = NO_ROLE
+
+
+def _in_phase(case: Case, phase: str | None) -> Case:
+    if phase is None:
+        return case
+    label = case.label if phase == FORWARD else " ".join(filter(None, (case.label, phase)))
+    return case._replace(shape=shape_in(phase, case.shape), label=label, role=case.role._replace(phase=phase))
 
 
 def gemm_cases(settings: Settings, placement: str, world: int) -> list[Case]:
@@ -129,21 +156,22 @@ def gemm_cases(settings: Settings, placement: str, world: int) -> list[Case]:
 
 
 def _written_cases(written: Sequence[str], settings: Settings, world: int) -> list[Case]:
-    _check_count(len(written))
+    check_count(len(written))
     op, dtype = str(settings.op), str(settings.dtype)
     shapes = [parse_shape(text, world, op) for text in written]
     return [Case(check_shape(shape, world, text, dtype)) for shape, text in zip(shapes, written, strict=True)]
 
 
 def _model_cases(settings: Settings, world: int) -> list[Case]:
-    model, op = load_model(str(settings.model)), str(settings.op)
+    model = settings.model if isinstance(settings.model, Model) else load_model(str(settings.model))
+    op = str(settings.op)
     layers = model.row_parallel() if OPERATORS[op].divides == "k" else model.column_parallel()
     written = _not_empty(
         _DEFAULT_TOKENS if settings.tokens is None else settings.tokens, "tokens", "--tokens 4096,8192"
     )
-    _check_count(len(written) * len(layers))
+    check_count(len(written) * len(layers))
     cases, warnings = [], tuple(model.warnings(world))
-    for layer, whole, width, _ in layers:
+    for layer, whole, width, blocks in layers:
         label = f"{model.name} {layer}"
         if width % (world * ROW_ALIGNMENT):
             raise BadInput(
@@ -151,9 +179,12 @@ def _model_cases(settings: Settings, world: int) -> list[Case]:
                 f"Use a world size that divides {width / ROW_ALIGNMENT:g}, or --shapes."
             )
         for tokens in (parse_extent(text, "number of tokens", "--tokens 4096,8k") for text in written):
-            shape = layer_shape(op, tokens, whole, width // world)
+            # As a server pads a batch for sequence parallelism, so that every rank has as many rows.
+            shape = layer_shape(op, tokens + -tokens % world, whole, width // world)
             check_shape(shape, world, f"{shape} ({label})", str(settings.dtype))
-            cases.append(Case(shape, label=label, warnings=warnings))
+            cases.append(
+                Case(shape, label=label, warnings=warnings, role=Role(model.name, layer, tokens, FORWARD, blocks))
+            )
     return cases
 
 
@@ -170,7 +201,7 @@ def gather_cases(settings: Settings, placement: str, world: int) -> list[Case]:
         ["default"] if settings.variant is None else settings.variant, "variants", "--variant 1core"
     )
     names = [choose("variant", name, VARIANTS) for name in written]
-    _check_count(len(sizes) * len(names))
+    check_count(len(sizes) * len(names))
     return [Case(VARIANTS[name].shape(parse_size(size), world), name) for name in names for size in sizes]
 
 
@@ -183,18 +214,26 @@ def _not_empty(items: Sequence[str], what: str, example: str) -> Sequence[str]:
 def request_rows(
     cases: Sequence[Case], op: str, dtype: str, world: int, settings: Settings, environ: Mapping[str, str]
 ) -> tuple[RowRequest, ...]:
-    _check_count(len(cases))
+    check_count(len(cases))
     given = [given_options(case.shape, world, settings, environ) for case in cases]
-    _check_count(sum(math.prod(len(option.choices()) for option in options.values()) for options in given))
+    check_count(sum(math.prod(len(option.choices()) for option in options.values()) for options in given))
     seen: Counter[str] = Counter()
     rows = []
     for case, options in zip(cases, given, strict=True):
         for swept, chosen in _combinations(options):
-            name = "-".join(filter(None, (op, case.variant, str(case.shape), dtype, swept)))
+            name = "-".join(filter(None, (op, case.variant, str(case.shape), dtype, *_role_in_id(case), swept)))
             seen[name] += 1
             row_id = name + (f"-{seen[name]}" if seen[name] > 1 else "")
-            rows.append(RowRequest(row_id, case.shape, chosen, case.variant, case.label))
+            rows.append(RowRequest(row_id, case.shape, chosen, case.variant, case.label, case.role))
     return tuple(rows)
+
+
+def _role_in_id(case: Case) -> Iterator[str]:
+    """What the operator and the shape leave unsaid."""
+    if case.role.tokens not in (None, case.shape.m):
+        yield f"tokens={case.role.tokens}"
+    if case.role.phase == INPUT_GRADIENT:
+        yield INPUT_GRADIENT
 
 
 def _combinations(options: dict[str, Given]) -> Iterator[tuple[str, dict[str, Given]]]:
@@ -205,7 +244,7 @@ def _combinations(options: dict[str, Given]) -> Iterator[tuple[str, dict[str, Gi
         yield "-".join(f"{name}={str(chosen[name].value).lower()}" for name in listed if name in chosen), chosen
 
 
-def _check_count(rows: int) -> None:
+def check_count(rows: int) -> None:
     if rows > MAX_ROWS:
         raise BadInput(
             f"This sweep has {rows:,} rows, and the limit is {MAX_ROWS:,}. Shorten its lists, or split it."

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from agg.benchmark.plan.job import Job, RowRequest
+from agg.benchmark.plan.job import NO_ROLE, Job, Role, RowRequest
 from agg.benchmark.plan.memory import check_memory
 from agg.benchmark.plan.variants import VARIANTS
 from agg.config.backends import WARPS
@@ -30,8 +30,10 @@ class PlannedRow:
     variant: str | None
     label: str | None
     link: Link
-    options: LaunchOptions | GatherOptions
+    options: LaunchOptions | GatherOptions | None  # None where agg has no kernel
     option_sources: dict[str, str]
+    role: Role = NO_ROLE
+    same_as: str | None = None
 
 
 def plan_rows(
@@ -50,8 +52,20 @@ def plan_rows(
 
 def _plan_row(job: Job, row: RowRequest, device: DeviceSpec, winner: Winner | None) -> PlannedRow:
     row = replace(row, given={name: given.on(device.arch) for name, given in row.given.items()})
-    resolved = (resolve_fused if job.operator.gemm else resolve_gather)(job, row, device, winner)
-    return PlannedRow(row.id, row.shape, job.dtype, row.variant, row.label, job.link_for(row.shape), *resolved)
+    resolve = resolve_fused if job.operator.gemm else resolve_gather
+    options, sources = resolve(job, row, device, winner) if job.has_kernel else (None, {})
+    return PlannedRow(
+        row.id,
+        row.shape,
+        job.dtype,
+        row.variant,
+        row.label,
+        job.link_for(row.shape),
+        options,
+        sources,
+        row.role,
+        row.same_as,
+    )
 
 
 def _check_link_time(job: Job, shape: Shape) -> None:

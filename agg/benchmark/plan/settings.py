@@ -1,17 +1,29 @@
 """What the command line or a sweep file says about a sweep, and which of its options apply to which shape."""
 
 import itertools
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
-from typing import NamedTuple
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, NamedTuple
 
 from agg.benchmark.plan.job import Given
+from agg.benchmark.plan.models.transformer import Model
 from agg.benchmark.plan.shapes import parse_shape
 from agg.config.backends import PORTABLE, SM_COUNTS, WARPS
+from agg.config.links import Link
 from agg.config.names import split_list
 from agg.config.option_values import parse_option
 from agg.config.shape import Shape
 from agg.errors import BadInput
+
+# The settings that a sweep may give a list for, each with an example.
+AXES = {
+    "op": "ag-gemm,gemm-rs",
+    "world": "2,4,8",
+    "dtype": "bf16,fp8",
+    "link": "nvlink4,50GB/s",
+    "model": "llama3-70b",
+}
 
 
 class Override(NamedTuple):
@@ -29,13 +41,13 @@ class Settings:
     op: str | None = None
     dtype: str | None = None
     placement: str | None = None
-    link: str | None = None
+    link: str | Link | None = None
     link_latency: str | None = None
     world: int | None = None
     nodes: int | None = None
     inter_link: str | None = None
     shapes: list[str] | None = None
-    model: str | None = None
+    model: str | Model | None = None
     tokens: list[str] | None = None
     sizes: list[str] | None = None
     variant: list[str] | None = None
@@ -46,15 +58,32 @@ class Settings:
     timeout: float | None = None
     trace: bool | None = None
     tuned: bool | None = None
+    backward: bool | None = None
     options: tuple[tuple[str, Given], ...] = ()
     overrides: tuple[Override, ...] = ()
+    lists: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # of the `AXES`, whose fields hold the first
+    notes: tuple[str, ...] = ()  # on how something was written
+    # Of one job in a sweep. `op` stays that of the forward pass.
+    phase: str | None = None
+    ignored_options: frozenset[str] = frozenset()
+
+    def with_lists(self, **lists: Sequence[Any] | None) -> "Settings":
+        for name, values in lists.items():
+            if values is not None and not values:
+                raise BadInput(f"The list for {name} is empty. Name at least one, as in --{name} {AXES[name]}.")
+        given = {name: tuple(dict.fromkeys(values)) for name, values in lists.items() if values}
+        return replace(self, **{name: values[0] for name, values in given.items()}, lists=given)
+
+    def all_of(self, axis: str) -> Sequence[Any]:
+        """A single None where nothing is given."""
+        return self.lists.get(axis, [getattr(self, axis)])
 
     def over(self, weaker: "Settings") -> "Settings":
         """These settings, filled in from `weaker`. Options keep their sources, which rank them later."""
         silent = {f.name: getattr(weaker, f.name) for f in fields(self) if getattr(self, f.name) is None}
-        return replace(
-            self, **silent, options=weaker.options + self.options, overrides=weaker.overrides + self.overrides
-        )
+        both = {name: getattr(weaker, name) + getattr(self, name) for name in ("options", "overrides", "notes")}
+        lists = {name: values for name, values in weaker.lists.items() if name in silent}
+        return replace(self, **silent, **both, lists={**lists, **self.lists})
 
 
 def give(name: str, value: object, source: str, origin: str, typed: bool = False) -> tuple[str, Given]:
@@ -77,6 +106,11 @@ def combine(options: Mapping[str, Given]) -> Iterator[dict[str, Given]]:
         yield chosen
 
 
+def split_paths(text: str) -> list[str]:
+    """A list of names and paths. The path of a file that exists may hold commas."""
+    return [text] if os.path.exists(text) else split_list(text)
+
+
 def split_assignment(flag: str, text: str, example: str) -> tuple[str, str]:
     key, equals, value = text.partition("=")
     if not equals:
@@ -96,6 +130,7 @@ def given_options(shape: Shape, world: int, settings: Settings, environ: Mapping
     if value := environ.get(variable, "").strip():
         candidates.append(give("num_intra_comm_sms", value, "environment", f"{variable}={value}"))
     _refuse_conflicts(candidates)
+    candidates = [(name, given) for name, given in candidates if name not in settings.ignored_options]
     return dict(sorted(candidates, key=lambda candidate: SOURCES_WEAKEST_FIRST.index(candidate[1].source)))
 
 

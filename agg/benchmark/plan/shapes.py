@@ -1,6 +1,7 @@
 """How problem sizes are written, and which can run."""
 
 import re
+from itertools import pairwise
 
 from agg.config.names import ELEMENT_BYTES, operand_bytes
 from agg.config.shape import Shape
@@ -38,6 +39,18 @@ def parse_extent(text: str, what: str, example: str) -> int:
     if not found or found[1].startswith("0"):
         raise BadInput(f"{text!r} is not a {what}. Write positive whole numbers, as in {example}.")
     return _extent(found)
+
+
+def grouped_digits(name: str, text: str) -> list[str]:
+    """A note for each pair in a list that looks like one number with a thousands separator."""
+    items = text.strip().split(",")
+    return [
+        f"{name} {text} has {first} and {second}, since commas separate. For one number, write {first}{second}."
+        for first, second in pairwise(items)
+        if re.fullmatch("[1-9][0-9]{0,2},[1-9][0-9]{2}", f"{first},{second}")
+        and int(second).bit_count() > 1
+        and (len(items) == 2 or int(first + second) % 1024 == 0)
+    ]
 
 
 def _extent(found: re.Match[str]) -> int:

@@ -10,20 +10,23 @@ from typing import Any
 from agg.benchmark.plan.job import Given
 from agg.benchmark.plan.links import is_built_in
 from agg.benchmark.plan.models.lookup import is_preset
-from agg.benchmark.plan.settings import Override, Settings, give
+from agg.benchmark.plan.settings import AXES, Override, Settings, give, split_paths
+from agg.benchmark.plan.shapes import grouped_digits
 from agg.config.names import choose, split_list
 from agg.config.option_values import OPTION_NAMES
 from agg.errors import BadInput
 from agg.files import read_text
 
 _KINDS: dict[str, tuple[tuple[type, ...], str]] = {
-    **dict.fromkeys(("op", "dtype", "placement", "link", "inter_link", "model"), ((str,), "a name in quotes")),
-    **dict.fromkeys(("world", "nodes", "warmup", "iters", "check_calls"), ((int,), "a whole number")),
+    **dict.fromkeys(("placement", "inter_link"), ((str,), "a name in quotes")),
+    **dict.fromkeys(("op", "dtype", "link", "model"), ((str, list), "a name in quotes")),
+    "world": ((int, list), "a whole number"),
+    **dict.fromkeys(("nodes", "warmup", "iters", "check_calls"), ((int,), "a whole number")),
     **dict.fromkeys(("shapes", "tokens", "sizes", "variant", "impls"), ((list, str, int), "a list in brackets")),
     **dict.fromkeys(("options", "per_shape"), ((dict,), "a table")),
     "link_latency": ((str,), 'a time in quotes, as in "2.5us"'),
     "timeout": ((int, float), "a number of seconds"),
-    **dict.fromkeys(("trace", "tuned"), ((bool,), "true or false")),
+    **dict.fromkeys(("trace", "tuned", "backward"), ((bool,), "true or false")),
 }
 
 
@@ -47,11 +50,22 @@ def read_sweep_file(path: Path) -> Settings:
         options = tuple(_options("[options]", values.pop("options", {}), "sweep-file"))
         per_shape = values.pop("per_shape", {})
         overrides = tuple(override for item in per_shape.items() for override in _overrides(*item))
-    for key, is_name in (("link", is_built_in), ("model", is_preset)):
-        # A path counts from the sweep file's folder, so that the files can move together.
-        if values.get(key) and not is_name(values[key]) and os.path.exists(beside := path.parent / values[key]):
-            values[key] = str(beside)
-    return Settings(**values, options=options, overrides=overrides)
+        lists = {key: _items(key, values.pop(key), path.parent) for key in AXES if key in values}
+        texts = {key: text for key in ("tokens", "shapes") if isinstance(text := document.get(key), str)}
+        notes = tuple(note for key, text in texts.items() for note in grouped_digits(f"{key} =", text))
+        return Settings(**values, options=options, overrides=overrides, notes=notes).with_lists(**lists)
+
+
+def _items(axis: str, written: list[Any], folder: Path) -> list[Any]:
+    """A path counts from the sweep file's folder, so that the files can move together."""
+    if axis == "world":
+        return written
+    is_name = {"link": is_built_in, "model": is_preset}.get(axis, bool)
+
+    def located(text: str) -> str:
+        return str(folder / text) if text and not is_name(text) and os.path.exists(folder / text) else text
+
+    return [located(item) for text in written for item in split_paths(located(text))]
 
 
 def _checked_values(document: dict[str, Any]) -> dict[str, Any]:
@@ -66,7 +80,11 @@ def _checked_values(document: dict[str, Any]) -> dict[str, Any]:
             raise BadInput(f"{written} cannot be {value!r}. Use {description}{quotes}.")
         if key in values:
             raise BadInput(f"{key} is set twice. Keep one.")
-        if list in kinds:
+        if key in AXES:
+            value = value if isinstance(value, list) else [value]
+            if wrong := [item for item in value if type(item) is not kinds[0]]:
+                raise BadInput(f"{written} cannot hold {wrong[0]!r}. Use {description} for each.")
+        elif list in kinds:
             value = [str(item).strip() for item in value] if isinstance(value, list) else split_list(str(value))
         values[key] = value
     return values

@@ -110,7 +110,7 @@ class Row(Record):
     blocks: Extent | None = _optional("How many of the model's blocks have that layer.")
     tokens: Extent | None = _optional("The tokens asked for. A larger `m` means that they were padded to it.")
     phase: str | None = _optional("The layer's `forward`, `input-gradient` or `weight-gradient` product.")
-    op: str = Field(description="`ag-gemm`, `gemm-rs` or `gather`.")
+    op: str = Field(description="`ag-gemm`, `gemm-rs` or `gather`; for a weight's gradient, `ag-wgrad` or `wgrad`.")
     variant: str | None = _optional("The gather's variant.")
     m: Extent = Field(description="Rows of A over all ranks; for `gemm-rs`, of the ranks' outputs together.")
     n: Extent = Field(description="Columns of one rank's output.")
@@ -193,9 +193,15 @@ class Row(Record):
 
     @computed_field  # type: ignore[prop-decorator]
     @property
+    def padded_tokens(self) -> int | None:
+        """The rows that were added to `tokens`, as a server adds them, so that the ranks divide `m`."""
+        return self.m - self.tokens if self.tokens and self.m > self.tokens else None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
     def link_ms(self) -> float | None:
         """Bytes received over the rate of a rate-limited link's slower level, or a real link's fastest gather."""
-        if self.link == "none" or self.status != "ok":
+        if self.link == "none" or self.status != "ok" or not self.gathered_bytes:
             return None
         if self.link_bytes_per_s:
             return self.as_link().rate_limited_s(self.gathered_bytes / self.world, self.world) * 1000

@@ -1,7 +1,6 @@
 """Results files and searches on disk."""
 
 import gc
-import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ import pydantic_core
 from pydantic import ValidationError
 
 from agg.benchmark.records import mkernel
-from agg.benchmark.records.results import FORMAT, Record, Results
+from agg.benchmark.records.results import FORMAT, Record, Results, Row
 from agg.benchmark.records.tuning import KIND, TUNING_FORMAT, Tuning
 from agg.errors import BadInput
 from agg.files import read_text, write_atomically
@@ -21,13 +20,23 @@ R = TypeVar("R", bound=Record)
 
 # A JSON string cannot hold a bare line break, so this matches only real lists of numbers.
 _NUMBER_LIST = re.compile(r"\[\n[-+0-9.e,\s]+\]")
+AFTER_ROWS = "\n  ]\n}\n"
 _NAME_OURS = "Name a file that agg sweep wrote."
 
 
 def dumps(record: Results | Tuning) -> str:
-    """Indented, but with each list of samples on one line."""
-    text = record.model_dump_json(indent=2, exclude_none=isinstance(record, Results))
-    return _NUMBER_LIST.sub(lambda found: json.dumps(json.loads(found[0])), text) + "\n"
+    return _indented(record) + "\n"
+
+
+def dumps_further_row(row: Row) -> str:
+    """What `dumps` has for a row that follows another."""
+    return (",\n" + _indented(row)).replace("\n", "\n    ")
+
+
+def _indented(record: Record) -> str:
+    """But with each list of samples on one line."""
+    text = record.model_dump_json(indent=2, exclude_none=not isinstance(record, Tuning))
+    return _NUMBER_LIST.sub(lambda found: f"[{' '.join(found[0][1:-1].split())}]", text)
 
 
 def save(record: Results | Tuning, path: Path, overwrite: bool) -> None:
@@ -69,7 +78,7 @@ def interpret(document: Any, path: Path) -> Results:
 
 
 def read_document(path: Path) -> Any:
-    text = read_text(path, "results file")
+    text = read_text(path, "results file", any_size_from=b"{")
     try:
         return pydantic_core.from_json(text)
     except ValueError as error:
@@ -97,6 +106,8 @@ def _validate(document: Any, path: Path) -> Results:
 
 
 def _as_record(kind: type[R], newest: int, document: Any, path: Path) -> R:
+    if isinstance(document, dict) and type(document.get("format")) is float:
+        document = _with_whole_numbers(document)
     if not isinstance(document, dict) or type(document.get("format")) is not int or document["format"] < 1:
         raise BadInput(f"{path} is not an agg results file, but another program's JSON. {_NAME_OURS}")
     if document["format"] > newest:
@@ -107,6 +118,15 @@ def _as_record(kind: type[R], newest: int, document: Any, path: Path) -> R:
         return kind.model_validate(document)
     except ValidationError as error:
         raise BadInput(f"{path} is damaged at {first_fault(error)}. Restore it, or make it again.") from None
+
+
+def _with_whole_numbers(value: Any) -> Any:
+    """A tool that saves 1 as 1.0 does so with every number."""
+    if isinstance(value, dict):
+        return {key: _with_whole_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_whole_numbers, value))
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
 def first_fault(error: ValidationError) -> str:

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+from collections.abc import Mapping
 
 from agg.benchmark.records.intervals import median_interval
 from agg.benchmark.records.results import Results, Row
@@ -14,13 +15,20 @@ _FIRST = (
     "status", "error", "rel_error", "link_ms", "limit_ratio", "speedup", "exposed_comm_ms", "overlap_efficiency",
     "share_of_peak", "nodes", "inter_bytes_per_s", "crossed_bytes",
 )  # fmt: skip
+_ROLE = ("model", "layer", "blocks", "tokens", "padded_tokens", "phase", "same_as")
 _RATES = ("tflops", "algbw_gb_per_s", "busbw_gb_per_s")
 _OF_TIMING = ("slowest_rank", "sm_clock_mhz", "energy_mj")
 
 
-def to_csv(results: Results) -> str:
-    lines = [_line(row, results.environment.get("device")) for row in results.rows]
-    names = dict.fromkeys([*_FIRST, *(name for line in lines for name, value in line.items() if value is not None)])
+def to_csv(runs: Mapping[str, Results]) -> str:
+    """`runs` are by their files' names, which get a column if there are several."""
+    lines = [
+        _line(row, run.environment.get("device")) | ({"file": name} if len(runs) > 1 else {})
+        for name, run in runs.items()
+        for row in run.rows
+    ]
+    first = ("file", *_FIRST) if len(runs) > 1 else _FIRST
+    names = dict.fromkeys([*first, *(name for line in lines for name, value in line.items() if value is not None)])
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(map(_cell, names))
@@ -41,6 +49,7 @@ def _line(row: Row, device: object) -> dict[str, object]:
             figures |= {name: by_impl.get(impl) for name, by_impl in rates.items()}
             figures |= {name: getattr(timing, name) for name in _OF_TIMING}
             line |= {f"{impl}_{name}": value for name, value in figures.items()}
+    line |= {name: getattr(row, name) for name in _ROLE}
     # A file's own names never displace the columns above.
     for more in (
         row.options,

@@ -1,5 +1,8 @@
 """One rank's part in a sweep: plan every row, then run and save them one by one."""
 
+import gc
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from datetime import UTC, datetime
 
@@ -7,15 +10,16 @@ import torch
 
 from agg.benchmark.measure.environment import describe
 from agg.benchmark.measure.stopwatch import make_stopwatch
-from agg.benchmark.placements.launcher import tell_shape
+from agg.benchmark.placements.launcher import has_launcher, tell_shape
 from agg.benchmark.placements.peak import MaxClock, find_max_clock, peak_tflops
 from agg.benchmark.plan.job import Job
 from agg.benchmark.plan.resolve import PlannedRow, plan_rows
-from agg.benchmark.records.planned import planned_record
+from agg.benchmark.records.planned import naming, planned_record
 from agg.benchmark.records.results import Results, Row
 from agg.benchmark.report.console import print_note, print_warning
 from agg.benchmark.report.progress import SweepProgress
 from agg.benchmark.sweep.order import Order
+from agg.benchmark.sweep.output import Ledger
 from agg.benchmark.sweep.resume import continued
 from agg.benchmark.sweep.row import run_row
 from agg.benchmark.sweep.traces import save_trace, trace_path
@@ -29,45 +33,70 @@ from agg.config.problem import Winner
 from agg.errors import AggError, PeerTimeout, first_line
 from agg.files import check_output
 
+# Rank 0 may have a large file to read.
+_READING_GRACE_S = 600.0
 
-def run_sweep(order: Order, fabric: Fabric) -> Results:
-    """Collective. Rank 0 alone writes and reports, and only its results hold the rows of a resumed file."""
-    job, bootstrap, output = order.job, fabric.bootstrap, order.output
-    leads = bootstrap.rank == 0
+
+def run_sweep(order: Order, fabric: Fabric) -> Results | None:
+    """Collective. Rank 0 alone writes and reports. Returns None if other workers have a stage to run after it."""
+    bootstrap, leads = fabric.bootstrap, fabric.bootstrap.rank == 0
     clock = _max_clock(order, fabric) if leads else None
-    peak = peak_tflops(fabric.spec, clock) if clock and fabric.device.type == "cuda" else None
-    peak = peak and peak * ELEMENT_BYTES / operand_bytes(job.dtype)
-    rows = plan_together(job, fabric)
-    results, resumed = _begin(order, fabric, rows, clock)
-    passed = set(bootstrap.from_rank_zero(lambda: [row.id for row in results.rows if row.status == "ok"], "resume"))
-    if leads and resumed:
-        print_note(f"Resuming: {len(passed)} of {len(rows)} rows are done.")
-    records = {row.id: row for row in results.rows}
+    plans = [(job, plan_together(job, fabric)) for job in order.stages[order.stage]]
+    rows = [row for _, planned in plans for row in planned]
+    with ExitStack() as stack:
+        ledger = _begin(order, fabric, rows, clock, stack)
+        passed = set(bootstrap.from_rank_zero(ledger.passed, "resume"))
+        progress = stack.enter_context(SweepProgress(sum(row.id not in passed for row in rows), shown=leads))
+        for job, planned in plans:
+            peak = peak_tflops(fabric.spec, clock) if clock and fabric.device.type == "cuda" else None
+            peak = peak and peak * ELEMENT_BYTES / operand_bytes(job.dtype)
+            if to_run := [row for row in planned if row.id not in passed]:
+                _run_job(job, to_run, _for_world(fabric, job), peak, ledger, progress)
+        begin_shape(bootstrap, "")
+        results = ledger.in_order([row.id for job in order.jobs for row in job.rows])
+    return results if order.stage + 1 == len(order.stages) else None
+
+
+def _for_world(fabric: Fabric, job: Job) -> Fabric:
+    """Only emulated peers can change their number. The abort flag stays the one that the worker knows."""
+    if job.world == fabric.world:
+        return fabric
+    other = type(fabric)(fabric.bootstrap, job.world, job.link, fabric.device, fabric.spec)
+    other.abort_flag = fabric.abort_flag
+    return other
+
+
+def _run_job(
+    job: Job,
+    rows: Sequence[PlannedRow],
+    fabric: Fabric,
+    peak: float | None,
+    ledger: Ledger,
+    progress: SweepProgress,
+) -> None:
     stopwatch = make_stopwatch(fabric)
 
     def record(row: Row) -> None:
-        first = not records and not resumed
-        records[row.id] = row
-        results.rows[:] = [records[planned.id] for planned in rows if planned.id in records]
-        if leads:
-            output.save(results, first)
-            progress.finish(row)
+        ledger.add(row)
+        progress.finish(row)
 
-    with SweepProgress(len(rows) - len(passed), shown=leads) as progress:
-        for row in (row for row in rows if row.id not in passed):
-            begin_shape(bootstrap, str(row.shape))
-            try:
-                finished, spans = run_row(job, row, fabric, stopwatch, progress.announcer(row.shape))
-            except (AggError, torch.AcceleratorError) as error:
-                reason = explain(error, bootstrap)
-                record(planned_record(job, row).model_copy(update={"status": "failed", "error": reason}))
-                raise AggError(f"Shape {row.shape}: {reason}") from None
-            if spans and leads and output.path:
-                finished = save_trace(finished, spans, fabric.spec.name, output.path)
-            record(finished.model_copy(update={"peak_tflops": peak}))
-    begin_shape(bootstrap, "")
+    for row in rows:
+        if row.same_as:
+            record(ledger.row(row.same_as, planned_record(job, row)).model_copy(update=naming(row)))
+            continue
+        begin_shape(fabric.bootstrap, str(row.shape))
+        # Each row collects its garbage, and need not walk the libraries and all earlier rows for that.
+        gc.freeze()
+        try:
+            finished, spans = run_row(job, row, fabric, stopwatch, progress.announcer(row.shape))
+        except (AggError, torch.AcceleratorError) as error:
+            reason = explain(error, fabric.bootstrap)
+            record(planned_record(job, row).model_copy(update={"status": "failed", "error": reason}))
+            raise AggError(f"Shape {row.shape}: {reason}") from None
+        if spans and ledger.output and ledger.output.path:
+            finished = save_trace(finished, spans, fabric.spec.name, ledger.output.path)
+        record(finished.model_copy(update={"peak_tflops": peak}))
     stopwatch.close()
-    return results
 
 
 def begin_shape(bootstrap: Bootstrap, shape: str) -> None:
@@ -105,19 +134,26 @@ def plan_together(job: Job, fabric: Fabric) -> tuple[PlannedRow, ...]:
 
 
 def _begin(
-    order: Order, fabric: Fabric, rows: tuple[PlannedRow, ...], clock: MaxClock | None
-) -> tuple[Results, bool]:
-    """The results so far, and whether they are from a file that is being resumed."""
+    order: Order, fabric: Fabric, rows: Sequence[PlannedRow], clock: MaxClock | None, stack: ExitStack
+) -> Ledger:
     environment = describe(fabric, order.record_hosts) | order.invocation
     if clock:
         environment |= {"max_clock_mhz": clock.mhz, "max_clock_source": clock.source}
     results = Results(created=datetime.now(UTC).isoformat(timespec="seconds"), environment=environment, rows=[])
-    earlier, path = None, order.output.path
-    with fabric.bootstrap.together("check the output"):
-        if fabric.bootstrap.rank == 0:
-            earlier = order.output.check(order.job, rows, fabric.spec.name)
-            if order.job.trace and path:
-                check_output(trace_path(path, rows[0].id), overwrite=True)
-            if earlier and any(row.status == "ok" for row in earlier.rows):
-                results = continued(earlier, path, results)
-    return results, earlier is not None
+    output, ids = order.output, {row.id for row in rows}
+    with fabric.bootstrap.together("check the output", _READING_GRACE_S):
+        if fabric.bootstrap.rank:
+            return Ledger(results, None, ids)
+        if not has_launcher():
+            stack.enter_context(output.claimed())
+        earlier = output.check(order.jobs, rows, fabric.spec.name)
+        if output.path and any(job.trace for job in order.jobs):
+            check_output(trace_path(output.path, rows[0].id), overwrite=True)
+        if earlier and (order.continues or any(row.status == "ok" for row in earlier.rows)):
+            results = continued(earlier, output.path, results, resumes=not order.continues)
+    ledger = Ledger(results, output, ids)
+    if len(order.stages) > 1:
+        print_note(f"World {fabric.world}:")
+    if earlier and (ledger.passed() or not order.continues):
+        print_note(f"Resuming: {len(ledger.passed())} of {len(rows)} rows are done.")
+    return ledger

@@ -26,12 +26,13 @@ class MkernelOutput(Output):
     path: Path | None
     reference: Results | None  # read beforehand, since it may be the file at `path`
 
-    def check(self, job: Job, rows: Sequence[PlannedRow], device: str) -> None:
+    def check(self, jobs: Sequence[Job], rows: Sequence[PlannedRow], device: str) -> None:
+        [job] = jobs
         if self.path:
             check_output(self.path, overwrite=True, flag="--save-json")
             self._earlier(self.path, job.placement, job.link.name, job.world, device)
 
-    def save(self, results: Results, first: bool) -> None:
+    def save(self, results: Results, whole: bool) -> None:
         row = results.rows[-1]
         if self.path and row.status == "ok":
             earlier = self._earlier(self.path, row.placement, row.link, row.world, results.environment["device"])

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -41,14 +42,29 @@ class Work(Protocol):
 
 @dataclass(frozen=True)
 class Order:
-    job: Job
+    jobs: tuple[Job, ...]  # the whole sweep
     output: Output
     invocation: dict[str, Any] = field(default_factory=dict)  # see `agg.benchmark.records.invocation`
     max_clock: MaxClock | None = None
     record_hosts: bool = False
+    stage: int = 0  # which of `stages` these workers run
+    continues: bool = False  # whether earlier workers of this command have saved rows
+
+    @property
+    def stages(self) -> list[list[Job]]:
+        """The jobs by the workers that they need: one set for each world, or on solo one process for all."""
+        return [list(jobs) for _, jobs in groupby(self.jobs, lambda job: job.processes)]
+
+    @property
+    def job(self) -> Job:
+        """The one that the workers start with."""
+        return self.stages[self.stage][0]
 
     def collective_part(self) -> dict[str, Any]:
-        return job_facts(self.job)
+        facts = job_facts(self.jobs[0])
+        for number, job in enumerate(self.jobs[1:], 2):
+            facts |= {f"{name} in part {number}": value for name, value in job_facts(job).items()}
+        return facts
 
 
 def job_facts(job: Job) -> dict[str, Any]:

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from agg.benchmark.plan.job import Job, RowRequest
+from agg.benchmark.plan.backward import FORWARD_OPS, WEIGHT_GRADIENT
+from agg.benchmark.plan.job import Job, Role, RowRequest
 from agg.benchmark.plan.links import LOGGED_LINK
 from agg.benchmark.plan.request import make_job
 from agg.benchmark.plan.settings import ENVIRONMENT_PREFIX, Settings, give
@@ -34,7 +35,8 @@ def select_row(results: Results, path: Path, shape: str | None, row_id: str | No
 def stored_job(row: Row, timeout_s: float | None, environ: Mapping[str, str]) -> Job:
     """Built from the row alone: neither overrides nor today's defaults have a say."""
     settings = Settings(
-        op=row.op,
+        op=FORWARD_OPS.get(row.op, row.op),
+        phase=WEIGHT_GRADIENT if row.op in FORWARD_OPS else None,
         dtype=row.dtype,
         placement=row.placement,
         link=None if row.link == LOGGED_LINK else row.link,
@@ -54,4 +56,5 @@ def stored_job(row: Row, timeout_s: float | None, environ: Mapping[str, str]) ->
     stored = as_given(row.options) if job.operator.gemm else row.options
     given = dict(give(name, value, "stored", f"The stored {name} = {value}") for name, value in stored.items())
     link = row.as_link() if row.placement == "solo" else job.link
-    return replace(job, link=link, rows=(RowRequest(row.id, row.shape, given, row.variant, row.label),))
+    role = Role(row.model, row.layer, row.tokens, row.phase, row.blocks)
+    return replace(job, link=link, rows=(RowRequest(row.id, row.shape, given, row.variant, row.label, role),))

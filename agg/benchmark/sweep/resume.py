@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from agg.benchmark.plan.job import Job
+from agg.benchmark.plan.job import Job, RowRequest
 from agg.benchmark.plan.resolve import PlannedRow
-from agg.benchmark.records.planned import planned_record
+from agg.benchmark.plan.sweep import identity
+from agg.benchmark.records.planned import naming, planned_record
 from agg.benchmark.records.results import Results, Row
 from agg.benchmark.report.changes import differences
 from agg.benchmark.report.console import print_warning
@@ -17,40 +18,75 @@ _REMEDY = "Resume it with the command that made it, or choose another --out."
 _SETUP = ("op", "dtype", "world", "nodes", "placement", "link", "inter_bytes_per_s")
 # A job that is started again may land on another node, but not on another kind of GPU or other software.
 _MACHINE = ("device", "sms_per_rank", "agg", "torch", "triton", "cuda", "nccl", "nvshmem")
+_BY_WORLD = ("sms_per_rank", "ranks")
 
 
-def check_resumable(earlier: Results, path: Path, job: Job, rows: Sequence[PlannedRow]) -> None:
+def resumable(earlier: Results, path: Path, jobs: Sequence[Job], rows: Sequence[PlannedRow]) -> Results:
+    """`earlier`, with its rows named as this sweep names them. Options are compared for the planned `rows`."""
     planned = {row.id: row for row in rows}
-    first = planned_record(job, rows[0])
+    asked = {identity(row.id, job.world, job.link.name): (job, row) for job in jobs for row in job.rows}
+    found: dict[str, tuple[Row, RowRequest]] = {}
     for row in earlier.rows:
-        _require_same(path, _fields(row, _SETUP), _fields(first, _SETUP), "")
-        _require_same_latency(path, row, first)
-        if row.id not in planned:
+        stored, match = _fields(row, _SETUP), asked.get(identity(row.id, row.world, row.link))
+        job = match[0] if match else _nearest(jobs, stored)
+        _require_same(path, stored, _setup(job), "")
+        _require_same_latency(path, row, job)
+        if not match:
             raise BadInput(f"{path} has the row {row.id}, which this sweep lacks. {_REMEDY}")
+        found[row.id] = row, match[1]
         # A row that failed runs again, so its options may be what mends it.
-        if row.status == "ok":
-            wanted = planned_record(job, planned[row.id])
-            _require_same_backend(path, row, wanted)
-            run, asked = _as_run(row), _as_asked(wanted, job)
-            for name in (*_left_to_tuning(row, wanted), *_newer_options(row, wanted)):
-                run[name] = asked[name] = None
-            _require_same(path, run, asked, f" in row {row.id}")
+        if row.status == "ok" and match[1].id in planned:
+            _require_same_run(path, row, job, planned_record(job, planned[match[1].id]))
+    ids = {old: request.id for old, (_, request) in found.items()}
+    renamed = [
+        row.model_copy(update=naming(request) | {"same_as": ids.get(row.same_as or "")})
+        for row, request in found.values()
+    ]
+    return earlier.model_copy(update={"rows": renamed})
 
 
-def continued(earlier: Results, path: Path | None, fresh: Results) -> Results:
-    """`earlier`, with a record of this start and of all in which its environment differs."""
+def continued(earlier: Results, path: Path | None, fresh: Results, resumes: bool) -> Results:
+    """`earlier`, with all in which this start's environment differs: as another world's, or as resumed."""
     first, now = earlier.environment, fresh.environment
-    first_machine, machine = ({key: facts.get(key) for key in _MACHINE} for facts in (first, now))
-    _require_same(path, first_machine, machine, "", "Choose another --out.")
-    for change in differences(*({"variables": facts.get("variables")} for facts in (first, now))):
-        print_warning(f"The environment differs from that of {path}, and both are recorded. {change}.")
-    start = {"created": fresh.created} | {key: value for key, value in now.items() if first.get(key) != value}
-    starts = first["resumed"] if isinstance(first.get("resumed"), list) else []
-    return earlier.model_copy(update={"environment": first | {"resumed": [*starts, start]}})
+    worlds = first["worlds"] if isinstance(first.get("worlds"), dict) else {}
+    ranks = len(now["ranks"])
+    if isinstance(first.get("ranks"), list) and len(first["ranks"]) != ranks:
+        worlds = {str(ranks): {key: now[key] for key in _BY_WORLD}} | worlds
+    known = first | (own if isinstance(own := worlds.get(str(ranks)), dict) else {})
+    _require_same(path, _of(known, _MACHINE), _of(now, _MACHINE), "", "Choose another --out.")
+    environment = first | ({"worlds": worlds} if worlds else {})
+    if resumes:
+        for change in differences(_of(first, ["variables"]), _of(now, ["variables"])):
+            print_warning(f"The environment differs from that of {path}, and both are recorded. {change}.")
+        start = {"created": fresh.created} | {key: value for key, value in now.items() if known.get(key) != value}
+        environment["resumed"] = [*(first["resumed"] if isinstance(first.get("resumed"), list) else []), start]
+    return earlier.model_copy(update={"environment": environment})
 
 
-def _require_same_latency(path: Path, row: Row, wanted: Row) -> None:
-    then, now = (f"{one.as_link().latency_us:g}us" for one in (row, wanted))
+def _of(facts: Mapping[str, Any], keys: Sequence[str]) -> dict[str, Any]:
+    return {key: facts.get(key) for key in keys}
+
+
+def _setup(job: Job) -> dict[str, Any]:
+    link = job.link
+    values = job.op, job.dtype, job.world, link.nodes, job.placement, link.name, link.inter_bytes_per_s
+    return dict(zip(_SETUP, values, strict=True))
+
+
+def _nearest(jobs: Sequence[Job], setup: Mapping[str, Any]) -> Job:
+    return max(jobs, key=lambda job: len(_setup(job).items() & setup.items()))
+
+
+def _require_same_run(path: Path, row: Row, job: Job, wanted: Row) -> None:
+    _require_same_backend(path, row, wanted)
+    run, asked = _as_run(row), _as_asked(wanted, job)
+    for name in (*_left_to_tuning(row, wanted), *_newer_options(row, wanted)):
+        run[name] = asked[name] = None
+    _require_same(path, run, asked, f" in row {row.id}")
+
+
+def _require_same_latency(path: Path, row: Row, job: Job) -> None:
+    then, now = (f"{link.latency_us:g}us" for link in (row.as_link(), job.link))
     remedy = f"Add --link-latency {then}, or choose another --out."
     _require_same(path, {"a link latency of": then}, {"a link latency of": now}, "", remedy)
 

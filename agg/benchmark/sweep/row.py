@@ -27,6 +27,7 @@ from agg.benchmark.records.trace import Span
 from agg.comm.bootstrap import GivenUp
 from agg.comm.fabric import Fabric
 from agg.comm.out_of_memory import sharing_lack_of_memory
+from agg.config.options import GatherOptions, LaunchOptions
 from agg.ops.workspace import Workspace
 
 
@@ -93,7 +94,7 @@ def _time(job: Job, trial: Trial, stopwatch: Stopwatch) -> dict[str, Any]:
         measured = measure(calls, stopwatch, fabric.bootstrap, job.method, fabric.device.type, monitor)
     timings = dict(measured.timings)
     # A fixed count leaves no room for the further calls, and ranks on one GPU have no energy of their own.
-    if job.method.iters is None and not fabric.shares_device:
+    if job.energy and job.method.iters is None and not fabric.shares_device:
         for name in (name for name in calls if name in (impls_of(job.operator)[0], "serial")):
             energy_mj = measure_energy_mj(calls[name], timings[name].median_ms, fabric, gpu)
             timings[name] = timings[name].model_copy(update={"energy_mj": energy_mj})
@@ -101,11 +102,24 @@ def _time(job: Job, trial: Trial, stopwatch: Stopwatch) -> dict[str, Any]:
 
 
 def _outcome(row: PlannedRow, verdicts: dict[str, Verdict], workspace: Workspace) -> dict[str, Any]:
+    counted, faults = _counts(row, row.options, workspace) if row.options else ({}, [])
+    faults = [f"{verdict.fault} {when}." for when, verdict in verdicts.items() if verdict.fault] + faults
+    worst = max(verdict.rel_error for verdict in verdicts.values())
+    return counted | {
+        "status": "failed" if faults else "ok",
+        "error": faults[0] if faults else None,
+        "rel_error": worst if math.isfinite(worst) else None,
+    }
+
+
+def _counts(
+    row: PlannedRow, options: LaunchOptions | GatherOptions, workspace: Workspace
+) -> tuple[dict[str, Any], list[str]]:
+    """What agg's kernel counted, and where that is not what was planned."""
     fabric, counted = workspace.fabric, (asdict(workspace.launched()), workspace.put_bytes())
     launched, put_bytes = zip(*fabric.bootstrap.exchange(counted, "count its CTAs"), strict=True)
-    roles, least_bytes = row.options.roles(fabric.nodes), (fabric.nodes - 1) * row.shape.shard_bytes(fabric.world)
-    faults = [f"{verdict.fault} {when}." for when, verdict in verdicts.items() if verdict.fault]
-    faults += [
+    roles, least_bytes = options.roles(fabric.nodes), (fabric.nodes - 1) * row.shape.shard_bytes(fabric.world)
+    faults = [
         f"rank {rank} launched {counts[name]} {what} instead of {getattr(roles, name)}."
         for rank, counts in enumerate(launched)
         for name, what in (("comm_ctas", "communication CTAs"), ("inter_ctas", "CTAs for other nodes"))
@@ -116,11 +130,4 @@ def _outcome(row: PlannedRow, verdicts: dict[str, Verdict], workspace: Workspace
         for rank, sent in enumerate(put_bytes)
         if sent != least_bytes
     ]
-    worst = max(verdict.rel_error for verdict in verdicts.values())
-    return {
-        "status": "failed" if faults else "ok",
-        "error": faults[0] if faults else None,
-        "launched": launched[0],
-        "crossed_bytes": sum(put_bytes) if fabric.nodes > 1 else None,
-        "rel_error": worst if math.isfinite(worst) else None,
-    }
+    return {"launched": launched[0], "crossed_bytes": sum(put_bytes) if fabric.nodes > 1 else None}, faults

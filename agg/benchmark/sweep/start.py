@@ -8,21 +8,12 @@ from pathlib import Path
 
 from agg.benchmark.placements.launch import run_workers
 from agg.benchmark.placements.peak import ask_max_clock, find_max_clock
-from agg.benchmark.plan.job import Job
 from agg.benchmark.plan.placement import Torchrun, expected_device
-from agg.benchmark.plan.resolve import plan_rows
-from agg.benchmark.records.planned import planned_record
-from agg.benchmark.records.results import Results
+from agg.benchmark.plan.resolve import PlannedRow, plan_rows
 from agg.benchmark.sweep.order import Driver, DriverLoader, Order, Work
 from agg.benchmark.sweep.tuned import tuned_for
 from agg.comm.topology import free_host_bytes
-
-
-def dry_run(job: Job) -> Results:
-    """What would run. Memory is not checked, since the run may be meant for another machine."""
-    device = expected_device(job, dry_run=True)
-    rows = [planned_record(job, row) for row in plan_rows(job, device, None, tuned_for(job, device))]
-    return Results(environment={"device": device.name, "sms_per_rank": device.sm_count}, rows=rows)
+from agg.files import file_identity
 
 
 def start(order: Order) -> int:
@@ -32,12 +23,27 @@ def start(order: Order) -> int:
 
         return work(order, _load_driver)
     # The workers check again with what they find; this refuses without the wait for them.
-    job = order.job
-    device = expected_device(job, dry_run=False)
-    order.output.check(job, plan_rows(job, device, free_host_bytes(), tuned_for(job, device)), device.name)
-    if order.max_clock is None and job.placement != "cpu":
-        order = replace(order, max_clock=find_max_clock(0) or ask_max_clock())
-    return launch(order, _load_driver)
+    rows: list[PlannedRow] = []
+    for job in order.jobs:
+        device = expected_device(job, dry_run=False)
+        rows += plan_rows(job, device, free_host_bytes(), tuned_for(job, device))
+    with order.output.claimed():
+        order.output.check(order.jobs, rows, device.name)
+        if order.max_clock is None and order.job.placement != "cpu":
+            order = replace(order, max_clock=find_max_clock(0) or ask_max_clock())
+        return _run_stages(order)
+
+
+def _run_stages(order: Order) -> int:
+    """Each goes on with the file that the last one left."""
+    path = order.output.path
+    before = path and file_identity(path)
+    for stage in range(len(order.stages)):
+        if path and file_identity(path) != before:
+            order = replace(order, output=order.output.continuing(), continues=True)
+        if status := launch(replace(order, stage=stage), _load_driver):
+            return status
+    return 0
 
 
 def _load_driver() -> Driver:

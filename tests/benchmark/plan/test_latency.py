@@ -10,7 +10,7 @@ from agg.benchmark.records.planned import planned_record
 from agg.benchmark.report.comparison import compare
 from agg.benchmark.report.grid import as_text
 from agg.benchmark.sweep.repro import stored_job
-from agg.benchmark.sweep.resume import check_resumable
+from agg.benchmark.sweep.resume import resumable
 from agg.benchmark.tune.journal import new_search
 from agg.config.device import NOMINAL_H100
 from agg.config.shape import Shape
@@ -79,7 +79,7 @@ def test_a_file_without_one_resumes_only_without_one(tmp_path):
     def resume(job: Job) -> None:
         rows = plan_rows(job, NOMINAL_H100, None)
         earlier = planned_record(job, rows[0]).model_copy(update={"link_latency_us": None})
-        check_resumable(make_results(earlier), tmp_path, job, rows)
+        resumable(make_results(earlier), tmp_path, [job], rows)
 
     resume(job_for(link_latency="0"))
     with pytest.raises(BadInput, match=r"latency of 0us, and this run has 2\.5us. Add --link-latency 0us"):

@@ -105,7 +105,6 @@ def test_a_config_without_the_shapes_is_refused_by_key(config, document, message
     [
         ({"model": "llama3-70"}, "Did you mean llama3-70b"),
         ({"model": "llama3-8b", "tokens": ["4x4"]}, "'4x4' is not a number of tokens"),
-        ({"model": "llama3-8b", "tokens": ["100"]}, "M = 100 does not divide among 8"),
         ({"model": "llama3-8b", "world": 5}, "llama3-8b qkv do not make 16-byte rows on each of 5"),
         ({"model": "some-lab/config.json"}, "config.json on this machine"),
         ({"tokens": ["4096"]}, "as in --model llama3-70b"),

@@ -85,3 +85,18 @@ def test_a_damaged_field_is_named(path, field, value):
     path.write_text(json.dumps(document))
     with pytest.raises(BadInput, match=f"damaged at rows.0.{field}"):
         store.load(path)
+
+
+def test_a_file_in_which_a_tool_made_every_number_a_float_opens(path):
+    path.write_text(json.dumps(json.loads(FORMAT_1.read_text(), parse_int=float)))
+    assert '"format": 1.0' in path.read_text()
+    assert store.dumps(store.load(path)) == store.dumps(store.load(FORMAT_1))
+
+
+def test_a_results_file_may_be_larger_than_other_inputs(path, monkeypatch):
+    monkeypatch.setattr("agg.files.MAX_INPUT_BYTES", 100)
+    store.save(make_results(), path, overwrite=False)
+    assert store.load(path) == make_results()
+    path.write_bytes(bytes(101))
+    with pytest.raises(BadInput, match="is over"):
+        store.load(path)

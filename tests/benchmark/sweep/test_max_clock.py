@@ -30,12 +30,12 @@ def test_the_user_is_asked_last_and_before_the_workers_start(tmp_path, monkeypat
     monkeypatch.setattr(start, "find_max_clock", lambda index: readable)
     monkeypatch.setattr(start, "ask_max_clock", lambda: steps.append("asked") or TYPED)
     monkeypatch.setattr(start, "run_workers", run_workers)
-    start.start(Order(job_for(shapes=["4096"]), ResultsFile(tmp_path / "run.json"), max_clock=given))
+    start.start(Order((job_for(shapes=["4096"]),), ResultsFile(tmp_path / "run.json"), max_clock=given))
     assert steps == expected
 
 
 def test_a_worker_that_finds_no_clock_names_the_flag_and_goes_on(monkeypatch, capsys):
     monkeypatch.setattr(driver, "find_max_clock", lambda index: None)
     fabric = SimpleNamespace(device=torch.device("cuda", 0))
-    assert driver._max_clock(Order(job_for(), ResultsFile(Path("run.json"))), fabric) is None
+    assert driver._max_clock(Order((job_for(),), ResultsFile(Path("run.json"))), fabric) is None
     assert "--max-clock-mhz" in capsys.readouterr().err
