@@ -7,9 +7,9 @@ import torch
 from agg.benchmark.placements.solo import SoloFabric
 from agg.benchmark.plan.links import choose_link
 from agg.comm.bootstrap import Bootstrap
-from agg.comm.symmetric import Symmetric
 from agg.comm.topology import describe_gpu
 from agg.config.device import NOMINAL_H100
+from agg.config.exchange_layout import Peer, State
 from agg.config.options import LaunchOptions
 from agg.kernels.protocol.instructions import INTERPRETED
 from agg.ops.ag_gemm.launch import all_gather_gemm
@@ -25,22 +25,30 @@ OPTIONS = LaunchOptions(
 
 
 class AnyRank(SoloFabric):
-    """Solo, but as any rank. The peer with the local index `silent` never posts."""
+    """Solo, but as any rank."""
 
-    def __init__(self, world, rank=0, link="hbm", timeout_s=20.0, silent=None, nodes=1):
-        link = replace(choose_link("solo", link), nodes=nodes)
+    def __init__(self, world, rank=0, link="hbm", timeout_s=20.0, nodes=1, latency_us=0.0):
+        link = replace(choose_link("solo", link), nodes=nodes, latency_us=latency_us)
         super().__init__(Bootstrap(rank, 1, timeout_s, None), world, link, DEVICE, SPEC)
-        self._silent, self._nowhere = silent, torch.zeros(1024, dtype=torch.int32, device=DEVICE)
 
-    def allocate(self, size_bytes):
-        buffer = super().allocate(size_bytes)
-        return Symmetric(buffer.local, buffer.addresses.roll(self.local_rank), buffer.mapped)
 
-    def signal_pad(self):
-        signal_pad = super().signal_pad()
-        if self._silent is not None:
-            signal_pad.addresses[self._silent] = self._nowhere.data_ptr()
-        return signal_pad
+def silence(workspace, peer):
+    """The peer with this local index never begins a call, and none of its flags arrive."""
+    workspace.nowhere = torch.zeros(len(workspace.flags[0]) + 64, dtype=torch.int32, device=DEVICE)
+    workspace.peers[:, peer, Peer.FLAGS : Peer.STARTED + 1] = workspace.nowhere.data_ptr()
+    return workspace
+
+
+def set_epoch(workspace, epoch):
+    """As if the ranks had made that many calls."""
+    workspace.state[State.EPOCH.value] = epoch
+    workspace.started.fill_(epoch)
+    workspace.turn.buffer = epoch % 2
+
+
+def poison(workspace):
+    for buffer in workspace.buffers:
+        buffer.fill_(255)
 
 
 def integers(rows, columns, dtype=torch.bfloat16):
@@ -54,12 +62,12 @@ def make_workspace(world, rows_per_rank, k, dtype=torch.bfloat16, **fabric):
 
 
 def offer(workspace, a):
-    """Give the peers their rows of `a`, poison the gathered buffer, and return this rank's shard."""
+    """Give the peers their rows of `a`, poison the buffers, and return this rank's shard."""
     fabric = workspace.fabric
     theirs = a.clone()
     theirs.chunk(fabric.world)[fabric.rank].fill_(torch.nan)
     fabric.emulate_peers(workspace.buffer, theirs)
-    workspace.gathered(workspace.max_rows).fill_(torch.nan)
+    poison(workspace)
     return a.chunk(fabric.world)[fabric.rank].clone()
 
 
@@ -79,4 +87,4 @@ def assert_exact(workspace, rows_per_rank, n, **options):
 
 
 def scatter_workspace(world, rows_per_rank, n, dtype=torch.bfloat16, **fabric):
-    return Workspace(AnyRank(world, **fabric), world * rows_per_rank, n, dtype, n)
+    return Workspace(AnyRank(world, **fabric), world * rows_per_rank, n, dtype, n, scatters_fp8=True)

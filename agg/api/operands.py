@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from agg.errors import BadInput
-from agg.ops.ag_gemm.launch import Scales
+from agg.ops.operands import Scales
 
 
 def fresh(size: tuple[int, ...], dtype: torch.dtype, on_gpu: bool) -> Tensor:

@@ -7,21 +7,19 @@ from agg.errors import KernelTimeout
 
 _WAITS = {
     Wait.READERS: "rank {peer} to finish its previous call",
-    Wait.SHARD: "rank {peer} to offer its shard (row {block})",
-    Wait.ROWS: "row block {block}, from rank {peer}, to be copied",
+    Wait.ROWS: "rank {peer} to offer its shard (row {block})",
     Wait.LINK: "the rate-limited link to deliver rank {peer}'s shard",
     Wait.START: "rank {peer} to reach the start of a timed call",
     Wait.BARRIER: "rank {peer} to reach a barrier",
     Wait.TILES: "its other CTAs to finish their tiles",
     Wait.HOST: "its own host to queue a timed call",
-    Wait.LANDING: "rank {peer}, on another node, to begin its call",
+    Wait.LANDING: "rank {peer}, on another node, to finish its previous call",
     Wait.PUT: "rank {peer}, on another node, to send its shard (put {block})",
-    Wait.FORWARD: "the shard of rank {peer} to enter this node (put {block})",
-    Wait.PARTIAL: "rank {peer} to offer its partial sums (tile {block})",
+    Wait.PARTIAL: "rank {peer} to offer its partial sums (row {block})",
     Wait.NODES: "rank {peer}, on another node, to reach the start of a timed call",
 }
-# These are on a signal pad, and report a peer's index in its node.
-_IN_NODE = (Wait.READERS, Wait.SHARD, Wait.START, Wait.BARRIER)
+# These report a peer's index in its node.
+_IN_NODE = (Wait.READERS, Wait.START, Wait.BARRIER)
 
 
 class HostAbortFlag:

@@ -16,7 +16,7 @@ from agg.comm.symmetric import Network, Route, Symmetric, make_network, signal_b
 from agg.comm.watchdog import watchdog
 from agg.config.device import DeviceLibrary, DeviceSpec
 from agg.config.links import Link
-from agg.config.signal_layout import NETWORK_ROW_BYTES, SIGNAL_PAD_BYTES
+from agg.config.signal_layout import SIGNAL_PAD_BYTES
 from agg.errors import KernelTimeout
 
 # Takes a shard and the gathered buffer to fill.
@@ -53,6 +53,11 @@ class Fabric(ABC):
         shards = self.world - 1
         return shards and 1e9 * self.link.rate_limited_s(1, self.world) / shards
 
+    @property
+    def link_latency_ns(self) -> int:
+        """Of one hop on an emulated link."""
+        return round(self.link.latency_us * 1000)
+
     def with_link(self, link: Link) -> "Fabric":
         """The same ranks at another rate, which leaves this fabric as it is for the next row."""
         if link == self.link:
@@ -78,35 +83,46 @@ class Fabric(ABC):
         """Waits until no rank can still be using the buffer."""
         self.settle("finish with a buffer")
 
-    def signal_pad(self) -> Symmetric:
-        return self.flags(SIGNAL_PAD_BYTES, 4)
-
-    def flags(self, size_bytes: int, stride_bytes: int) -> Symmetric:
-        """Zeroed flags, with the address of this rank's own first flag on each rank of its node."""
+    def zeroed(self, size_bytes: int, first_byte: int = 0) -> Symmetric:
+        """As `allocate`, and every rank's is zero from `first_byte` on."""
         buffer = self.allocate(size_bytes)
-        buffer.local.zero_()
+        buffer.local[first_byte:].zero_()
         self.settle("clear its flags")
-        return Symmetric(buffer.local, buffer.addresses + stride_bytes * self.local_rank, buffer.mapped)
+        return buffer
+
+    def signal_pad(self) -> Symmetric:
+        """Zeroed flags, with the address of this rank's own flag on each rank of its node."""
+        pad = self.zeroed(SIGNAL_PAD_BYTES)
+        # What this rank posts to an emulated peer comes back as that peer's post.
+        senders = torch.arange(self.local_world, device=self.device) if self.emulates_peers else self.local_rank
+        return Symmetric(pad.local, pad.addresses + 4 * senders, pad.mapped)
 
     def network(self, buffer: Symmetric | None) -> Network | None:
         """For puts between the ranks' `buffer`, or for signals alone. None on one node. Free its `signals`."""
         if self.nodes == 1:
             return None
-        signals = self.flags(signal_bytes(self.world), NETWORK_ROW_BYTES)
+        signals = self.zeroed(signal_bytes(self.world))
         routes = [self._route(buffer or signals, signals, step) for step in range(1, self.nodes)]
-        return make_network(signals, signals.addresses.tolist(), routes)
+        return make_network(signals, routes)
 
     def _route(self, buffer: Symmetric, signals: Symmetric, step: int) -> Route:
         receiver = (self.rank - step * self.local_world) % self.world
         targets = (self._put_address(symmetric, receiver) for symmetric in (buffer, signals))
-        return Route(buffer.local.data_ptr(), next(targets), next(targets), self.rank, receiver)
+        return Route(next(targets), next(targets), self.rank, receiver)
 
     def _put_address(self, buffer: Symmetric, rank: int) -> int:
         """How a put names another node's buffer: in NVSHMEM, by the address of the own one."""
         return buffer.local.data_ptr()
 
-    def emulate_peers(self, buffer: Symmetric, a: torch.Tensor, offset_bytes: int = 0) -> None:  # noqa: B027
+    def emulated_memory(self, size_bytes: int) -> torch.Tensor | None:
+        """Where the peers are not real, room for what they send."""
+        return None
+
+    def emulate_peers(self, buffer: Symmetric, a: torch.Tensor, offset_bytes: int = 0) -> None:
         """Where the peers are not real, give them their rows of `a`, in stream order."""
+        if buffer.emulated is not None:
+            rows = buffer.emulated[offset_bytes : offset_bytes + a.nbytes]
+            rows.view(a.dtype).view(a.shape).copy_(a, non_blocking=True)
 
     def own_gather(self, buffer: Symmetric) -> Gather | None:
         """This placement's all-gather, if it has a faster or more usual one than agg's copy."""

@@ -16,12 +16,12 @@ class Symmetric:
     local: torch.Tensor  # uint8
     addresses: torch.Tensor  # int64: where this rank reaches the buffer of each rank of its node, and of no other
     mapped: tuple[torch.Tensor, ...] = ()  # keeps those addresses valid
+    emulated: torch.Tensor | None = None  # uint8: what emulated peers send, laid out as it lands
 
 
 class Route(NamedTuple):
     """One step's put. The addresses are of whole buffers."""
 
-    source: int
     target: int
     target_signals: int
     sender: int
@@ -38,8 +38,7 @@ def signal_bytes(world: int) -> int:
     return world * NETWORK_ROW_BYTES
 
 
-def make_network(signals: Symmetric, relays: Sequence[int], routes: Sequence[Route]) -> Network:
+def make_network(signals: Symmetric, routes: Sequence[Route]) -> Network:
     table = [0] * NetworkTable.ROUTES + [value for route in routes for value in route]
     table[NetworkTable.SIGNALS] = signals.local.data_ptr()
-    table[NetworkTable.RELAYS : NetworkTable.RELAYS + len(relays)] = relays
     return Network(torch.tensor(table, device=signals.local.device), signals)

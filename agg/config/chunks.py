@@ -6,6 +6,7 @@ from typing import NamedTuple
 STEP_ROWS = 32
 STEP_BYTES = 1024
 MAX_SEGMENTS = 16
+LEAST_CHUNK_ROWS = 8
 # A shard goes to another node in puts of whole rows.
 MAX_PUTS = 64
 FEWEST_PUT_BYTES = 256 * 1024
@@ -26,7 +27,7 @@ def cut_chunks(rows: int, row_bytes: int, chunk_bytes: int) -> Chunks:
     steps = ceil_div(row_bytes, STEP_BYTES)
     widest = max(chunk_bytes // rows // STEP_BYTES, ceil_div(steps, MAX_SEGMENTS))
     segment_bytes = ceil_div(steps, ceil_div(steps, widest)) * STEP_BYTES
-    fitting = max(1, chunk_bytes // min(segment_bytes, row_bytes))
+    fitting = max(LEAST_CHUNK_ROWS, chunk_bytes // min(segment_bytes, row_bytes))
     # A power of two, so that chunks do not straddle row blocks.
     chunk_rows = rows if fitting >= rows else 1 << fitting.bit_length() - 1
     return Chunks(chunk_rows, segment_bytes, ceil_div(row_bytes, segment_bytes))

@@ -5,11 +5,12 @@ A rank has two buffers, each with its own arrival flags. A flag holds the epoch 
 
 from enum import IntEnum
 
-from agg.config.chunks import ceil_div
+from agg.config.chunks import LEAST_CHUNK_ROWS, STEP_BYTES, ceil_div
+from agg.config.tiles import MAX_SPLIT_PARTS
 
 BUFFERS = 2
 # A gather's buffer holds all of A. Each piece of a rank's shard, this many rows by bytes, has a flag.
-PIECE_ROWS, PIECE_BYTES = 8, 1024
+PIECE_ROWS, PIECE_BYTES = LEAST_CHUNK_ROWS, STEP_BYTES
 # A reduce's buffer holds, rank by rank, the partial sums of the receiver's rows. Each cell of a rank's whole
 # product, this many rows by columns, has a flag at every rank that owns some of its rows.
 CELL_ROWS, CELL_COLUMNS = 64, 32
@@ -39,14 +40,26 @@ class State(IntEnum):
     PARTS_STORED = 128 + MOST_CTAS  # two per split tile
 
 
+class PortableState(IntEnum):
+    """The words after those, which only the portable kernels use."""
+
+    TILES_DONE = State.PARTS_STORED + 2 * MAX_SPLIT_PARTS
+    NEXT_OWN_CHUNK = TILES_DONE + 32
+    NEXT_PUT = TILES_DONE + 64
+    CHUNKS_OFFERED = TILES_DONE + 96
+    BARRIERS = TILES_DONE + 97  # the baselines', counted over all calls
+    ROWS_PUT = TILES_DONE + 128  # per CTA that served other nodes
+    WORDS = ROWS_PUT + MOST_CTAS
+
+
 class Role(IntEnum):
     COMPUTE = 0
     INTRA = 1
     INTER = 2
 
 
-def flag_count(rows_per_rank: int, world: int, row_bytes: int) -> int:
-    """Enough for a gather or a reduce of up to this size."""
+def flag_count(rows_per_rank: int, world: int, row_bytes: int, reduces: bool = True) -> int:
+    """Enough for a gather, and a reduce if there is one, of up to this size."""
     pieces = ceil_div(rows_per_rank, PIECE_ROWS) * ceil_div(row_bytes, PIECE_BYTES * FLAG_WINDOW)
     cells = (ceil_div(rows_per_rank, CELL_ROWS) + 1) * ceil_div(row_bytes // 2, CELL_COLUMNS * FLAG_WINDOW)
-    return world * max(pieces, cells) * FLAG_WINDOW
+    return world * max(pieces, cells if reduces else 1) * FLAG_WINDOW

@@ -9,7 +9,7 @@ from agg.config import backends
 from agg.config.backends import PORTABLE, SM90, SM90_ARCH, SM_COUNTS, SMS
 from agg.config.device import FP8_ARCH, DeviceSpec
 from agg.config.links import Link
-from agg.config.names import operand_bytes
+from agg.config.names import ELEMENT_BYTES, operand_bytes
 from agg.config.options import LaunchOptions
 from agg.config.shape import Shape
 from agg.config.tiles import TILE_EDGES
@@ -52,7 +52,8 @@ class Operator:
 
     def travelling_bytes(self, shape: Shape, dtype: str) -> int:
         """Of the whole matrix: A, the N columns of it that the gather alone takes, or a partial product."""
-        return shape.m * getattr(shape, self.travels) * operand_bytes(dtype) if self.travels else 0
+        element_bytes = operand_bytes(dtype) if self.collective == "gather" else ELEMENT_BYTES
+        return shape.m * getattr(shape, self.travels) * element_bytes if self.travels else 0
 
 
 class Problem(NamedTuple):
@@ -84,7 +85,7 @@ class Problem(NamedTuple):
     def check_supported(self) -> None:
         operator = self.operator
         if self.is_fp8 and not operator.takes_fp8:
-            raise BadInput("FP8 is for all-gather + GEMM only. Use bf16 or fp16.")
+            raise BadInput("FP8 is for ag-gemm and gemm-rs only. Use bf16 or fp16.")
         if self.is_fp8 and self.device.arch < FP8_ARCH:
             raise BadInput(f"{self.device.name} is sm_{self.device.arch}, and FP8 needs sm_{FP8_ARCH}. Use bf16.")
         if self.link.nodes > 1 and (self.is_fp8 or not operator.spans_nodes):

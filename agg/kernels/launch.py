@@ -36,7 +36,7 @@ class Constants(NamedTuple):
     tma: bool
     copy_stages: int
     nvshmem: bool = False
-    block_m: int = 0  # 0 without a GEMM, when no rows are counted
+    block_m: int = 0
     block_n: int = 0
     block_k: int = 0
     transposed: bool = False  # the weight is stored as K rows of N

@@ -10,7 +10,8 @@ from agg.comm.bootstrap import COMPILE_GRACE_S
 from agg.config.options import KernelOptions, LaunchOptions, given_for
 from agg.config.problem import Problem, choose_options
 from agg.config.tuning_cache import look_up
-from agg.kernels.launch import KernelCall, Launch
+from agg.kernels.launch import Launch
+from agg.ops.buffer_turns import AlternatingCall
 from agg.ops.workspace import Workspace
 
 Options = KernelOptions | LaunchOptions
@@ -21,23 +22,28 @@ def prepare(
     options: Options,
     operands: Sequence[torch.Tensor],
     describe: Callable[[], Problem],
-    call: Callable[[LaunchOptions], KernelCall],
+    call: Callable[[LaunchOptions], AlternatingCall],
 ) -> Launch:
-    """`describe` and `call` both check the operands, of which the second is the weight."""
+    """The next call's launch. `describe` and `call` both check the operands, of which the second is the weight.
+
+    A caller's operands come and go, so each buffer's launch is bound when it is first needed. With finished
+    options, as a benchmark has them, both are bound now.
+    """
     workspace.check()
+    buffer = workspace.turn.buffer ^ 1
     # All that the checks and the launch read of a tensor. An address belongs to one device.
-    key = (options, *[(one.data_ptr(), one.shape, one.stride(), one.dtype) for one in operands])
+    key = (buffer, options, *[(one.data_ptr(), one.shape, one.stride(), one.dtype) for one in operands])
     if launch := workspace.launches.get(key):
         return launch
     if isinstance(options, LaunchOptions):
-        return workspace.remember(key, call(options).bind())
+        return workspace.remember(key, workspace.remember((buffer ^ 1, *key[1:]), call(options).bind()))
     problem = describe()
     case = options, problem, (transposed := not operands[1].is_contiguous())
     if case in workspace.agreed:
-        return workspace.remember(key, call(workspace.agreed[case]).bind())
+        return workspace.remember(key, call(workspace.agreed[case]).bind_to(buffer))
     agreed = _agree(workspace, options, problem, transposed)
     with workspace.fabric.bootstrap.together("compile its kernel", COMPILE_GRACE_S):
-        launch = call(agreed).bind()
+        launch = call(agreed).bind_to(buffer)
     workspace.agreed[case] = agreed
     return workspace.remember(key, launch)
 

@@ -1,10 +1,34 @@
 """Checks of operands that the operators share."""
 
-import torch
-from triton.tools.tensor_descriptor import TensorDescriptor
+from typing import NamedTuple
 
+import torch
+
+from agg.config.problem import Problem
 from agg.errors import BadInput
 from agg.ops.workspace import Workspace
+
+
+class Scales(NamedTuple):
+    """For FP8: float32, and each either one number or one per row."""
+
+    a: torch.Tensor
+    weight: torch.Tensor
+
+
+def check_scales(scales: Scales | None, a: torch.Tensor, weight: torch.Tensor, workspace: Workspace) -> None:
+    if (scales is not None) != workspace.is_fp8:
+        need = "need scale_a and scale_weight" if workspace.is_fp8 else "take no scales"
+        raise BadInput(f"Operands in {workspace.dtype} {need}.")
+    for name, scale, rows in zip(("scale_a", "scale_weight"), scales or (), (len(a), len(weight)), strict=False):
+        if (scale.dtype, scale.device) != (torch.float32, workspace.fabric.device) or not scale.is_contiguous():
+            raise BadInput(f"{name} is {scale.dtype} on {scale.device}. Use contiguous float32 on {a.device}.")
+        if scale.numel() not in (1, rows):
+            raise BadInput(f"{name} has {scale.numel()} values. Give one, or one for each of the {rows} rows.")
+
+
+def as_scaled(problem: Problem, scales: Scales | None) -> Problem:
+    return problem._replace(dtype="fp8-tensor") if scales and scales.a.numel() == 1 else problem
 
 
 def check_shard(shard: torch.Tensor, workspace: Workspace) -> int:
@@ -35,12 +59,6 @@ def check_weight(weight: torch.Tensor, shape: tuple[int, int], workspace: Worksp
         check_matrix("weight", weight.T, (shape[1], shape[0]), workspace)
     else:
         check_matrix("weight", weight, shape, workspace)
-
-
-def weight_tiles(weight: torch.Tensor, block_n: int, block_k: int) -> TensorDescriptor:
-    if weight.is_contiguous():
-        return TensorDescriptor.from_tensor(weight, [block_n, block_k])
-    return TensorDescriptor.from_tensor(weight.T, [block_k, block_n])
 
 
 def check_matrix(

@@ -7,15 +7,22 @@ from types import TracebackType
 import torch
 
 from agg.comm.fabric import Fabric
-from agg.config.chunks import MAX_SEGMENTS, STEP_BYTES, ceil_div
+from agg.comm.symmetric import Symmetric
+from agg.config.chunks import ceil_div
+from agg.config.exchange_layout import BUFFERS, MOST_CTAS, Peer, PortableState, Role, State, flag_count
 from agg.config.names import SCALE_BYTES
 from agg.config.options import LaunchOptions
 from agg.config.problem import Operator, Problem
 from agg.config.shape import Shape
-from agg.config.tiles import LEAST_SCATTER_EDGE, TILE_EDGES, partial_sum_bytes
+from agg.config.signal_layout import SIGNAL_PAD_BYTES
+from agg.config.tiles import partial_sum_bytes
 from agg.errors import BadInput
-from agg.kernels.launch import Launch
-from agg.kernels.protocol import call as protocol
+from agg.kernels.launch import Launch, words
+from agg.kernels.protocol.emulated_link import EmulatedLink
+from agg.kernels.protocol.exchange import Exchange
+from agg.kernels.protocol.signals import AbortFlag
+from agg.ops.buffer_turns import Turn
+from agg.ops.parameters import abort_flag_of, link_of
 
 TORCH_DTYPES = {
     "bf16": torch.bfloat16,
@@ -23,8 +30,10 @@ TORCH_DTYPES = {
     "fp8": torch.float8_e4m3fn,
     "fp8-tensor": torch.float8_e4m3fn,
 }
-# Prepared launches that a workspace keeps: enough for every layer of a large model.
-_MOST_LAUNCHES = 1024
+# Prepared launches that a workspace keeps: enough for every layer of a large model, with either buffer.
+_MOST_LAUNCHES = 2048
+# Of each part of the symmetric memory.
+_ALIGNMENT_BYTES = 256
 
 
 @dataclass(frozen=True)
@@ -40,51 +49,92 @@ class Launched:
 class Workspace:
     """Serves any M up to `max_rows`, one call at a time. Making and closing it are collective.
 
-    It has one large buffer, which the peers pull from: the gathered A, or the partial sums of a reduce-scatter.
-    The rows that travel are `k` wide, or `n`. Only with an `n` does it serve a reduce-scatter.
+    It has two large buffers, which calls take in turn and the peers push to: the gathered A, or the partial sums of
+    a reduce-scatter. The rows that travel are `k` wide, or `n`. Only with an `n` does it serve a reduce-scatter,
+    and in FP8, whose partial sums are twice as wide as its rows of A, only with `scatters_fp8` too.
     """
 
-    def __init__(self, fabric: Fabric, max_rows: int, k: int, dtype: torch.dtype, n: int | None = None) -> None:
+    def __init__(
+        self,
+        fabric: Fabric,
+        max_rows: int,
+        k: int,
+        dtype: torch.dtype,
+        n: int | None = None,
+        scatters_fp8: bool = False,
+    ) -> None:
         self.fabric, self.max_rows, self.k, self.dtype = fabric, max_rows, k, dtype
         self.widths, self.is_fp8 = sorted({k, n or k}), dtype.itemsize == 1
         self.out_dtype = torch.bfloat16 if self.is_fp8 else dtype
-        row_bytes = self.widths[-1] * dtype.itemsize
+        self.scatters = n is not None and (scatters_fp8 or not self.is_fp8)
+        row_bytes = self.widths[-1] * (self.out_dtype if self.scatters else dtype).itemsize
         self.shard_bytes = max_rows // fabric.world * row_bytes
         self.agreed: dict[Hashable, LaunchOptions] = {}
         self.has_gathered = self.closed = False
         self.launches: dict[Hashable, Launch] = {}
-        segments = min(MAX_SEGMENTS, ceil_div(row_bytes, STEP_BYTES))
-        slots = protocol.ROWS_ARRIVED.value + ceil_div(max_rows, TILE_EDGES[0]) * segments
-        self.state = torch.zeros(slots, dtype=torch.int32, device=fabric.device)
+        self.turn = Turn()
+        self.state = torch.zeros(PortableState.WORDS.value, dtype=torch.int32, device=fabric.device)
         self.partial_sums = torch.empty(
             partial_sum_bytes(self.shard_bytes) // 4, dtype=torch.float32, device=fabric.device
         )
-        self.buffer = fabric.allocate(max_rows * (row_bytes + (SCALE_BYTES if self.is_fp8 else 0)))
-        self.signal_pad = fabric.signal_pad()
+        scale_bytes = SCALE_BYTES if self.is_fp8 and not self.scatters else 0
+        flags = flag_count(max_rows // fabric.world, fabric.world, row_bytes, self.scatters)
+        self._allocate(max_rows * (row_bytes + scale_bytes), 4 * flags)
+
+    def _allocate(self, buffer_bytes: int, flag_bytes: int) -> None:
+        """One symmetric allocation: both buffers, the flags of each, `started`, and the barriers' signal pad."""
+        fabric = self.fabric
+        parts = [buffer_bytes] * BUFFERS + [flag_bytes] * BUFFERS + [SIGNAL_PAD_BYTES] * 2
+        sizes = [ceil_div(size, _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES for size in parts]
+        starts = [sum(sizes[:part]) for part in range(len(sizes))]
+        emulated = fabric.emulated_memory(sizes[0])
+        self._memory = memory = fabric.zeroed(sum(sizes), first_byte=starts[BUFFERS])
+        local = memory.local.split(sizes)
+        self.buffers, self.flags = local[:BUFFERS], [words(flags) for flags in local[BUFFERS:-2]]
+        self.started = words(local[-2])
+        # The first buffer, which the baselines use too.
+        self.buffer = Symmetric(local[0], memory.addresses, memory.mapped, emulated)
+        self.signal_pad = Symmetric(local[-1], memory.addresses + starts[-1] + 4 * fabric.local_rank)
+        offsets = [[starts[buffer], starts[BUFFERS + buffer], starts[-2], 0] for buffer in range(BUFFERS)]
+        # By buffer, rank of the node and `Peer`.
+        self.peers = memory.addresses[None, :, None] + memory.addresses.new_tensor(offsets)[:, None, :]
+        self._peers_on_host = None
+        if self.scatters and emulated is not None and emulated.device != memory.local.device:
+            self._peers_on_host = self.peers.clone()
+            self._peers_on_host[:, :, Peer.DATA.value] = emulated.data_ptr()
         self.network = fabric.network(self.buffer)
-        cells = ceil_div(max_rows // fabric.world, LEAST_SCATTER_EDGE) * ceil_div(
-            self.widths[-1], LEAST_SCATTER_EDGE
-        )
-        self.tile_flags = fabric.flags(4 * cells * fabric.world, 4) if n else None
 
     @property
     def size_bytes(self) -> int:
-        held = (
-            self.state,
-            self.partial_sums,
-            self.buffer.local,
-            self.buffer.addresses,
-            self.signal_pad.local,
-            self.signal_pad.addresses,
-            *((self.network.table, self.network.signals.local) if self.network else ()),
-            *((self.tile_flags.local,) if self.tile_flags else ()),
+        network = (self.network.table, self.network.signals.local) if self.network else ()
+        return sum(
+            held.nbytes for held in (self.state, self.partial_sums, self._memory.local, self.peers, *network)
         )
-        return sum(tensor.nbytes for tensor in held)
 
-    def gathered(self, m: int, width: int | None = None) -> torch.Tensor:
-        """The gathered A of a call with `m` rows, valid until the next call."""
-        width = width or self.k
-        return self.buffer.local[: m * width * self.dtype.itemsize].view(self.dtype).view(m, width)
+    def wiring(
+        self, buffer: int, rows_per_rank: int, scatters: bool = False
+    ) -> tuple[Exchange, AbortFlag, EmulatedLink | None]:
+        """A kernel's first arguments. Where the emulated peers are in host memory, a reduce-scatter lands there."""
+        fabric, data, peers, emulated = self.fabric, self.buffers[buffer], self.peers, self.buffer.emulated
+        if scatters and emulated is not None and self._peers_on_host is not None:
+            data, peers = emulated, self._peers_on_host
+        exchange = Exchange(
+            state=self.state, buffer=buffer, data=words(data), flags=self.flags[buffer], started=self.started,
+            peers=peers[buffer], rank=fabric.rank, world=fabric.world, rows_per_rank=rows_per_rank,
+            emulated=None if emulated is None else words(emulated),
+        )  # fmt: skip
+        return exchange, abort_flag_of(fabric), link_of(fabric)
+
+    def gathered(self, m: int, width: int | None = None, buffer: int | None = None) -> torch.Tensor:
+        """The gathered A of a call with `m` rows, by default the latest. It is valid until the next call."""
+        return self._rows(m, width or self.k, self.dtype, self.turn.buffer if buffer is None else buffer)
+
+    def partials(self, m: int, n: int, buffer: int) -> torch.Tensor:
+        """A buffer as partial sums."""
+        return self._rows(m, n, self.out_dtype, buffer)
+
+    def _rows(self, m: int, width: int, dtype: torch.dtype, buffer: int) -> torch.Tensor:
+        return self.buffers[buffer][: m * width * dtype.itemsize].view(dtype).view(m, width)
 
     def problem(self, operator: Operator, shape: Shape) -> Problem:
         fabric = self.fabric
@@ -105,28 +155,31 @@ class Workspace:
 
     def launched(self) -> Launched:
         """Of the latest call, which this waits for."""
-        roles = (protocol.INTRA_ROLE, protocol.INTER_ROLE, protocol.COMPUTE_ROLE)
-        intra_ctas, inter_ctas, compute_ctas = (self._counted(role.value) for role in roles)
+        roles = self._roles()
+        intra_ctas, inter_ctas, compute_ctas = (
+            int((roles == role.value).sum()) for role in (Role.INTRA, Role.INTER, Role.COMPUTE)
+        )
         return Launched(intra_ctas + inter_ctas, intra_ctas, inter_ctas, compute_ctas)
 
     def put_bytes(self) -> int:
         """What the latest call sent to other nodes, as the kernel counted it."""
-        return self._counted(protocol.ROWS_PUT.value) * self.k * self.dtype.itemsize
+        served = self._roles() == Role.INTER.value
+        rows = self.state[PortableState.ROWS_PUT.value :].cpu()[served]
+        return int(rows.sum()) * self.k * self.dtype.itemsize
 
-    def _counted(self, what: int) -> int:
+    def _roles(self) -> torch.Tensor:
+        """Per CTA, its `Role` in the latest call. A CTA that only an earlier call had gets another number."""
         self.fabric.synchronize()
-        return int(self.state[protocol.LAUNCHED.value + what])
+        state = self.state.cpu()
+        return state[State.ROLES.value :][:MOST_CTAS] ^ (state[State.EPOCH.value] << 2)
 
     def close(self) -> None:
         if not self.closed:
             self.closed = True
             self.launches.clear()
-            if self.tile_flags:
-                self.fabric.free(self.tile_flags)
             if self.network:
                 self.fabric.free(self.network.signals)
-            self.fabric.free(self.signal_pad)
-            self.fabric.free(self.buffer)
+            self.fabric.free(self._memory)
 
     def __enter__(self) -> "Workspace":
         return self

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import agg
 from agg.api.workspace import by_handle
-from agg.kernels.protocol import call as protocol
+from agg.config.exchange_layout import State
 from tests.one_rank import DEVICE, integers
 
 OPERATORS = [agg.all_gather_matmul, agg.matmul_reduce_scatter]
@@ -48,7 +48,7 @@ def test_the_gradients_that_are_wanted_are_those_of_linear(workspace, operator, 
 def test_a_reduce_scatters_two_gradients_take_one_gather(workspace):
     a, weight = integers(4, 16).requires_grad_(), integers(24, 16).requires_grad_()
     agg.matmul_reduce_scatter(a, weight, workspace).sum().backward()
-    assert by_handle(workspace._handle).buffers.state[protocol.EPOCH.value] == 2
+    assert by_handle(workspace._handle).buffers.state[State.EPOCH.value] == 2
 
 
 @pytest.mark.parametrize("operator", OPERATORS)

@@ -109,6 +109,7 @@ def test_each_operator_dtype_and_link_takes_what_is_meant_for_it():
         for row in rows
     }
     assert given == {
+        ("gemm-rs", "fp8"): {"fast_accum"},
         ("ag-gemm", "bf16"): {"chunk_kib", "num_intra_comm_sms"},
         ("gemm-rs", "bf16"): set(),
         ("gather", "bf16"): {"chunk_kib"},
@@ -132,7 +133,7 @@ def test_an_override_is_unused_only_if_no_job_takes_it():
         ("--op wgrad", "Unknown op 'wgrad'"),
         ("--op gather --backward", "--op gather has no backward pass"),
         ("--dtype fp8 --backward", "--dtype fp8 has no backward pass"),
-        ("--op gemm-rs --dtype bf16,fp8", "FP8 is for all-gather + GEMM only"),
+        ("--op gemm-rs --dtype bf16,fp8 --option block_k=16", "too small for FP8"),
         ("--op ag-gemm,gemm-rs --option fast_accum=true", "fast_accum is for FP8"),
         ("--op ag-gemm,gemm-rs --impls fused,cublas", "Unknown implementation 'cublas'"),
     ],

@@ -18,14 +18,14 @@ from agg.config.links import Link
 from agg.config.options import GatherOptions, LaunchOptions
 from agg.config.problem import fill_options
 from agg.config.shape import Shape
-from agg.kernels.launch import KernelCall
 from agg.ops.ag_gemm import launch as all_gather_gemm
 from agg.ops.ag_gemm.defaults import default_options
-from agg.ops.ag_gemm.launch import Scales
 from agg.ops.ag_gemm.rules import AG_GEMM
+from agg.ops.buffer_turns import AlternatingCall
 from agg.ops.gather import launch as gather
 from agg.ops.gemm_rs.launch import gemm_reduce_scatter_call
 from agg.ops.gemm_rs.rules import ONLY_GATHERING
+from agg.ops.operands import Scales
 from agg.ops.workspace import Workspace
 
 
@@ -51,7 +51,7 @@ def fused_on(link, world, spec, options, rows, n, k):
 
 def main(arch, shared_bytes, bitcode=None):
     aim_at(arch)
-    KernelCall.bind = describe
+    AlternatingCall.bind = describe
     spec = replace(NOMINAL_H100, arch=arch, shared_bytes=shared_bytes)
     workspace = Workspace(
         SoloFabric(Bootstrap.alone(1), 2, Link("hbm"), torch.device("cpu"), spec), 64, 64, torch.bfloat16
@@ -79,6 +79,29 @@ def main(arch, shared_bytes, bitcode=None):
             fp8 = fill_options(problem, {"backend": "portable", "split_tiles": 0, "fast_accum": fast_accum})
             operands = shard.to(narrow.dtype), weight.to(narrow.dtype), out, narrow, fp8
             kernels[name] = all_gather_gemm.all_gather_gemm_call(*operands, None, Scales(scale, scale)).bind()()
+        fp8 = replace(fp8, **ONLY_GATHERING)
+        wide = Workspace(workspace.fabric, 64, 64, narrow.dtype, 64, scatters_fp8=True)
+        for name, fast_accum in (("fp8-scatter", False), ("fp8-scatter-fast", True)):
+            operands = (
+                out.to(narrow.dtype),
+                weight.to(narrow.dtype),
+                shard,
+                wide,
+                replace(fp8, fast_accum=fast_accum),
+            )
+            kernels[name] = gemm_reduce_scatter_call(*operands, None, Scales(scale, scale)).bind()()
+        # Real peers, which a kernel tells from emulated ones when it is compiled.
+        for name, real in (
+            ("real", workspace),
+            ("real-scatter", Workspace(workspace.fabric, 64, 64, out.dtype, 64)),
+        ):
+            real.buffer = replace(real.buffer, emulated=None)
+            call, operands = (
+                (gemm_reduce_scatter_call, (out, weight, shard, real, scatter))
+                if real.scatters
+                else (all_gather_gemm.all_gather_gemm_call, (shard, weight, out, real, options))
+            )
+            kernels[name] = call(*operands).bind()()
         kernels["ones"] = fused_on(Link("hbm"), 16, spec, replace(options, group_m=1, num_comm_sms=16), 1, 8, 8)
         kernels["odd"] = fused_on(Link("hbm"), 3, spec, replace(options, group_m=3, rejoin=False), 27, 40, 72)
         link = Link("nvlink4", 370e9, 2, 50e9)

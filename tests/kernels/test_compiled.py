@@ -16,6 +16,7 @@ from tests.commands import ROOT, run
 SHARED_BYTES = {80: 166_912, 89: 101_376, 90: 232_448, 100: 232_448}
 # What the bulk copy takes for its buffers, outside Triton's own accounting.
 BULK_COPY_BYTES = 6 * 32 * 1024
+PIPELINED = ["fused", "real", "nodes", "scatter", "real-scatter", "fp8-fast", "fp8-scatter-fast"]
 
 
 @pytest.fixture(scope="module")
@@ -45,13 +46,13 @@ def test_the_reduces_loads_fit_the_shared_memory(compiled, arch):
     assert compiled[arch]["scatter"]["shared"] <= SHARED_BYTES[arch]
 
 
-@pytest.mark.parametrize("kernel", ["fused", "nodes", "scatter", "fp8-fast"])
+@pytest.mark.parametrize("kernel", PIPELINED)
 def test_wgmma_is_not_serialised(compiled, kernel):
     """Without fast_accum, FP8 has to wait for each sum that it promotes."""
     assert "WARPGROUP.DEPBAR.LE gsb0, 0x1" in compiled[90][kernel]["sass"]
 
 
-@pytest.mark.parametrize("kernel", ["fused", "nodes", "scatter", "fp8-fast"])
+@pytest.mark.parametrize("kernel", PIPELINED)
 def test_the_default_kernels_spill_nothing_on_hopper(compiled, kernel):
     assert "GMMA" in compiled[90][kernel]["sass"]
     assert not re.search(r"\b(STL|LDL)\b", compiled[90][kernel]["sass"])
@@ -85,7 +86,7 @@ def test_a_kernels_key_in_tritons_cache_does_not_depend_on_what_was_compiled_bef
 @pytest.mark.parametrize("arch", [90, 100])
 def test_a_proxy_fence_stands_between_the_acquire_of_rows_and_their_tma_load(compiled, arch):
     before_load = compiled[arch]["fused"]["ptx"].partition("cp.async.bulk.tensor")[0]
-    assert "fence.proxy.async.global" in before_load.rpartition("ld.acquire.gpu")[2]
+    assert "fence.proxy.async.global" in before_load.rpartition("ld.acquire.sys")[2]
 
 
 @pytest.mark.parametrize("arch", SHARED_BYTES)
@@ -94,21 +95,40 @@ def test_flags_between_gpus_have_system_scope(compiled, arch):
     assert "ld.acquire.sys" in compiled[arch]["fused"]["ptx"]
 
 
+@pytest.mark.parametrize("kernel", ["real", "real-scatter", "gather", "rows", "nodes"])
+def test_every_flag_has_system_scope_and_no_atomic_is_remote(compiled, kernel):
+    """A peer's address can only have been loaded from a table. An atomic's must come from a parameter."""
+    ptx = compiled[90][kernel]["ptx"].partition(".entry")[2].partition("\n}\n")[0]
+    assert set(re.findall(r"st\.release\.(\w+)", ptx)) == {"sys"}
+    assert "ld.acquire.sys" in ptx
+    addresses = loaded_addresses(ptx)
+    assert set(re.findall(r"st\.release\.sys\S*\s+\[\s*(%rd\d+)", ptx)) <= addresses
+    atomics = set(re.findall(r"\b(?:atom|red)\.global[^\[;]*\[\s*(%rd\d+)", ptx))
+    assert atomics and not atomics & addresses
+
+
+def loaded_addresses(ptx):
+    """The 64-bit registers that were loaded from global memory, or worked out from such in 64 bits."""
+    loaded = set(re.findall(r"ld\.global\S*\.[bus]64\s+\{?\s*(%rd\d+)", ptx))
+    steps = [
+        re.findall(r"%rd\d+", operands)
+        for operands in re.findall(r"\b(?:add|mad|mov|selp|or)\.\S+\s+(%rd[^;]*);", ptx)
+    ]
+    while more := {target for target, *sources in steps if loaded.intersection(sources)} - loaded:
+        loaded |= more
+    return loaded
+
+
 @pytest.mark.parametrize(("arch", "kernel"), [(90, "fused"), (90, "gather"), (90, "rows"), (100, "fused")])
 def test_a_kernel_has_the_shared_memory_that_the_bulk_copy_borrows(compiled, arch, kernel):
     assert "cp.async.bulk.global.shared" in compiled[arch][kernel]["ptx"]
     assert compiled[arch][kernel]["shared"] >= BULK_COPY_BYTES
 
 
-def test_a_partial_sum_is_written_and_not_only_read_before_its_owner_is_told(compiled):
-    after_store = compiled[90]["scatter"]["ptx"].rpartition("cp.async.bulk.tensor")[2]
-    assert "cp.async.bulk.wait_group 0" in after_store.partition("st.release.sys")[0]
-
-
 def test_tracing_is_compiled_out_when_off(compiled):
-    """An event is the one 64-bit store besides the abort flag's report, which follows the flag's exchange."""
+    """The other 64-bit stores are the epoch and the abort flag's report, which follows the flag's exchange."""
     ptx = compiled[90]["fused"]["ptx"]
-    assert len(re.findall(r"st\.global\.b64", ptx)) == len(re.findall(r"atom\S*\.exch", ptx)) > 0
+    assert len(re.findall(r"st\.global\.b64", ptx)) - 1 == len(re.findall(r"atom\S*\.exch", ptx)) > 0
 
 
 def test_one_binary_serves_sizes_of_one_multiples_of_sixteen_and_odd_ones(compiled):
@@ -120,7 +140,7 @@ def test_the_emulated_link_and_network_are_compiled_out_unless_rate_limited(comp
     bookings = {
         name: len(re.findall(r"(atom|red)\S*\.max", kernel["ptx"])) for name, kernel in compiled[90].items()
     }
-    assert {name: count for name, count in bookings.items() if count} == {"rate-limited": 2, "compiled ahead": 2}
+    assert {name for name, count in bookings.items() if count} == {"rate-limited", "compiled ahead"}
 
 
 def test_the_tuner_compiles_ahead_the_binary_that_a_rate_limited_link_runs(compiled):

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from agg.kernels.portable.fp8 import BANK_DEPTH
-from agg.ops.ag_gemm.launch import Scales, all_gather_gemm
+from agg.ops.ag_gemm.launch import all_gather_gemm
+from agg.ops.operands import Scales
 from tests.one_rank import DEVICE, OPTIONS, integers, make_workspace, offer
 
 FP8 = torch.float8_e4m3fn
@@ -21,7 +22,6 @@ def product(workspace, a, weight, a_scales, weight_scales, **options):
         workspace.fabric,
         torch.full((len(a), len(weight)), torch.nan, dtype=torch.bfloat16, device=DEVICE),
     )
-    workspace.buffer.local.fill_(255)
     shard = offer(workspace, a)
     fabric.emulate_peers(workspace.buffer, a_scales.expand(len(a), 1).contiguous(), a.nbytes)
     scales = Scales(a_scales if len(a_scales) == 1 else a_scales.chunk(fabric.world)[fabric.rank], weight_scales)

@@ -5,12 +5,11 @@ import torch
 import triton.language as tl
 
 from agg.errors import PeerTimeout
-from agg.kernels.protocol import call as protocol
 from agg.kernels.protocol import inter_node as inter_node
 from agg.kernels.protocol import network
 from agg.kernels.protocol.instructions import INTERPRETED
 from agg.ops.gather.launch import prepare_copy
-from tests.one_rank import SPEC, assert_exact, integers, make_workspace, offer, run_fused
+from tests.one_rank import SPEC, assert_exact, integers, make_workspace, offer, run_fused, set_epoch, silence
 
 
 @pytest.mark.parametrize(
@@ -46,25 +45,25 @@ def test_a_rank_has_no_pointer_to_another_node():
 
 def test_shapes_may_change_and_the_call_counter_wrap():
     workspace = make_workspace(4, 40, 4104, nodes=2)
-    workspace.state[protocol.EPOCH.value] = 2**31 - 2
-    workspace.signal_pad.local.view(torch.int32).fill_(2**31 - 2)
+    set_epoch(workspace, 2**31 - 2)
     for rows_per_rank in (2, 2, 40):
         assert_exact(workspace, rows_per_rank, 8, chunk_kib=512)
 
 
 def test_a_late_neighbour_is_named_by_its_rank_and_not_by_its_place_in_the_node():
-    workspace = make_workspace(4, 8, 16, rank=2, nodes=2, timeout_s=0.2, silent=1)
+    workspace = silence(make_workspace(4, 8, 16, rank=2, nodes=2, timeout_s=0.2), 1)
     run_fused(workspace, integers(32, 16), integers(8, 16))
     with pytest.raises(PeerTimeout, match="rank 3 to offer its shard"):
         workspace.fabric.synchronize()
 
 
-def test_nothing_is_put_before_the_receiver_has_offered_its_buffer():
+def test_nothing_is_put_while_the_receiver_may_still_read_the_buffer():
     workspace = make_workspace(4, 64, 16, nodes=2, timeout_s=0.2)
+    set_epoch(workspace, 2)
     nowhere = torch.zeros_like(workspace.network.signals.local)
     workspace.network.table[network.ROUTES.value + network.TARGET_SIGNALS.value] = nowhere.data_ptr()
     out = run_fused(workspace, integers(256, 16), integers(8, 16))
-    with pytest.raises(PeerTimeout, match="rank 2, on another node, to begin its call"):
+    with pytest.raises(PeerTimeout, match="rank 2, on another node, to finish its previous call"):
         workspace.fabric.synchronize()
     assert workspace.gathered(256)[128:].isnan().all() and out[128:].isnan().all()
 

@@ -30,9 +30,11 @@ def test_every_variant_matches_torch_indexing(variant, impl):
     trial = make_trial(variant, "8KiB" if variant == "smallest_tile" else "80KiB")
     trial.draw()
     trial.poison(impl)
-    trial.impls[impl]()
+    returned = trial.impls[impl]()
+    if returned is None:
+        returned = trial.out if trial.variant.selects else trial.gathered
     rows = trial.a if trial.index is None else trial.a[trial.index]
-    assert torch.equal(trial.out, rows[:, COLUMNS.get(variant, slice(None))])
+    assert torch.equal(returned, rows[:, COLUMNS.get(variant, slice(None))])
     if impl == "copy":
         assert trial.workspace.launched().comm_ctas == (1 if variant in ("1core", "large_k") else SPEC.sm_count)
 

@@ -6,16 +6,25 @@ from dataclasses import replace
 
 import torch
 
-from agg.config.options import LaunchOptions
+from agg.config.backends import PORTABLE, asks_for_sm90
+from agg.config.options import GatherOptions, LaunchOptions
+from agg.config.problem import fill_options
+from agg.config.shape import Shape
 from agg.kernels.protocol.instructions import INTERPRETED
 from agg.ops.ag_gemm.launch import all_gather_gemm_call
+from agg.ops.ag_gemm.rules import AG_GEMM
+from agg.ops.gather.launch import prepare_all_gather, prepare_gather_rows
 from agg.ops.gemm_rs.launch import gemm_reduce_scatter_call
-from agg.ops.gemm_rs.rules import ONLY_GATHERING
+from agg.ops.gemm_rs.rules import GEMM_RS
 from agg.ops.workspace import Workspace
 from tests.stress.tampering import tamper
 
-K, ROWS, WIDTHS = (136, (5, 24, 33), (8,)) if INTERPRETED else (1544, (1, 17, 127, 129, 300, 513), (8, 264, 776))
+# The rows that travel are any of TRAVELLING wide. A GEMM's other extent is any of OTHER.
+TRAVELLING, OTHER = ((136, 24), (8,)) if INTERPRETED else ((1544, 264), (8, 264, 776))
+ROWS = (5, 24, 33) if INTERPRETED else (1, 17, 127, 129, 300, 513)
 BURST, DATA_SETS = 8, 5
+# As a graph's replay may, this share of the calls takes the buffer of the call before.
+REPEATS = 0.3
 
 
 def small_integers(generator, *size):
@@ -43,51 +52,97 @@ def hold_back(chance):
             torch.cuda._sleep(chance.randrange(400_000))
 
 
+class Calls:
+    """Makes one rank's calls. Each comes as its launch, its output and the right output."""
+
+    def __init__(self, order, workspace, shared, own):
+        self.workspace, self.shared, self.own = workspace, shared, own
+        self.rank, self.world, self.device = workspace.fabric.rank, workspace.fabric.world, workspace.fabric.device
+        self.given = dict(order.options)
+        if order.backends:
+            self.given["backend"] = order.backends[self.rank % len(order.backends)]
+        if self.given.get("backend") == PORTABLE:
+            self.given.pop("mechanism", None)
+        generator, m = torch.Generator().manual_seed(order.seed), workspace.max_rows
+
+        def draw(*size):
+            return small_integers(generator, *size).to(self.device)
+
+        self.a = {k: draw(DATA_SETS, m, k) for k in TRAVELLING}
+        self.thin, self.wide = draw(DATA_SETS, self.world, m, 8), draw(max(TRAVELLING), 8)
+        self.seeds = torch.randint(2**40, (order.calls + BURST, 2), generator=generator).to(self.device)
+        generator.manual_seed(own.getrandbits(32))
+        self.weights = {k: draw(max(OTHER), k) for k in TRAVELLING}
+        self.products = {k: (a.double() @ self.weights[k].double().T).to(a.dtype) for k, a in self.a.items()}
+
+    def make(self, operator, call):
+        rows, width = self.shared.choice(ROWS), self.shared.choice(TRAVELLING)
+        return getattr(self, operator.replace("-", "_"))(call, rows, width)
+
+    def poisoned(self, *size):
+        return torch.full(size, torch.nan, dtype=torch.bfloat16, device=self.device)
+
+    def options(self, operator, shape):
+        if asks_for_sm90(self.given):
+            return fill_options(self.workspace.problem(operator, shape), self.given)
+        chosen = random_options(self.own, self.workspace.fabric.spec.sm_count)
+        return replace(chosen, **self.given | dict(operator.gemm.unused_options))
+
+    def gather_options(self):
+        return GatherOptions(self.own.randint(2, self.workspace.fabric.spec.sm_count), self.own.choice((4, 256)))
+
+    def rows_of(self, call, rows, k):
+        a = self.a[k][call % DATA_SETS, : self.world * rows]
+        return a, a.chunk(self.world)[self.rank]
+
+    def ag_gemm(self, call, rows, k):
+        (a, shard), n = self.rows_of(call, rows, k), self.shared.choice(OTHER)
+        out, options = self.poisoned(len(a), n), self.options(AG_GEMM, Shape(len(a), n, k))
+        fused = all_gather_gemm_call(shard, self.weights[k][:n], out, self.workspace, options, self.seeds[call])
+        return fused.bind(), out, self.products[k][call % DATA_SETS, : len(a), :n]
+
+    def gemm_rs(self, call, rows, n):
+        parts, weight = self.thin[call % DATA_SETS, :, : self.world * rows], self.wide[:n]
+        out, options = self.poisoned(rows, n), self.options(GEMM_RS, Shape(self.world * rows, n, 8))
+        fused = gemm_reduce_scatter_call(parts[self.rank], weight, out, self.workspace, options, self.seeds[call])
+        right = parts[:, self.rank * rows :][:, :rows].float().sum(0) @ weight.float().T
+        return fused.bind(), out, right.to(out.dtype)
+
+    def gather(self, call, rows, k):
+        (a, shard), out = self.rows_of(call, rows, k), self.poisoned(self.world * rows, k)
+        launch = prepare_all_gather(shard, self.workspace, self.gather_options())
+        return lambda: (launch(), out.copy_(self.workspace.gathered(len(a), k))), out, a
+
+    def chosen_rows(self, call, rows, _):
+        a, shard = self.rows_of(call, rows, self.workspace.k)
+        index = torch.tensor(self.own.choices(range(len(a)), k=40))
+        out = self.poisoned(len(index), self.workspace.k)
+        return prepare_gather_rows(shard, out, self.workspace, self.gather_options(), index), out, a[index]
+
+
 def run(order, fabric):
     bootstrap, world, rank = fabric.bootstrap, fabric.world, fabric.rank
     shared, own = random.Random(order.seed), random.Random(f"{order.seed} {rank}")
     tamper(order.without, own.random())
     if INTERPRETED:
         fabric.spec = replace(fabric.spec, sm_count=4)
-    generator = torch.Generator().manual_seed(order.seed)
-    a = small_integers(generator, DATA_SETS, world * max(ROWS), K).to(fabric.device)
-    thin, wide = (
-        small_integers(generator, *size, 8).to(fabric.device) for size in ((DATA_SETS, world, a.shape[1]), (K,))
-    )
-    weight = small_integers(generator.manual_seed(own.getrandbits(32)), max(WIDTHS), K).to(fabric.device)
-    expected = (a.double() @ weight.double().T).to(a.dtype)
-    seeds = torch.randint(2**40, (order.calls + BURST, 2), generator=generator).to(fabric.device)
     wrong, calls, wrong_elements = torch.zeros((), dtype=torch.int64, device=fabric.device), 0, 0
-    with Workspace(fabric, world * max(ROWS), K, a.dtype, K) as workspace:
-
-        def prepare_scatter(call):
-            rows, data = shared.choice(ROWS), call % DATA_SETS
-            out = torch.full((rows, K), torch.nan, dtype=a.dtype, device=fabric.device)
-            options = replace(random_options(own, fabric.spec.sm_count), **ONLY_GATHERING, group_m=8)
-            parts = thin[data, :, : world * rows]
-            launch = gemm_reduce_scatter_call(parts[rank], wide, out, workspace, options, seeds[call]).bind()
-            return launch, out, (parts[:, rank * rows :][:, :rows].float().sum(0) @ wide.float().T).to(a.dtype)
-
-        def prepare(call):
-            rows, n, data = shared.choice(ROWS), shared.choice(WIDTHS), call % DATA_SETS
-            out = torch.full((world * rows, n), torch.nan, dtype=a.dtype, device=fabric.device)
-            shard, options = a[data, rank * rows : (rank + 1) * rows], random_options(own, fabric.spec.sm_count)
-            launch = all_gather_gemm_call(shard, weight[:n], out, workspace, options, seeds[call]).bind()
-            return launch, out, expected[data, : len(out), :n]
-
+    with Workspace(fabric, world * max(ROWS), TRAVELLING[0], torch.bfloat16, TRAVELLING[1]) as workspace:
+        maker = Calls(order, workspace, shared, own)
+        # Every kernel is loaded before any spins.
+        for operator in dict.fromkeys(order.operators):
+            _, out, right = maker.make(operator, 0)
+            wrong += (out.copy_(right) != right).sum()
+        hold_back(random.Random(1))
+        fabric.synchronize()
+        bootstrap.barrier("compile", 600)
+        if rank == order.absent:
+            bootstrap.barrier("be missed", 600)
         while calls < order.calls and not wrong_elements:
-            kinds = [prepare_scatter if order.scatters and shared.random() < 0.5 else prepare for _ in range(BURST)]
-            burst = [kind(calls + index) for index, kind in enumerate(kinds)]
-            if not calls:
-                # Every kernel is loaded before any spins.
-                hold_back(random.Random(1))
-                wrong += (burst[0][1] != burst[0][2]).sum() * 0
-                fabric.synchronize()
-                bootstrap.barrier("compile", 600)
-                if rank == order.absent:
-                    bootstrap.barrier("be missed", 600)
+            burst = [maker.make(shared.choice(order.operators), calls + index) for index in range(BURST)]
             for launch, _, _ in burst:
                 hold_back(own)
+                workspace.turn.buffer ^= shared.random() < REPEATS
                 launch()
             for _, out, right in burst:
                 wrong += (out != right).sum()
@@ -96,4 +151,5 @@ def run(order, fabric):
                 fabric.synchronize()
                 wrong_elements = sum(bootstrap.exchange(int(wrong), "count its wrong elements"))
     setup = {"device": fabric.spec.name, "placement": fabric.placement, "world": world, "nodes": fabric.nodes}
-    return setup | {"seed": order.seed, "without": order.without, "calls": calls, "wrong_elements": wrong_elements}
+    given = {"options": order.options, "backends": order.backends, "seed": order.seed, "without": order.without}
+    return setup | given | {"calls": calls, "wrong_elements": wrong_elements}

@@ -4,14 +4,16 @@ from typing import ClassVar
 
 from agg.benchmark.plan.job import Job
 
-# Each guard's module in agg.kernels, and its function there.
+# Each guard's function, and the modules of agg.kernels that call it.
 GUARDS = {
-    "shard": ("portable.gather_role", "wait_for_shard"),
-    "readers": ("portable.gather_role", "wait_for_readers"),
-    "partial": ("portable.gemm_rs", "acquire_tile"),
-    "landing": ("portable.put_role", "wait_for_landing"),
-    "forward": ("portable.gather_role", "wait_for_forward"),
+    "buffer": ("wait_for_buffer", "portable.gather", "portable.gemm_rs"),
+    "rows": ("acquire_rows", "portable.compute_role", "portable.gather"),
+    "cells": ("acquire_cells", "portable.gemm_rs"),
+    "offers": ("acquire_offers", "portable.gather"),
+    "landing": ("wait_for_landings", "portable.put_role"),
+    "puts": ("wait_for_puts", "portable.push_role"),
 }
+OPERATORS = ("ag-gemm", "gemm-rs", "gather", "chosen-rows")
 
 
 class Tally:
@@ -31,7 +33,9 @@ class Stress:
     seed: int
     without: str | None
     absent: int | None
-    scatters: bool
+    operators: tuple[str, ...]  # a call is any of them, with the same chance
+    options: dict[str, object]  # in place of random ones
+    backends: tuple[str, ...]  # by rank, and round again
 
     def collective_part(self):
         return {}

@@ -7,12 +7,8 @@ import time
 import triton
 import triton.language as tl
 
-from agg.kernels.portable import ag_gemm as fused
-from agg.kernels.portable import compute_role as gemm
-from agg.kernels.portable import gather_role as copy
-from agg.kernels.portable import gemm_rs as scatter
-from agg.kernels.portable import put_role as puts
-from agg.kernels.protocol import inter_node as inter_node
+from agg.kernels.portable import ag_gemm, compute_role, gemm_rs, push_role, put_role
+from agg.kernels.protocol import arrivals, inter_node
 from agg.kernels.protocol.instructions import INTERPRETED, device_function
 from tests.stress.order import GUARDS
 
@@ -28,13 +24,18 @@ def _dawdle_on_gpu(seed, slot, activity):
 
 
 @device_function
-def _no_wait(call, first=0, second=0, third=0):
+def _no_wait(call, first=0, second=0, third=0, fourth=0, fifth=0):
     return tl.full((), True, tl.int1)
 
 
 @device_function
-def _all_forwarded(call, owner, end_row, row_vectors):
-    return call.rows_per_rank
+def _all_present(call, row, end_row, present, wanted, row_vectors):
+    return row_vectors
+
+
+@device_function
+def _is_earlier(call, flags):
+    return flags - call.epoch < 0
 
 
 def tamper(without, seed):
@@ -44,14 +45,15 @@ def tamper(without, seed):
         if chance.random() < 0.02:
             time.sleep(chance.uniform(0, 0.6))
 
-    for module in (copy, fused, gemm, puts, scatter):
+    for module in (ag_gemm, compute_role, gemm_rs, push_role, put_role):
         module.record_event = dawdle_in_interpreter if INTERPRETED else _dawdle_on_gpu
     # So that small shards travel in several puts.
     inter_node._FEWEST_PUT_VECTORS = tl.constexpr(256 if INTERPRETED else 1024)
-    if without:
-        module, name = GUARDS[without]
+    if without in ("buffer", "landing"):
+        # A later call's flags then count too, so that its rows show as wrong elements and not as a timeout.
+        arrivals._is_unset, inter_node._THIS_CALL = _is_earlier, inter_node._ANY_LATER
+    name, *modules = GUARDS[without] if without else [None]
+    for module in modules:
         setattr(
-            importlib.import_module(f"agg.kernels.{module}"),
-            name,
-            _all_forwarded if without == "forward" else _no_wait,
+            importlib.import_module(f"agg.kernels.{module}"), name, _all_present if without == "rows" else _no_wait
         )

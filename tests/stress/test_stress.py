@@ -18,7 +18,7 @@ def stress(world, nodes, calls, *flags):
 
 @pytest.mark.parametrize(("world", "nodes"), [(4, 1), (4, 2), (6, 3)] if ON_GPU else [(3, 1), (4, 2)])
 def test_no_element_is_wrong(world, nodes):
-    calls = 10_000 if ON_GPU else 8
+    calls = 10_000 if ON_GPU else 16
     done = stress(world, nodes, calls)
     assert done.returncode == 0, done.stderr
     print(done.stdout)
@@ -26,19 +26,21 @@ def test_no_element_is_wrong(world, nodes):
 
 
 @pytest.mark.parametrize(
-    ("guard", "world", "nodes"), [("shard", 2, 1), ("readers", 2, 1), ("landing", 2, 2), ("forward", 4, 2)]
+    ("guard", "operator", "world", "nodes"),
+    [
+        ("buffer", "ag-gemm", 2, 1),
+        ("rows", "ag-gemm", 2, 1),
+        ("cells", "gemm-rs", 2, 1),
+        ("offers", "chosen-rows", 2, 1),
+        ("landing", "ag-gemm", 2, 2),
+        ("puts", "ag-gemm", 2, 2),
+    ],
 )
-def test_without_a_guard_some_are(guard, world, nodes):
-    done = stress(world, nodes, 10_000 if ON_GPU else 400, "--without", guard)
+def test_without_a_guard_some_are(guard, operator, world, nodes):
+    done = stress(world, nodes, 10_000 if ON_GPU else 400, "--without", guard, "--op", operator)
     assert done.returncode == 1, done.stderr
     print(done.stdout)
     assert json.loads(done.stdout)["wrong_elements"] > 0, done.stderr
-
-
-@pytest.mark.parametrize("without", [(), ("--without", "partial")])
-def test_the_two_operators_may_take_turns_on_a_workspace(without):
-    done = stress(4 if ON_GPU else 2, 1, 10_000 if ON_GPU else 400 if without else 16, "--scatter", *without)
-    assert (json.loads(done.stdout)["wrong_elements"] > 0) == bool(without), done.stderr
 
 
 @pytest.mark.parametrize(("world", "nodes"), [(4, 2) if ON_GPU else (2, 2)])

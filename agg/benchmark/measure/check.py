@@ -23,7 +23,7 @@ def check_impls(trial: Trial, own: str) -> Verdict:
     expected = trial.draw()
     findings = []
     for name in sorted(trial.impls, key=lambda name: name == own):
-        # Peers pull from this rank's gathered A, so it is poisoned only while all are idle.
+        # Peers push into this rank's buffers, so they are poisoned only while all are idle.
         fabric.settle(f"get ready to check {name}")
         trial.poison(name)
         fabric.settle(f"get ready to check {name}")

@@ -12,7 +12,7 @@ from agg.benchmark.measure.trial import Finding, Trial
 from agg.benchmark.plan.resolve import PlannedRow
 from agg.benchmark.records.trace import Span
 from agg.config.options import LaunchOptions
-from agg.kernels.launch import KernelCall
+from agg.ops.buffer_turns import AlternatingCall
 from agg.ops.workspace import Workspace
 
 # cuBLAS and NCCL may round partial sums to 16 bits, and forbidding that could slow the baselines.
@@ -28,12 +28,18 @@ class FusedTrial(Trial):
         self.options = row.options
 
     @abstractmethod
-    def fused_call(self, options: LaunchOptions, trace_events: torch.Tensor | None = None) -> KernelCall:
+    def fused_call(self, options: LaunchOptions, trace_events: torch.Tensor | None = None) -> AlternatingCall:
         """agg's own kernel on this trial's operands."""
 
     @abstractmethod
     def empty_trace_events(self) -> torch.Tensor:
         """Room for the trace events of one traced call."""
+
+    def fill_scales(self, scales: torch.Tensor, seed: int, size: float, per_row: bool) -> None:
+        """FP8's, around `size`. A scale per tensor is repeated for every row."""
+        self.fill_randomly(scales, seed, 0.5).exp_().mul_(size)
+        if not per_row:
+            scales.fill_(float(scales[0]))
 
     def judge_product(self, name: str, out: torch.Tensor, expected: torch.Tensor) -> Finding:
         error = float(rel_error(out, expected))

@@ -9,8 +9,7 @@ from agg.kernels.protocol.signals import (
     FOR_START,
     AbortFlag,
     SignalPad,
-    post_to_all,
-    wait_for_all,
+    meet_neighbours,
     wait_until,
 )
 
@@ -32,5 +31,4 @@ def start_line_kernel(
             patient = AbortFlag(abort_flag.raised, abort_flag.report, 2 * abort_flag.timeout_ms.to(tl.int64))
         else:
             patient = abort_flag
-        post_to_all(signal_pad, 0, sample)
-        wait_for_all(signal_pad, 0, sample, patient, FOR_START)
+        meet_neighbours(signal_pad, sample, patient, FOR_START)

@@ -6,16 +6,10 @@ import numpy as np
 import torch
 
 from agg.benchmark.records.trace import Span
-from agg.comm.fabric import Fabric
-from agg.config.chunks import MAX_PUTS, ceil_div
-from agg.config.options import LaunchOptions
-from agg.kernels.portable.split_k import STRIPS
 from agg.kernels.protocol import trace_events as layout
-from agg.ops.ag_gemm.launch import chunks_of
 
 _ACTIVITIES = {
     layout.WAITING.value: "wait",
-    layout.STAGING.value: "stage",
     layout.COPYING.value: "copy",
     layout.PUTTING.value: "put",
     layout.RATE_LIMITED.value: "link",
@@ -23,19 +17,6 @@ _ACTIVITIES = {
     layout.SUMMING.value: "sum",
     layout.ALIGNING.value: "align",
 }
-
-
-def empty_trace_events(
-    shard: torch.Tensor, out: torch.Tensor, options: LaunchOptions, fabric: Fabric
-) -> torch.Tensor:
-    cut = chunks_of(shard, options)
-    chunks = (fabric.world - 1) * ceil_div(len(shard), cut.rows) * cut.segments
-    tiles = ceil_div(out.shape[0], options.block_m) * ceil_div(out.shape[1], options.block_n)
-    items = tiles + options.split_tiles * (options.split_parts + STRIPS.value)
-    per_cta = 2 + layout.PER_PIECE.value
-    slots = fabric.spec.sm_count * per_cta + chunks * layout.PER_CHUNK.value + items * layout.PER_TILE.value
-    slots += (fabric.nodes - 1) * MAX_PUTS * layout.PER_PUT.value
-    return torch.zeros(slots, dtype=torch.int64, device=fabric.device)
 
 
 def decode_trace_events(trace_events: torch.Tensor) -> list[Span]:

@@ -10,6 +10,7 @@ import torch
 from agg.benchmark.plan.resolve import PlannedRow
 from agg.comm.bootstrap import COMPILE_GRACE_S
 from agg.comm.fabric import Fabric
+from agg.config.exchange_layout import BUFFERS
 from agg.config.problem import Operator
 from agg.errors import Unavailable
 from agg.kernels.protocol.instructions import INTERPRETED
@@ -82,6 +83,11 @@ class Trial(ABC):
             slab.copy_(torch.empty_like(slab, dtype=torch.bfloat16).normal_(std=std, generator=generator))
         return matrix
 
+    def poison_buffers(self) -> None:
+        """These bytes are NaN in every dtype."""
+        for buffer in self.workspace.buffers:
+            buffer.fill_(255)
+
     @abstractmethod
     def draw(self) -> torch.Tensor:
         """Draw fresh operands, and return the right result for them."""
@@ -110,7 +116,12 @@ class GatheringTrial(Trial):
         super().__init__(row, workspace)
         self.a = self.empty(row.shape.m, row.shape.k)  # every rank's rows: what a gather must produce
         self.shard = self.a.chunk(self.fabric.world)[self.fabric.rank]
-        self.gathered = workspace.gathered(row.shape.m)
+        self._buffers = [workspace.gathered(row.shape.m, buffer=buffer) for buffer in range(BUFFERS)]
+
+    @property
+    def gathered(self) -> torch.Tensor:
+        """Where agg's latest call left A."""
+        return self._buffers[self.workspace.turn.buffer]
 
     def draw_a(self) -> int:
         """Returns its seed."""
@@ -119,7 +130,7 @@ class GatheringTrial(Trial):
         return seed
 
     def poison(self, name: str) -> None:
-        self.gathered.fill_(torch.nan)
+        self.poison_buffers()
         self.out.fill_(torch.nan)
 
     def emulate_varied_peers(self, call: int) -> None:

@@ -8,19 +8,26 @@ import torch
 
 from agg.benchmark.measure.fused_trial import FusedTrial
 from agg.benchmark.measure.reference import differs, reference_product
-from agg.benchmark.measure.tracing import empty_trace_events
 from agg.benchmark.measure.trial import Finding, GatheringTrial, vary
 from agg.benchmark.operators.async_tp import prepare_async_tp
-from agg.benchmark.operators.baselines import multiply, multiply_scaled, prepare_fastest_gather
+from agg.benchmark.operators.baselines import (
+    Gathering,
+    check_shards_scales,
+    multiply,
+    multiply_scaled,
+    prepare_fastest_gather,
+)
 from agg.benchmark.operators.pipelined import prepare_pipelined
 from agg.benchmark.plan.resolve import PlannedRow
 from agg.benchmark.records.results import GATHERS
 from agg.config.options import LaunchOptions
-from agg.errors import Unavailable
-from agg.kernels.launch import KernelCall, Launch
-from agg.ops.ag_gemm.launch import Scales, all_gather_gemm, all_gather_gemm_call, prepare_all_gather_gemm
+from agg.kernels.launch import Launch
+from agg.ops.ag_gemm.launch import all_gather_gemm, all_gather_gemm_call, prepare_all_gather_gemm
+from agg.ops.ag_gemm.portable import trace_slots
 from agg.ops.ag_gemm.rules import AG_GEMM
+from agg.ops.buffer_turns import AlternatingCall
 from agg.ops.gather.launch import prepare_copy
+from agg.ops.operands import Scales
 from agg.ops.workspace import Workspace
 
 TOLERANCES = {torch.bfloat16: 4e-3, torch.float16: 1e-3, torch.float8_e4m3fn: 6e-3}
@@ -63,7 +70,7 @@ class AgGemmTrial(GatheringTrial, FusedTrial):
         return self._scales(self._rows_of(self.fabric.rank))
 
     @cached_property
-    def _gather(self) -> Launch:
+    def _gather(self) -> Gathering:
         """Chosen once, so that `serial` runs the gather that is timed alone."""
         return prepare_fastest_gather(self.shard, self.workspace)
 
@@ -81,37 +88,33 @@ class AgGemmTrial(GatheringTrial, FusedTrial):
     def prepare_serial(self) -> Launch:
         gather = self._gather
 
-        def serial() -> None:
-            gather()
-            self._multiply(self.gathered, None)
+        def serial() -> torch.Tensor:
+            gathered = gather()
+            self._multiply(gathered, None)
+            return gathered
 
         return serial
 
     def prepare_pipelined(self) -> Launch:
-        self._check_shards_scales()
+        check_shards_scales(self.per_row, len(self.shard), self.fabric.world)
         return prepare_pipelined(self.shard, self._multiply, self.workspace)
 
     def prepare_async_tp(self) -> Launch:
-        self._check_shards_scales()
+        check_shards_scales(self.per_row, len(self.shard), self.fabric.world)
         return prepare_async_tp(self.shard, self.weight, self.fabric, self._own_scales(), self.options.fast_accum)
 
     def prepare_copy(self) -> Launch:
         return prepare_copy(self.shard, self.workspace)
 
-    def _check_shards_scales(self) -> None:
-        if self.per_row and len(self.shard) % 4 and self.fabric.world > 1:
-            raise Unavailable(
-                "cuBLAS needs each shard's scales 16-byte aligned, which takes a multiple of 4 rows per rank"
-            )
-
-    def fused_call(self, options: LaunchOptions, trace_events: torch.Tensor | None = None) -> KernelCall:
+    def fused_call(self, options: LaunchOptions, trace_events: torch.Tensor | None = None) -> AlternatingCall:
         scales = self._own_scales()
         return all_gather_gemm_call(
             self.shard, self.weight, self.out, self.workspace, options, trace_events, scales
         )
 
     def empty_trace_events(self) -> torch.Tensor:
-        return empty_trace_events(self.shard, self.out, self.options, self.fabric)
+        slots = trace_slots(self.shard, self.out, self.workspace, self.options)
+        return torch.zeros(slots, dtype=torch.int64, device=self.fabric.device)
 
     def draw(self) -> torch.Tensor:
         # Keeps the product near 1, far from both ends of fp16's range.
@@ -121,19 +124,15 @@ class AgGemmTrial(GatheringTrial, FusedTrial):
         product = reference_product(self.a, self.weight)
         if not self.workspace.is_fp8:
             return product
-        for scales, scales_seed, size in ((self.a_scales, seed - 1, 1.0), (self.weight_scales, -own_seed, std)):
-            self.fill_randomly(scales, scales_seed, 0.5).exp_().mul_(size)
-            if not self.per_row:
-                scales.fill_(float(scales[0]))
+        self.fill_scales(self.a_scales, seed - 1, 1.0, self.per_row)
+        self.fill_scales(self.weight_scales, -own_seed, std, self.per_row)
         self.fabric.emulate_peers(self.workspace.buffer, self.a_scales, self.a.nbytes)
         return product.mul_(self.a_scales).mul_(self.weight_scales.T)
 
-    def poison(self, name: str) -> None:
-        super().poison(name)
-        self.workspace.buffer.local[self.a.nbytes :].fill_(255)  # FP8's gathered scales
-
     def judge(self, name: str, returned: Any, expected: torch.Tensor) -> Finding:
-        gathered, out = returned if name == "async-tp" else (self.gathered, self.out)
+        gathered, out = returned if name == "async-tp" else (returned, self.out)
+        if gathered is None:  # agg's own calls return nothing
+            gathered = self.gathered
         finding = (0.0, None) if name in GATHERS else self.judge_product(name, out, expected)
         return (
             (finding[0], f"{name} gathered a wrong A") if name != "gemm" and differs(gathered, self.a) else finding

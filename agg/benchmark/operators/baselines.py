@@ -1,12 +1,18 @@
 """The plain ways to gather and to multiply."""
 
 import statistics
+from collections.abc import Callable
 
 import torch
 
+from agg.config.exchange_layout import BUFFERS
+from agg.errors import Unavailable
 from agg.kernels.launch import Launch
 from agg.ops.gather.launch import prepare_copy
 from agg.ops.workspace import Workspace
+
+# Returns the gathered A, in whichever of the workspace's buffers it is.
+Gathering = Callable[[], torch.Tensor]
 
 
 def multiply(a: torch.Tensor, weight: torch.Tensor, out: torch.Tensor) -> None:
@@ -31,20 +37,42 @@ def multiply_scaled(
         out.copy_(a.float() @ weight.float().T * a_scale * weight_scale.T)
 
 
-def prepare_library_gather(shard: torch.Tensor, workspace: Workspace) -> Launch:
-    """The placement's own all-gather into the workspace, or agg's where it has none."""
+def check_shards_scales(per_row: bool, rows_per_rank: int, world: int) -> None:
+    """For a baseline that multiplies shard by shard."""
+    if per_row and rows_per_rank % 4 and world > 1:
+        raise Unavailable(
+            "cuBLAS needs each shard's scales 16-byte aligned, which takes a multiple of 4 rows per rank"
+        )
+
+
+def prepare_own_gather(shard: torch.Tensor, workspace: Workspace) -> Gathering:
+    """agg's, on every SM."""
+    copy, turn = prepare_copy(shard, workspace), workspace.turn
+    rows = [workspace.gathered(workspace.fabric.world * len(shard), buffer=buffer) for buffer in range(BUFFERS)]
+    return lambda: (copy(), rows[turn.buffer])[1]
+
+
+def prepare_library_gather(shard: torch.Tensor, workspace: Workspace) -> Gathering:
+    """The placement's own all-gather into the workspace's first buffer, or agg's where it has none."""
     gather = workspace.fabric.own_gather(workspace.buffer)
-    gathered = workspace.gathered(workspace.fabric.world * len(shard))
-    return (lambda: gather(shard, gathered)) if gather else prepare_copy(shard, workspace)
+    if gather is None:
+        return prepare_own_gather(shard, workspace)
+    gathered = workspace.gathered(workspace.fabric.world * len(shard), buffer=0)
+
+    def run() -> torch.Tensor:
+        gather(shard, gathered)
+        return gathered
+
+    return run
 
 
-def prepare_fastest_gather(shard: torch.Tensor, workspace: Workspace) -> Launch:
+def prepare_fastest_gather(shard: torch.Tensor, workspace: Workspace) -> Gathering:
     """As `prepare_library_gather`; but on solo's real links, agg's copy where that beats the driver's."""
     fabric = workspace.fabric
     library = prepare_library_gather(shard, workspace)
     if not fabric.emulates_peers or fabric.link.is_rate_limited or fabric.device.type != "cuda":
         return library
-    return min(library, prepare_copy(shard, workspace), key=lambda gather: _median_ms(gather, workspace))
+    return min(library, prepare_own_gather(shard, workspace), key=lambda gather: _median_ms(gather, workspace))
 
 
 def _median_ms(gather: Launch, workspace: Workspace) -> float:

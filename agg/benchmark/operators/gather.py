@@ -26,7 +26,7 @@ class GatherTrial(GatheringTrial):
         assert isinstance(row.options, GatherOptions)
         self.options, self.variant = row.options, VARIANTS[str(row.variant)]
         self.index = self._repeated_rows() if self.variant.repeats_rows else None
-        self.out = self.empty(row.shape.m, row.shape.n) if self.variant.selects else self.gathered
+        self.out = self.empty(row.shape.m, row.shape.n) if self.variant.selects else self._buffers[0]
 
     def _repeated_rows(self) -> torch.Tensor:
         """Drawn with replacement, as many from every rank, and shuffled."""
@@ -50,10 +50,10 @@ class GatherTrial(GatheringTrial):
         gather = prepare_library_gather(self.shard, self.workspace)
         if not self.variant.selects:
             return gather
-        part = self.gathered[:, self.variant.columns or slice(None)]
+        columns, out = self.variant.columns or slice(None), self.out
         if (index := self.index) is None:
-            return lambda: (gather(), self.out.copy_(part))
-        return lambda: (gather(), torch.index_select(part, 0, index, out=self.out))
+            return lambda: out.copy_(gather()[:, columns])
+        return lambda: torch.index_select(gather()[:, columns], 0, index, out=out)
 
     def _select(self, a: torch.Tensor) -> torch.Tensor:
         return a[slice(None) if self.index is None else self.index, self.variant.columns or slice(None)]
@@ -63,7 +63,9 @@ class GatherTrial(GatheringTrial):
         return self._select(self.a)
 
     def judge(self, name: str, returned: Any, expected: torch.Tensor) -> Finding:
-        return (math.inf, f"{name} gathered a wrong A") if differs(self.out, expected) else (0.0, None)
+        if returned is None:  # agg's own calls return nothing
+            returned = self.out if self.variant.selects else self.gathered
+        return (math.inf, f"{name} gathered a wrong A") if differs(returned, expected) else (0.0, None)
 
     def varied_call(self, call: int, out: torch.Tensor) -> Callable[[], object]:
         shard = vary(call, 1, self.shard)

@@ -1,10 +1,9 @@
 """The unfused ways to multiply and reduce-scatter."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
-from agg.benchmark.operators.baselines import multiply
 from agg.benchmark.operators.pipelined import prepare_arrivals, prepare_barrier
 from agg.benchmark.placements.collectives import group_reduce_scatter
 from agg.kernels.launch import Launch, bind, constants_for, row_vectors
@@ -18,9 +17,7 @@ _STRIP_ROWS, _STRIP_COLUMNS = 64, 256
 def _prepare_sum(addresses: Sequence[int], out: torch.Tensor, workspace: Workspace, on_link: bool) -> Launch:
     fabric = workspace.fabric
     sources = torch.tensor(addresses, device=fabric.device)
-    sums = Sums(
-        sources=sources, slot_rows=0, rank=0, world=fabric.world, out=out, rows=len(out), n_vectors=row_vectors(out)
-    )
+    sums = Sums(sources=sources, world=fabric.world, out=out, rows=len(out), n_vectors=row_vectors(out))
     stages = load_stages(_STRIP_ROWS * _STRIP_COLUMNS, fabric.spec)
     constants = constants_for(
         fabric.spec, block_m=_STRIP_ROWS * STRIPS.value, block_n=_STRIP_COLUMNS, load_stages=stages
@@ -30,41 +27,50 @@ def _prepare_sum(addresses: Sequence[int], out: torch.Tensor, workspace: Workspa
     return lambda held=sources: launch()  # type: ignore[misc]
 
 
-def _slot_address(peer: int, out: torch.Tensor, workspace: Workspace) -> int:
-    """Where `peer` keeps this rank's rows, as the fused kernel lays them out."""
-    fabric = workspace.fabric
-    return int(workspace.buffer.addresses[peer]) + (fabric.rank - peer) % fabric.world * out.nbytes
+def _emulated_sums(out: torch.Tensor, workspace: Workspace) -> list[int] | None:
+    """Where the peers are emulated, the address of each one's partial sums of this rank's rows."""
+    emulated = workspace.buffer.emulated
+    if emulated is None:
+        return None
+    return [emulated.data_ptr() + peer * out.nbytes for peer in range(workspace.fabric.world)]
 
 
 def prepare_reduce_scatter(out: torch.Tensor, workspace: Workspace) -> Launch:
-    """Of the partial product that lies in the workspace, in order of rows. Collective.
+    """Of the partial product that lies in the workspace's first buffer, in order of rows. Collective.
 
     NCCL's or gloo's where the placement has one. Otherwise every SM pulls and adds, with no copy before it.
     """
     fabric = workspace.fabric
-    partial = workspace.gathered(fabric.world * len(out), out.shape[1])
+    partial = workspace.partials(fabric.world * len(out), out.shape[1], 0)
     if fabric.placement in ("gpus", "cpu"):
         return lambda: group_reduce_scatter(partial, out)
-    if fabric.emulates_peers:
-        return _prepare_sum(
-            [_slot_address(peer, out, workspace) for peer in range(fabric.world)], out, workspace, True
-        )
     addresses = [address + fabric.rank * out.nbytes for address in workspace.buffer.addresses.tolist()]
+    if emulated := _emulated_sums(out, workspace):
+        emulated[fabric.rank] = addresses[fabric.rank]
+        return _prepare_sum(emulated, out, workspace, True)
     barrier, add = prepare_barrier(workspace), _prepare_sum(addresses, out, workspace, False)
     return lambda: (barrier(), add(), barrier())
 
 
 def prepare_pipelined_scatter(
-    a: torch.Tensor, weight: torch.Tensor, out: torch.Tensor, workspace: Workspace
+    multiply: Callable[[int, torch.Tensor], None], out: torch.Tensor, workspace: Workspace
 ) -> Launch:
-    """cuBLAS for each rank's rows on two streams, the own last, with the driver's copies behind. Collective."""
+    """cuBLAS for each rank's rows on two streams, the own last, with the driver's copies behind. Collective.
+
+    `multiply` takes a rank, and where to store the product of its rows. Only the sum waits for a copy, so an
+    emulated link's latency is paid once, after the last.
+    """
     fabric = workspace.fabric
     rank, world = fabric.rank, fabric.world
-    rows, slots = a.chunk(world), workspace.gathered(len(a), len(weight)).chunk(world)
+    # Slot s holds the rows of rank + s.
+    slots = workspace.partials(world * len(out), out.shape[1], 0).chunk(world)
     landed = out.new_empty(world, *out.shape)
     add = _prepare_sum([part.data_ptr() for part in landed], out, workspace, False)
-    sources = [_slot_address(peer, out, workspace) for peer in range(world)]
-    arrivals = prepare_arrivals(out.nbytes, workspace, 2)
+    sources = _emulated_sums(out, workspace) or [
+        address + (rank - peer) % world * out.nbytes
+        for peer, address in enumerate(workspace.buffer.addresses.tolist())
+    ]
+    early, last = (prepare_arrivals(out.nbytes, workspace, 2, with_latency) for with_latency in (False, True))
     barrier = (lambda: None) if fabric.emulates_peers else prepare_barrier(workspace)
     streams = torch.get_device_module(fabric.device)
     copier, other = streams.Stream(), streams.Stream()
@@ -75,8 +81,9 @@ def prepare_pipelined_scatter(
         other.wait_stream(main)
         for step in range(1, world):
             stream, peer = other if step % 2 else main, (rank - step) % world
+            arrivals = last if step == world - 1 else early
             with streams.stream(stream):
-                multiply(rows[(rank + step) % world], weight, slots[step])
+                multiply((rank + step) % world, slots[step])
             copier.wait_stream(stream)
             with streams.stream(copier):
                 barrier()
@@ -86,7 +93,7 @@ def prepare_pipelined_scatter(
                 for arrive in arrivals[1:]:
                     arrive()
         with streams.stream(other if world % 2 else main):
-            multiply(rows[rank], weight, landed[rank])
+            multiply(rank, landed[rank])
         main.wait_stream(other)
         main.wait_stream(copier)
         add()

@@ -11,7 +11,7 @@ from agg.benchmark.measure.fused_trial import BASELINE_SLACK
 from agg.benchmark.measure.reference import differs, reference_product, rel_error
 from agg.benchmark.measure.trial import Finding, GatheringTrial, Trial
 from agg.benchmark.operators.ag_gemm import TOLERANCES
-from agg.benchmark.operators.baselines import multiply, prepare_fastest_gather
+from agg.benchmark.operators.baselines import Gathering, multiply, prepare_fastest_gather
 from agg.benchmark.plan.resolve import PlannedRow
 from agg.comm.fabric import Fabric
 from agg.kernels.launch import Launch
@@ -50,12 +50,18 @@ class AgWgradTrial(_WeightGradient, GatheringTrial):
     operator = AG_WGRAD
 
     @cached_property
-    def _gather(self) -> Launch:
+    def _gather(self) -> Gathering:
         return prepare_fastest_gather(self.shard, self.workspace)
 
     def prepare_serial(self) -> Launch:
-        gather, product = self._gather, self._product(self.gathered)
-        return lambda: (gather(), product())
+        gather, grad = self._gather, self.grad.T
+
+        def serial() -> torch.Tensor:
+            gathered = gather()
+            multiply(grad, gathered.T, self.out)
+            return gathered
+
+        return serial
 
     def prepare_gemm(self) -> Launch:
         return self._product(self.a)
@@ -67,7 +73,7 @@ class AgWgradTrial(_WeightGradient, GatheringTrial):
         return self._draw_grad(self.draw_a())
 
     def judge(self, name: str, returned: Any, expected: torch.Tensor) -> Finding:
-        if name != "gemm" and differs(self.gathered, self.a):
+        if name != "gemm" and differs(returned, self.a):
             return math.inf, f"{name} gathered a wrong A"
         return (0.0, None) if name == "gather" else super().judge(name, returned, expected)
 

@@ -6,10 +6,16 @@ import triton
 import triton.language as tl
 
 from agg.kernels.portable.block_copy import copy_block
-from agg.kernels.protocol.call import AT_BARRIER, BARRIERS
-from agg.kernels.protocol.emulated_link import EmulatedLink, book_link, wait_for_link, wait_for_time
+from agg.kernels.protocol.call import BARRIERS
+from agg.kernels.protocol.emulated_link import (
+    EmulatedLink,
+    book_link,
+    wait_for_latency,
+    wait_for_link,
+    wait_for_time,
+)
 from agg.kernels.protocol.instructions import cdiv, now_ns
-from agg.kernels.protocol.signals import FOR_BARRIER, AbortFlag, SignalPad, post_to_all, wait_for_all
+from agg.kernels.protocol.signals import FOR_BARRIER, AbortFlag, SignalPad, meet_neighbours
 
 
 class SoloGather(NamedTuple):
@@ -50,23 +56,24 @@ def rate_limited_gather_kernel(
         copy_block(source + offset, gathered.to(tl.int64) + offset, row_vectors, rows, vectors, CONST)
         healthy = wait_for_link(link, booking, link_bytes, abort_flag, row // rows_per_rank)
         chunk += team
+    if on_link:
+        wait_for_latency(link, abort_flag, m // rows_per_rank - 1)
 
 
 @triton.jit
 def barrier_kernel(state: tl.tensor, signal_pad: SignalPad, abort_flag: AbortFlag) -> None:
     count = tl.load(state + BARRIERS) + 1
-    post_to_all(signal_pad, AT_BARRIER, count)
-    wait_for_all(signal_pad, AT_BARRIER, count, abort_flag, FOR_BARRIER)
+    meet_neighbours(signal_pad, count, abort_flag, FOR_BARRIER)
     tl.store(state + BARRIERS, count)
 
 
 @triton.jit
 def shard_arrival_kernel(
-    abort_flag: AbortFlag, free_at_ns: tl.tensor, shard_ns: tl.tensor, step: tl.tensor, world: tl.tensor
+    abort_flag: AbortFlag, link: EmulatedLink, shard_ns: tl.tensor, step: tl.tensor, world: tl.tensor
 ) -> None:
-    """Step 0 books the emulated link for all the peers' shards. Step s ends when the link has carried s of them."""
+    """Step 0 books the link for all the peers' shards. Step s ends the latency after it has carried s of them."""
     to_come_ns = ((world - 1 - step) * shard_ns).to(tl.int64)
     if step == 0:
-        tl.store(free_at_ns, now_ns() + to_come_ns)
+        tl.store(link.free_at_ns, now_ns() + to_come_ns)
     else:
-        wait_for_time(tl.load(free_at_ns) - to_come_ns, abort_flag, step)
+        wait_for_time(tl.load(link.free_at_ns) - to_come_ns + link.latency_ns, abort_flag, step)

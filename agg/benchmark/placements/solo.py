@@ -29,36 +29,26 @@ class SoloFabric(Fabric):
         return cls(bootstrap, job.world, job.link, device, spec)
 
     def allocate(self, size_bytes: int) -> Symmetric:
-        """One more buffer serves as every peer's, since each is read only at its own rows."""
-        local = torch.empty(size_bytes, dtype=torch.uint8, device=self.device)
-        if self.link.name == "host":
-            peers = torch.empty(size_bytes, dtype=torch.uint8, pin_memory=True)
-        else:
-            peers = torch.empty_like(local)
-        addresses = [local.data_ptr()] + [peers.data_ptr()] * (self.local_world - 1)
-        return Symmetric(local, torch.tensor(addresses, device=self.device), (peers,))
+        """A mirror: what this rank pushes to a peer lands here, as that peer's push.
 
-    def flags(self, size_bytes: int, stride_bytes: int) -> Symmetric:
-        """A mirror: what this rank posts to a peer comes back as that peer's post.
-
-        A peer's shard is thus ready when this rank's is, as it would be with ranks in step.
+        A peer thus costs this rank's SMs what its own pushes would, and is in step with it.
         """
-        local = torch.zeros(size_bytes, dtype=torch.uint8, device=self.device)
-        return Symmetric(
-            local, local.data_ptr() + stride_bytes * torch.arange(self.local_world, device=self.device)
-        )
+        local = torch.empty(size_bytes, dtype=torch.uint8, device=self.device)
+        return Symmetric(local, torch.full((self.local_world,), local.data_ptr(), device=self.device))
+
+    def emulated_memory(self, size_bytes: int) -> torch.Tensor:
+        if self.link.name == "host":
+            return torch.empty(size_bytes, dtype=torch.uint8, pin_memory=True)
+        return torch.empty(size_bytes, dtype=torch.uint8, device=self.device)
 
     def _route(self, buffer: Symmetric, signals: Symmetric, step: int) -> Route:
         """A mirror too: each put lands here as the counterpart's, so it costs one read and one write as both do."""
         sender = (self.rank + step * self.local_world) % self.world
-        source = buffer.mapped[0] if buffer.mapped else buffer.local
-        return Route(source.data_ptr(), buffer.local.data_ptr(), signals.local.data_ptr(), sender, self.rank)
-
-    def emulate_peers(self, buffer: Symmetric, a: torch.Tensor, offset_bytes: int = 0) -> None:
-        _like(a, buffer.mapped[0][offset_bytes:]).copy_(a, non_blocking=True)
+        return Route(buffer.local.data_ptr(), signals.local.data_ptr(), sender, self.rank)
 
     def own_gather(self, buffer: Symmetric) -> Gather:
-        peers = buffer.mapped[0]
+        peers = buffer.emulated
+        assert peers is not None
         if not self.link.is_rate_limited:
             return partial(_direct_gather, peers)
         launches: dict[tuple[object, ...], Launch] = {}

@@ -54,8 +54,8 @@ def _matrix_bytes(shape: Shape) -> list[int]:
 
 def gather_needs(job: Job, shape: Shape) -> Needs:
     a, _, out = _matrix_bytes(shape)
-    # The true A and the gathered one; on solo also the peers' shards.
-    copies_of_a = 3 if job.placement == "solo" and job.link.name != "host" else 2
+    # The true A and the workspace's two buffers; on solo also the peers' shards.
+    copies_of_a = 4 if job.placement == "solo" and job.link.name != "host" else 3
     reference = 2 * out
     burst = BURST_CALLS * (a // job.world + out) + a + reference if job.method.check_calls else 0
     return Needs(copies_of_a * a + out + reference + burst, a)
@@ -71,12 +71,12 @@ def ag_gemm_needs(job: Job, shape: Shape) -> Needs:
 def gemm_rs_needs(job: Job, shape: Shape) -> Needs:
     a, weight, out = _matrix_bytes(shape)
     burst = BURST_CALLS * (a + out // job.world) + out if job.method.check_calls else 0
-    # The partial product: the workspace's, a baseline's, and async-tp's or two of the emulated peers'.
-    return Needs(a + weight + 4 * out + 7 * out // job.world + burst, out)
+    # The partial product: the workspace's two, a baseline's, and async-tp's or two of the emulated peers'.
+    return Needs(a + weight + 5 * out + 7 * out // job.world + burst, out)
 
 
 def weight_gradient_needs(job: Job, shape: Shape) -> Needs:
     a, weight, out = _matrix_bytes(shape)
-    copies_of_a = 3 if job.operator.collective else 1
+    copies_of_a = 4 if job.operator.collective else 1
     # The weight's gradient has a reference in float32.
     return Needs(copies_of_a * a + out + 3 * weight, a if job.operator.collective else 0)

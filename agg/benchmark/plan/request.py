@@ -193,7 +193,7 @@ def gather_cases(settings: Settings, placement: str, world: int) -> list[Case]:
         raise BadInput("The gather alone has no GEMM shapes. Give the size of A, as in --sizes 1MiB,256MiB.")
     if operand_bytes(str(settings.dtype)) == 1:
         raise BadInput(
-            f"--dtype {settings.dtype} is for ag-gemm. The gather alone moves bytes: use bf16 and --sizes."
+            f"--dtype {settings.dtype} is for a GEMM. The gather alone moves bytes: use bf16 and --sizes."
         )
     default_sizes = ["256KiB"] if placement == "cpu" else ["1MiB", "16MiB", "256MiB"]
     sizes = _not_empty(default_sizes if settings.sizes is None else settings.sizes, "sizes", "--sizes 1MiB,256MiB")

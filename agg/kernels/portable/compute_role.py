@@ -19,26 +19,25 @@ from agg.kernels.portable.fp8 import (
 )
 from agg.kernels.portable.split_k import STRIPS, SplitK, add_parts, part_start, store_part
 from agg.kernels.portable.tile_steps import TILES_PER_DRAIN, multiply_step, subtiles
+from agg.kernels.protocol.arrivals import acquire_rows
 from agg.kernels.protocol.call import (
-    NEXT_TILE,
     Call,
+    CtaRoles,
     acquire_parts,
-    acquire_rows,
     begin_claim,
     claim,
-    first_chunk_event,
-    pulled_chunks,
+    end_tiles,
     release_part,
     wait_for_wave,
 )
-from agg.kernels.protocol.instructions import cdiv, device_function, loop_bound, narrow
+from agg.kernels.protocol.exchange import NEXT_TILE, PIECE_VECTORS
+from agg.kernels.protocol.instructions import cdiv, device_function, fence_proxy_async, loop_bound, narrow
 from agg.kernels.protocol.inter_node import arriving_block
 from agg.kernels.protocol.signals import finish_add
 from agg.kernels.protocol.tile_order import swizzle
 from agg.kernels.protocol.trace_events import (
     ALIGNING,
     COMPUTING,
-    PER_CHUNK,
     PER_TILE,
     SUMMING,
     WAITING,
@@ -62,36 +61,45 @@ class Product(NamedTuple):
     weight: tl.tensor_descriptor
     out_tiles: tl.tensor_descriptor
     out: tl.tensor
+    m: tl.tensor
     n: tl.tensor
-    k: tl.tensor
-    segment_depth: tl.tensor  # the columns of A in one segment
+    row_vectors: tl.tensor  # of A, 16 bytes each
+    stride_vectors: tl.tensor  # a tile that follows its rows goes on by whole chunks of this width
     group_m: tl.tensor
     scales: Scales | None
 
 
 @device_function
-def multiply_tile(
-    call: Call,
-    product: Product,
-    row: tl.tensor,
-    column: tl.tensor,
-    depth: tl.tensor,
-    end: tl.tensor,
-    all_arrived: tl.tensor,
-    trace_events: tl.tensor | None,
-    slot: tl.tensor,
-    CONST: tl.constexpr,
-) -> tl.tuple:
-    """A tile's sum from `depth` to `end` along K, following its rows as they arrive; NaN if they never do.
+def _depth_of(product: Product, vectors: tl.tensor) -> tl.tensor:
+    return vectors * (128 // product.shard.dtype.primitive_bitwidth)
 
-    Also returns `all_arrived`, brought up to date: once it holds, no tile need poll.
-    """
-    end_row = tl.minimum(row + CONST.block_m, call.world * call.rows_per_rank)
-    own_row = call.rank * call.rows_per_rank
-    own_rows = tl.maximum(0, tl.minimum(end_row, own_row + call.rows_per_rank) - tl.maximum(row, own_row))
-    rows = end_row - row - own_rows
-    # Rows wholly in the own shard are read in place, so they need not wait to be staged.
-    own = rows == 0
+
+@device_function
+def _follow_rows(
+    call: Call, product: Product, row: tl.tensor, end_row: tl.tensor, present: tl.tensor, depth: tl.tensor,
+    TMA: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Wait for the rows at `depth`. Returns how many segments are there, and the depth up to which to multiply."""
+    stride, segments = product.stride_vectors // PIECE_VECTORS, cdiv(product.row_vectors, PIECE_VECTORS)
+    stride_depth = _depth_of(product, product.stride_vectors)
+    wanted = tl.minimum((depth // stride_depth + 1) * stride, segments)
+    present = acquire_rows(call, row, end_row, present, wanted, product.row_vectors)
+    # TMA reads through another proxy, which an acquire alone does not order.
+    if TMA:
+        fence_proxy_async()
+    return present, tl.where(present < segments, present // stride, cdiv(segments, stride)) * stride_depth
+
+
+@device_function
+def multiply_tile(
+    call: Call, product: Product, row: tl.tensor, column: tl.tensor, depth: tl.tensor, end: tl.tensor,
+    trace_events: tl.tensor | None, slot: tl.tensor, CONST: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """A tile's sum from `depth` to `end` along K, following its rows as they arrive; NaN if they never do."""
+    end_row = tl.minimum(row + CONST.block_m, product.m)
+    own_row, present = call.exchange.rank * call.exchange.rows_per_rank, row * 0
+    # Rows wholly in the own shard are read in place, with no wait.
+    own = (row >= own_row) & (end_row <= own_row + call.exchange.rows_per_rank)
     if own:
         a, a_row = product.shard, row - own_row
     else:
@@ -106,17 +114,14 @@ def multiply_tile(
     healthy = tl.full((), True, tl.int1)
     while healthy & (depth < end):
         stop = end
-        if (own | all_arrived) == 0:
+        if own == 0:
             record_event(trace_events, slot, WAITING)
-            arrived = acquire_rows(
-                call, row // CONST.block_m, rows, depth // product.segment_depth, CONST.block_m, CONST.tma
-            )
-            all_arrived = arrived > call.segments
-            stop = tl.minimum(end, tl.minimum(arrived, call.segments) * product.segment_depth)
+            present, stop = _follow_rows(call, product, row, end_row, present, depth, CONST.tma)
+            stop = tl.minimum(stop, end)
             healthy = stop > depth
         record_event(trace_events, slot + 1, COMPUTING)
         if product.scales is not None:
-            by_row = row_scales(call, product.scales, row, CONST.block_m)
+            by_row = row_scales(call.exchange, product.scales, product.row_vectors, row, CONST.block_m)
         if CONST.accumulation == PROMOTED_SUBTILES:
             accumulator = promoted_subtile_steps(a, a_row, product.weight, column, depth, stop, accumulator)
         elif CONST.accumulation == BANKED:
@@ -142,21 +147,23 @@ def multiply_tile(
         accumulator = accumulator * by_column[None, :] * tl.where(healthy, by_row, float("nan"))[:, None]
     else:
         accumulator = tl.where(healthy, accumulator, float("nan"))
-    return accumulator, all_arrived
+    return accumulator
 
 
 @device_function
 def _tile_coordinates(call: Call, product: Product, tile: tl.tensor, CONST: tl.constexpr) -> tl.tuple:
-    """A tile's first row and column. The own shard's tiles come first; the rest go round as the copy does."""
-    row_blocks, column_blocks = cdiv(call.world * call.rows_per_rank, CONST.block_m), cdiv(product.n, CONST.block_n)
-    first_block = cdiv(call.rank * call.rows_per_rank, CONST.block_m)
-    blocks = tl.maximum(0, (call.rank + 1) * call.rows_per_rank // CONST.block_m - first_block)
+    """A tile's first row and column. The own shard's tiles come first; the rest go round as they arrive."""
+    row_blocks, column_blocks = cdiv(product.m, CONST.block_m), cdiv(product.n, CONST.block_n)
+    first_block = cdiv(call.exchange.rank * call.exchange.rows_per_rank, CONST.block_m)
+    blocks = tl.maximum(0, (call.exchange.rank + 1) * call.exchange.rows_per_rank // CONST.block_m - first_block)
     if tile >= blocks * column_blocks:
         tile, first_block, blocks = tile - blocks * column_blocks, first_block + blocks, row_blocks - blocks
     block, column_block = swizzle(tile, blocks, column_blocks, product.group_m)
     block += first_block
     if call.network is not None:
-        block = arriving_block(call, block - cdiv(call.rank * call.rows_per_rank, CONST.block_m), CONST.block_m)
+        block = arriving_block(
+            call, block - cdiv(call.exchange.rank * call.exchange.rows_per_rank, CONST.block_m), CONST.block_m
+        )
     return tl.where(block < row_blocks, block, block - row_blocks) * CONST.block_m, column_block * CONST.block_n
 
 
@@ -169,70 +176,43 @@ def _store_tile(product: Product, row: tl.tensor, column: tl.tensor, accumulator
 
 @device_function
 def compute_tiles(
-    call: Call,
-    product: Product,
-    split_k: SplitK,
-    lockstep: tl.tensor,
-    rejoins: tl.tensor,
-    trace_events: tl.tensor | None,
-    CONST: tl.constexpr,
-) -> None:
+    call: Call, roles: CtaRoles, product: Product, split_k: SplitK, lockstep: tl.tensor,
+    trace_events: tl.tensor | None, first_slot: tl.tensor, CONST: tl.constexpr,
+) -> None:  # fmt: skip
     """Claims whole tiles; then the split-K tiles' parts, in the order that K arrives; then their strips to sum."""
-    whole = cdiv(call.world * call.rows_per_rank, CONST.block_m) * cdiv(product.n, CONST.block_n) - split_k.tiles
+    whole = cdiv(product.m, CONST.block_m) * cdiv(product.n, CONST.block_n) - split_k.tiles
     first_strip = whole + split_k.tiles * split_k.parts
-    first_slot = first_chunk_event(call) + pulled_chunks(call) * PER_CHUNK
-    all_arrived = tl.full((), False, tl.int1)
-    if lockstep & rejoins:
+    if lockstep & (call.ticket < roles.comm_ctas):
         wait_for_wave(call, 0, whole)
     item = claim(call, NEXT_TILE)
     while item < first_strip:
         # FP8 has no registers to spare for what would be hoisted.
         for _ in tl.range(TILES_PER_DRAIN, disable_licm=CONST.accumulation != PLAIN):
             if item < first_strip:
-                item, all_arrived = _compute_item(
-                    call,
-                    product,
-                    split_k,
-                    whole,
-                    item,
-                    all_arrived,
-                    lockstep,
-                    trace_events,
-                    first_slot + item * PER_TILE,
-                    CONST,
-                )
+                slot = first_slot + item * PER_TILE
+                item = _compute_item(call, product, split_k, whole, item, lockstep, trace_events, slot, CONST)
     while item < first_strip + split_k.tiles * STRIPS:
         _sum_strip(
             call, product, split_k, whole, item - first_strip, trace_events, first_slot + item * PER_TILE, CONST
         )
         item = claim(call, NEXT_TILE)
+    ctas = tl.num_programs(0) - tl.where(roles.rejoin != 0, 0, roles.comm_ctas)
+    end_tiles(call, item, first_strip + split_k.tiles * STRIPS, ctas, split_k.tiles)
 
 
 @device_function
 def _compute_item(
-    call: Call,
-    product: Product,
-    split_k: SplitK,
-    whole: tl.tensor,
-    item: tl.tensor,
-    all_arrived: tl.tensor,
-    lockstep: tl.tensor,
-    trace_events: tl.tensor | None,
-    slot: tl.tensor,
-    CONST: tl.constexpr,
-) -> tl.tuple:
+    call: Call, product: Product, split_k: SplitK, whole: tl.tensor, item: tl.tensor, lockstep: tl.tensor,
+    trace_events: tl.tensor | None, slot: tl.tensor, CONST: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
     """A whole tile or one part of a split-K one. Returns the next item, claimed while this one is stored."""
-    tile, part, depth, end = item, item * 0, item * 0, product.k
+    k = _depth_of(product, product.row_vectors)
+    tile, part, depth, end = item, item * 0, item * 0, k
     if item >= whole:
         tile, part = whole + (item - whole) % split_k.tiles, (item - whole) // split_k.tiles
-        depth, end = (
-            part_start(split_k, part, product.k, CONST.block_k),
-            part_start(split_k, part + 1, product.k, CONST.block_k),
-        )
+        depth, end = part_start(split_k, part, k, CONST.block_k), part_start(split_k, part + 1, k, CONST.block_k)
     row, column = _tile_coordinates(call, product, tile, CONST)
-    accumulator, all_arrived = multiply_tile(
-        call, product, row, column, depth, end, all_arrived, trace_events, slot, CONST
-    )
+    accumulator = multiply_tile(call, product, row, column, depth, end, trace_events, slot, CONST)
     if lockstep & (item < whole):
         record_event(trace_events, slot + PER_TILE - 2, ALIGNING)
         wait_for_wave(call, 1, whole)
@@ -243,7 +223,7 @@ def _compute_item(
     else:
         store_part(split_k, tile - whole, part, accumulator)
         release_part(call, tile - whole)
-    return finish_add(next_claim), all_arrived
+    return finish_add(next_claim)
 
 
 @device_function
@@ -264,7 +244,7 @@ def _sum_strip(
     accumulator = tl.where(stored, add_parts(split_k, split_tile, top, CONST.block_m, CONST.block_n), float("nan"))
     rows = (row + top + tl.arange(0, CONST.block_m // STRIPS))[:, None]
     columns = (column + tl.arange(0, CONST.block_n))[None, :]
-    inside = (rows < call.world * call.rows_per_rank) & (columns < product.n)
+    inside = (rows < product.m) & (columns < product.n)
     tl.store(
         product.out + rows.to(tl.int64) * product.n + columns,
         narrow(accumulator, product.out.dtype.element_ty),

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from agg.kernels.portable.tile_steps import joined, subtiles
-from agg.kernels.protocol.call import Call
+from agg.kernels.portable.tile_steps import joined, multiply_step, subtiles
+from agg.kernels.protocol.exchange import Exchange
 from agg.kernels.protocol.instructions import LANES, accumulate, add_to_either, device_function, loop_bound
 
 # How a tile is accumulated.
@@ -71,45 +71,61 @@ def banked_steps(
     return accumulator, bank
 
 
-class Scales(NamedTuple):
-    """In float32. A stride of 0 is a scale per tensor."""
+@device_function
+def multiply_whole_k(
+    a: tl.tensor_descriptor, row: tl.tensor, weight: tl.tensor_descriptor, column: tl.tensor, k: tl.tensor,
+    CONST: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """A tile whose operands are all there, summed in any of the ways."""
+    accumulator = tl.full((CONST.block_m, CONST.block_n), 0, tl.float32)
+    if CONST.accumulation == PROMOTED_SUBTILES:
+        accumulator = promoted_subtile_steps(a, row, weight, column, k * 0, k, accumulator)
+    elif CONST.accumulation == BANKED:
+        bank = tl.full((CONST.block_m, CONST.block_n // 2), 0, tl.uint32)
+        accumulator, bank = banked_steps(a, row, weight, column, k * 0, k, accumulator, bank)
+        if k > BANK_DEPTH:
+            accumulator = withdraw(accumulator, bank)
+    else:
+        for step in range(0, loop_bound(k), CONST.block_k):
+            accumulator = multiply_step(
+                a.load([row, step]), weight, column, step, accumulator, CONST.transposed,
+                CONST.accumulation == PROMOTED,
+            )  # fmt: skip
+    return accumulator
 
-    shard: tl.tensor
-    shard_stride: tl.tensor
+
+class Scales(NamedTuple):
+    """In float32. A stride of 0 is a scale per tensor. In a gather, one per row of A lands after the rows."""
+
+    a: tl.tensor
+    a_stride: tl.tensor
     weight: tl.tensor
     weight_stride: tl.tensor
-    gathered: tl.tensor  # one per row of A: they travel with their rows, and lie after them in the buffer
 
 
 @device_function
-def _copy_scales(source: tl.tensor, stride: tl.tensor, target: tl.tensor, rows: tl.tensor) -> None:
+def push_scales(
+    scales: Scales, is_own: tl.tensor, own_row: tl.tensor, theirs: tl.tensor, target: tl.tensor, rows: tl.tensor
+) -> None:
+    """With the rows' first segment, which every tile acquires before any other. `theirs` is an emulated peer's."""
+    source = tl.where(is_own, (scales.a + own_row * scales.a_stride).to(tl.int64), theirs).to(scales.a.dtype)
+    stride = tl.where(is_own, scales.a_stride, 1)
     for first in range(0, loop_bound(rows), LANES):
         row = first + tl.arange(0, LANES)
-        tl.store(target + row, tl.load(source + row * stride, mask=row < rows, cache_modifier=".cg"), row < rows)
+        tl.store(target.to(scales.a.dtype) + row, tl.load(source + row * stride, mask=row < rows), row < rows)
 
 
 @device_function
-def stage_scales(call: Call, scales: Scales, row: tl.tensor, rows: tl.tensor) -> None:
-    """Before the rows themselves, whose release then covers them."""
-    target = scales.gathered + call.rank * call.rows_per_rank + row
-    _copy_scales(scales.shard + row * scales.shard_stride, scales.shard_stride, target, rows)
-
-
-@device_function
-def pull_scales(scales: Scales, to_peer_bytes: tl.tensor, first_row: tl.tensor, rows: tl.tensor) -> None:
-    """With the rows' first segment, which every tile acquires before any other."""
-    source = (scales.gathered.to(tl.int64) + to_peer_bytes).to(tl.pointer_type(tl.float32))
-    _copy_scales(source + first_row, 1, scales.gathered + first_row, rows)
-
-
-@device_function
-def row_scales(call: Call, scales: Scales, row: tl.tensor, BLOCK_M: tl.constexpr) -> tl.tensor:
+def row_scales(
+    exchange: Exchange, scales: Scales, row_vectors: tl.tensor, row: tl.tensor, BLOCK_M: tl.constexpr
+) -> tl.tensor:
     """Of a tile that has acquired its rows' first segment."""
-    rows = row + tl.arange(0, BLOCK_M)
-    own_rows = rows - call.rank * call.rows_per_rank
-    own = (own_rows >= 0) & (own_rows < call.rows_per_rank)
-    places = tl.where(own, scales.shard + own_rows * scales.shard_stride, scales.gathered + rows)
-    return tl.load(places, mask=rows < call.world * call.rows_per_rank, other=0, cache_modifier=".cg")
+    rows, m = row + tl.arange(0, BLOCK_M), exchange.world * exchange.rows_per_rank
+    own_rows = rows - exchange.rank * exchange.rows_per_rank
+    own = (own_rows >= 0) & (own_rows < exchange.rows_per_rank)
+    landed = (exchange.data + m.to(tl.int64) * row_vectors * 4).to(scales.a.dtype)
+    places = tl.where(own, scales.a + own_rows * scales.a_stride, landed + rows)
+    return tl.load(places, mask=rows < m, other=0, cache_modifier=".cg")
 
 
 @device_function

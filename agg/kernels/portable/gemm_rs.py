@@ -1,7 +1,7 @@
-"""The persistent kernel of GEMM + reduce-scatter.
+"""The persistent kernel of GEMM + reduce-scatter: the epilogue pushes each row to its owner, which adds them up.
 
-All ranks take the tiles in one order, a row block of every rank's rows at a time. A tile's partial sums are thus
-ready everywhere at about the same moment, and its owner adds them up in one pass.
+Tiles go a row block of every rank's rows at a time. A strip's partial sums thus all land at about the same moment,
+and its owner adds them in one pass.
 """
 
 from typing import NamedTuple
@@ -9,35 +9,42 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from agg.kernels.portable.fp8 import Scales, column_scales, multiply_whole_k
 from agg.kernels.portable.reduce_role import STRIPS, Sums, reduce_strip
-from agg.kernels.portable.tile_steps import TILES_PER_DRAIN, multiply_step, subtiles
+from agg.kernels.portable.tile_steps import TILES_PER_DRAIN, subtiles
+from agg.kernels.protocol.arrivals import acquire_cells, release_cells
 from agg.kernels.protocol.call import (
+    Call,
+    CtaRoles,
+    announce,
+    begin_claim,
+    claim,
+    end_claims,
+    enter,
+    wait_for_buffer,
+)
+from agg.kernels.protocol.emulated_link import EmulatedLink, book_link, signal_time, wait_for_signal_time
+from agg.kernels.protocol.exchange import (
     COMPUTE_ROLE,
     INTRA_ROLE,
     NEXT_CHUNK,
     NEXT_TILE,
-    TICKETS,
-    Call,
-    CtaRoles,
-    Setup,
-    begin_claim,
-    claim,
-    count,
-    leave,
-    next_epoch,
-    release_peers,
-    wait_for_readers,
+    PEER_DATA,
+    Exchange,
+    block_in_turn,
+    peer_word,
+    sender,
 )
-from agg.kernels.protocol.emulated_link import EmulatedLink
-from agg.kernels.protocol.instructions import device_function, loop_bound, narrow
-from agg.kernels.protocol.signals import finish_add
-from agg.kernels.protocol.tile_flags import TileFlags, acquire_tile, flag_address, release_tile
+from agg.kernels.protocol.instructions import cdiv, device_function, narrow
+from agg.kernels.protocol.signals import AbortFlag, finish_add
 from agg.kernels.protocol.tile_order import swizzle
 from agg.kernels.protocol.trace_events import (
     COMPUTING,
     COPYING,
     DONE,
+    PER_PARTIAL,
     PER_STRIP,
+    RATE_LIMITED,
     SUMMING,
     WAITING,
     Trace,
@@ -46,114 +53,151 @@ from agg.kernels.protocol.trace_events import (
 
 
 class Grid(NamedTuple):
-    """The tiles of one rank's rows. A cell is one of them, by its number."""
+    """The tiles of the whole product."""
 
     blocks: tl.tensor
     columns: tl.tensor
     group: tl.tensor  # row blocks that go together, from every rank
-
-
-class Partials(NamedTuple):
-    a: tl.tensor_descriptor
-    weight: tl.tensor_descriptor
-    slots: tl.tensor_descriptor  # slot s holds the rows of rank + s
     k: tl.tensor
 
 
+class _Operands(NamedTuple):
+    a: tl.tensor_descriptor
+    weight: tl.tensor_descriptor
+    scales: Scales | None
+
+
 @device_function
-def _compute_partials(
+def _tile_coordinates(call: Call, grid: Grid, tile: tl.tensor, CONST: tl.constexpr) -> tl.tuple:
+    turn, column_block = swizzle(tile, grid.blocks, grid.columns, grid.group * call.exchange.world)
+    block = block_in_turn(call.exchange, turn, call.exchange.world, CONST.block_m)
+    return block * CONST.block_m, column_block * CONST.block_n
+
+
+@device_function
+def _multiply_tile(
     call: Call,
     grid: Grid,
-    partials: Partials,
-    flags: TileFlags,
-    trace_events: tl.tensor | None,
+    operands: _Operands,
+    n: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
     CONST: tl.constexpr,
-) -> None:
-    """A tile is released after the next one's sum, by when its store has drained; the last ones at once."""
-    tiles = tl.where(wait_for_readers(call), grid.blocks * grid.columns * call.world, 0)
-    tile, unreleased = claim(call, NEXT_TILE), tl.full((), 0, tl.int64)
-    while tile < tiles:
-        for _ in range(TILES_PER_DRAIN):
-            if tile < tiles:
-                record_event(trace_events, tl.num_programs(0) + tile, COMPUTING)
-                owner, flag = tile % call.world, flag_address(call, flags, tile)
-                block, column_block = swizzle(tile // call.world, grid.blocks, grid.columns, grid.group)
-                row, column = block * CONST.block_m, column_block * CONST.block_n
-                a_row = owner * call.rows_per_rank + row
-                accumulator = _multiply_tile(partials, a_row, column, CONST)
-                if unreleased != 0:
-                    release_tile(call, unreleased, CONST.tma)
-                next_claim = begin_claim(call, NEXT_TILE)
-                _store_tile(partials, (owner + call.world - call.rank) % call.world, row, column, accumulator)
-                unreleased, tile = flag, finish_add(next_claim)
-                if tile + tl.num_programs(0) >= tiles:
-                    release_tile(call, unreleased, CONST.tma)
-                    unreleased *= 0
-
-
-@device_function
-def _multiply_tile(partials: Partials, row: tl.tensor, column: tl.tensor, CONST: tl.constexpr) -> tl.tensor:
-    accumulator = tl.full((CONST.block_m, CONST.block_n), 0, tl.float32)
-    for step in range(0, loop_bound(partials.k), CONST.block_k):
-        accumulator = multiply_step(
-            partials.a.load([row, step]), partials.weight, column, step, accumulator, CONST.transposed, False
-        )
+) -> tl.tensor:
+    accumulator = multiply_whole_k(operands.a, row, operands.weight, column, grid.k, CONST)
+    if operands.scales is not None:
+        scales, last_row = operands.scales, call.exchange.world * call.exchange.rows_per_rank - 1
+        by_row = tl.load(scales.a + tl.minimum(row + tl.arange(0, CONST.block_m), last_row) * scales.a_stride)
+        accumulator = accumulator * column_scales(scales, column, n, CONST.block_n)[None, :] * by_row[:, None]
     return accumulator
 
 
 @device_function
-def _store_tile(
-    partials: Partials, slot: tl.tensor, row: tl.tensor, column: tl.tensor, accumulator: tl.tensor
-) -> None:
-    left, right = subtiles(narrow(accumulator, partials.slots.dtype))
-    partials.slots.store([slot, row, column], tl.reshape(left, partials.slots.block_shape))
-    partials.slots.store([slot, row, column + left.shape[1]], tl.reshape(right, partials.slots.block_shape))
+def _push_tile(call: Call, sums: Sums, row: tl.tensor, column: tl.tensor, accumulator: tl.tensor) -> tl.tensor:
+    """Store each row at its owner. Returns the bytes that went to other ranks."""
+    HEIGHT: tl.constexpr = accumulator.shape[0]
+    HALF: tl.constexpr = accumulator.shape[1] // 2
+    exchange, n, share = call.exchange, sums.n_vectors * 8, call.exchange.rows_per_rank
+    left, right = subtiles(narrow(accumulator, sums.out.dtype.element_ty))
+    rows, columns = row + tl.arange(0, HEIGHT), (column + tl.arange(0, HALF))[None, :]
+    owners = rows // share
+    real = owners < exchange.world
+    landed = rows + (sender(exchange, owners) - owners) * share
+    starts = tl.load(peer_word(exchange, owners, PEER_DATA), mask=real, other=0) + landed.to(tl.int64) * n * 2
+    places = tl.multiple_of(starts.to(sums.out.dtype), 16)[:, None] + columns
+    tl.store(places, left, real[:, None] & (columns < n))
+    tl.store(places + HALF, right, real[:, None] & (columns + HALF < n))
+    end_row, own_row = tl.minimum(row + HEIGHT, exchange.world * share), exchange.rank * share
+    own_rows = tl.maximum(0, tl.minimum(end_row, own_row + share) - tl.maximum(row, own_row))
+    return (end_row - row - own_rows) * tl.minimum(2 * HALF, n - column) * 2
+
+
+@device_function
+def _release_tile(
+    call: Call, grid: Grid, link: EmulatedLink | None, n: tl.tensor, tile: tl.tensor, due_ns: tl.tensor,
+    CONST: tl.constexpr,
+) -> None:  # fmt: skip
+    row, column = _tile_coordinates(call, grid, tile, CONST)
+    if wait_for_signal_time(link, due_ns, call.abort_flag, row // call.exchange.rows_per_rank):
+        release_cells(call, row, CONST.block_m, column, tl.minimum(CONST.block_n, n - column), n)
+
+
+@device_function
+def _compute_partials(
+    call: Call, grid: Grid, operands: _Operands, sums: Sums, link: EmulatedLink | None, ctas: tl.tensor,
+    trace_events: tl.tensor | None, CONST: tl.constexpr,
+) -> None:  # fmt: skip
+    """A tile is released after the next one's sum, by when its stores have crossed the link; the last at once."""
+    tiles, n = grid.blocks * grid.columns, sums.n_vectors * 8
+    first_claim = begin_claim(call, NEXT_TILE)
+    end = tl.where(wait_for_buffer(call), tiles, 0)
+    tile, unreleased, due_ns = finish_add(first_claim), tl.full((), -1, tl.int32), tl.full((), 0, tl.int64)
+    while tile < end:
+        # The sums leave no registers for what would be hoisted.
+        for _ in tl.range(TILES_PER_DRAIN, disable_licm=True):
+            if tile < end:
+                record_event(trace_events, tl.num_programs(0) + tile * PER_PARTIAL, COMPUTING)
+                row, column = _tile_coordinates(call, grid, tile, CONST)
+                accumulator = _multiply_tile(call, grid, operands, n, row, column, CONST)
+                if unreleased >= 0:
+                    _release_tile(call, grid, link, n, unreleased, due_ns, CONST)
+                next_claim = begin_claim(call, NEXT_TILE)
+                link_bytes = _push_tile(call, sums, row, column, accumulator)
+                due_ns = signal_time(link, book_link(link, link_bytes), link_bytes)
+                unreleased, tile = tile, finish_add(next_claim)
+                if link is None:
+                    # So that the owners need not add up two waves at the end.
+                    if tile + ctas >= tiles:
+                        _release_tile(call, grid, link, n, unreleased, due_ns, CONST)
+                        unreleased = tile * 0 - 1
+    if unreleased >= 0:
+        if link is not None:
+            record_event(trace_events, tl.num_programs(0) + unreleased * PER_PARTIAL + 1, RATE_LIMITED)
+        _release_tile(call, grid, link, n, unreleased, due_ns, CONST)
+    end_claims(call, NEXT_TILE, tile, tiles, ctas)
 
 
 @device_function
 def _reduce_strips(
-    call: Call,
-    grid: Grid,
-    sums: Sums,
-    link: EmulatedLink | None,
-    flags: TileFlags,
-    activity: tl.tensor,
-    trace_events: tl.tensor | None,
+    call: Call, grid: Grid, sums: Sums, ctas: tl.tensor, activity: tl.tensor, trace_events: tl.tensor | None,
     CONST: tl.constexpr,
-) -> tl.tensor:
-    """After an abort it goes on, to poison the rest, and returns False."""
-    cells = grid.blocks * grid.columns
+) -> None:  # fmt: skip
+    """After an abort it goes on, to poison the rest."""
+    HEIGHT: tl.constexpr = CONST.block_m // STRIPS
+    down, n = cdiv(sums.rows, HEIGHT), sums.n_vectors * 8
     healthy = tl.full((), True, tl.int1)
     strip = claim(call, NEXT_CHUNK)
-    while strip < cells * STRIPS:
-        slot = tl.num_programs(0) + cells * call.world + strip * PER_STRIP
+    while strip < down * grid.columns:
+        slot = tl.num_programs(0) + grid.blocks * grid.columns * PER_PARTIAL + strip * PER_STRIP
+        level, column_block = swizzle(strip, down, grid.columns, grid.group * STRIPS)
+        row, column = level * HEIGHT, column_block * CONST.block_n
         record_event(trace_events, slot, WAITING)
         if healthy:
-            healthy = acquire_tile(call, flags, strip // STRIPS)
+            rows, columns = tl.minimum(HEIGHT, sums.rows - row), tl.minimum(CONST.block_n, n - column)
+            healthy = acquire_cells(call, row, rows, column, columns, n)
         record_event(trace_events, slot + 1, activity)
-        block, column_block = swizzle(strip // STRIPS, grid.blocks, grid.columns, grid.group)
-        row = block * CONST.block_m + strip % STRIPS * (CONST.block_m // STRIPS)
         next_claim = begin_claim(call, NEXT_CHUNK)
-        healthy = reduce_strip(sums, link, call.abort_flag, healthy, row, column_block * CONST.block_n, CONST)
+        reduce_strip(sums, call.exchange.data, None, call.abort_flag, healthy, row, column, CONST)
         strip = finish_add(next_claim)
-    return healthy
+    end_claims(call, NEXT_CHUNK, strip, down * grid.columns, ctas)
 
 
 @triton.jit
 def gemm_reduce_scatter_kernel(
-    setup: Setup, roles: CtaRoles, grid: Grid, flags: TileFlags, sums: Sums, link: EmulatedLink | None,
-    trace: Trace, a_tiles: tl.tensor_descriptor, weight_tiles: tl.tensor_descriptor,
-    slot_tiles: tl.tensor_descriptor, k: tl.tensor, CONST: tl.constexpr,
+    exchange: Exchange, abort_flag: AbortFlag, link: EmulatedLink | None, roles: CtaRoles, grid: Grid, sums: Sums,
+    scales: Scales | None, trace: Trace, a_tiles: tl.tensor_descriptor, weight_tiles: tl.tensor_descriptor,
+    CONST: tl.constexpr,
 ) -> None:  # fmt: skip
     record_event(trace.events, tl.program_id(0), WAITING)
-    call = Call(*setup, next_epoch(setup))
+    ticket, epoch = enter(exchange)
+    call, compute_ctas = Call(exchange, abort_flag, None, None, ticket, epoch), tl.num_programs(0) - roles.comm_ctas
     # The first tickets compute: here they are the producers.
-    computes = claim(call, TICKETS) < tl.num_programs(0) - roles.comm_ctas
-    count(call, tl.where(computes, COMPUTE_ROLE, INTRA_ROLE), 1)
+    computes = ticket < compute_ctas
+    announce(call, tl.where(computes, COMPUTE_ROLE, INTRA_ROLE))
     if computes:
-        _compute_partials(call, grid, Partials(a_tiles, weight_tiles, slot_tiles, k), flags, trace.events, CONST)
+        operands = _Operands(a_tiles, weight_tiles, scales)
+        _compute_partials(call, grid, operands, sums, link, compute_ctas, trace.events, CONST)
     if (computes == 0) | (roles.rejoin != 0):
-        if _reduce_strips(call, grid, sums, link, flags, tl.where(computes, SUMMING, COPYING), trace.events, CONST):
-            release_peers(call, tl.where(roles.rejoin != 0, tl.num_programs(0), roles.comm_ctas))
+        reduce_ctas = tl.where(roles.rejoin != 0, tl.num_programs(0), roles.comm_ctas)
+        _reduce_strips(call, grid, sums, reduce_ctas, tl.where(computes, SUMMING, COPYING), trace.events, CONST)
     record_event(trace.events, trace.end_slot + tl.program_id(0), DONE)
-    leave(call, 0)

@@ -1,4 +1,4 @@
-"""The reduce role: pull every rank's partial sums of this rank's rows, and add them in rank order."""
+"""The reduce role: add up every rank's partial sums of this rank's rows, in rank order."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from agg.config.device import DeviceSpec
-from agg.kernels.protocol.emulated_link import EmulatedLink, book_link, wait_for_link
+from agg.kernels.protocol.emulated_link import EmulatedLink, book_link, wait_for_latency, wait_for_link
 from agg.kernels.protocol.instructions import cdiv, device_function, loop_bound, narrow, widen
 from agg.kernels.protocol.signals import AbortFlag
 
@@ -16,9 +16,7 @@ _MOST_LOAD_STAGES = 5
 
 
 class Sums(NamedTuple):
-    sources: tl.tensor  # per rank, the address of its partial sums
-    slot_rows: tl.tensor  # rank p has this rank's rows (rank - p) mod world times this many further on
-    rank: tl.tensor
+    sources: tl.tensor | None  # a baseline's: per rank, the address of its partial sums
     world: tl.tensor
     out: tl.tensor
     rows: tl.tensor
@@ -32,13 +30,16 @@ def load_stages(strip_elements: int, spec: DeviceSpec) -> int:
 
 @device_function
 def reduce_strip(
-    sums: Sums, link: EmulatedLink | None, abort_flag: AbortFlag, healthy: tl.tensor,
+    sums: Sums, landed: tl.tensor | None, link: EmulatedLink | None, abort_flag: AbortFlag, healthy: tl.tensor,
     row: tl.tensor, column: tl.tensor, CONST: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """The order never changes, so the result repeats bit for bit. Writes NaN unless `healthy`, which it returns."""
+    """The order never changes, so the result repeats bit for bit. Writes NaN unless `healthy`, which it returns.
+
+    The partial sums have `landed` rank by rank, or else are read from their sources, over `link`.
+    """
     HEIGHT: tl.constexpr = CONST.block_m // STRIPS
     WIDTH: tl.constexpr = CONST.block_n
-    n, slot_bytes = sums.n_vectors * 8, sums.slot_rows.to(tl.int64) * sums.n_vectors * 16
+    n, slot_bytes = sums.n_vectors * 8, sums.rows.to(tl.int64) * sums.n_vectors * 16
     rows, columns = (row + tl.arange(0, HEIGHT))[:, None], (column + tl.arange(0, WIDTH))[None, :]
     inside, places = (rows < sums.rows) & (columns < n), rows.to(tl.int64) * n + columns
     elements = tl.maximum(0, tl.minimum(HEIGHT, sums.rows - row)) * tl.minimum(WIDTH, n - column)
@@ -46,10 +47,10 @@ def reduce_strip(
     booking = book_link(link, size_bytes)
     accumulator = tl.full((HEIGHT, WIDTH), 0, tl.float32)
     for peer in tl.range(0, loop_bound(tl.where(healthy, sums.world, 0)), num_stages=CONST.load_stages):
-        address = tl.load(sums.sources + peer) + (sums.rank + sums.world - peer) % sums.world * slot_bytes
+        address = tl.load(sums.sources + peer) if landed is None else landed.to(tl.int64) + peer * slot_bytes
         partial = tl.multiple_of(address.to(sums.out.dtype), 16)
         accumulator += widen(tl.load(partial + places, mask=inside, cache_modifier=".cg"))
-    healthy = healthy & wait_for_link(link, booking, size_bytes, abort_flag, (sums.rank + 1) % sums.world)
+    healthy = healthy & wait_for_link(link, booking, size_bytes, abort_flag, sums.world - 1)
     tl.store(
         sums.out + places, narrow(tl.where(healthy, accumulator, float("nan")), sums.out.dtype.element_ty), inside
     )
@@ -64,5 +65,6 @@ def reduce_kernel(sums: Sums, link: EmulatedLink | None, abort_flag: AbortFlag, 
     healthy = tl.full((), True, tl.int1)
     while strip < cdiv(sums.rows, HEIGHT) * across:
         row, column = strip // across * HEIGHT, strip % across * CONST.block_n
-        healthy = reduce_strip(sums, link, abort_flag, healthy, row, column, CONST)
+        healthy = reduce_strip(sums, None, link, abort_flag, healthy, row, column, CONST)
         strip += tl.num_programs(0)
+    wait_for_latency(link, abort_flag, sums.world - 1)

@@ -14,6 +14,7 @@ from agg.kernels.protocol.signals import FOR_LINK, AbortFlag, begin_add, finish_
 class EmulatedLink(NamedTuple):
     free_at_ns: tl.tensor  # int64: when the link will have delivered all that is booked
     ns_per_byte: tl.tensor
+    latency_ns: tl.tensor  # from a store until a peer can see it
 
 
 @device_function
@@ -23,7 +24,7 @@ def _cost_ns(link: EmulatedLink, size_bytes: tl.tensor) -> tl.tensor:
 
 @device_function
 def book_link(link: EmulatedLink | None, size_bytes: tl.tensor) -> tl.tensor:
-    """Queue bytes on the link, never from a time in the past. Returns the booking for `wait_for_link`."""
+    """Queue bytes on the link, never from a time in the past. Returns the booking."""
     lanes = tl.arange(0, LANES)
     booking = tl.full((LANES,), 0, tl.int64)
     if link is not None:
@@ -42,6 +43,35 @@ def wait_for_link(
     if link is not None:
         if size_bytes > 0:
             healthy = wait_for_time(finish_add(booking) + _cost_ns(link, size_bytes), abort_flag, peer)
+    return healthy
+
+
+@device_function
+def wait_for_latency(link: EmulatedLink | None, abort_flag: AbortFlag, peer: tl.tensor) -> tl.tensor:
+    """Once per hop, after its last byte; False if the abort came first."""
+    healthy = tl.full((), True, tl.int1)
+    if link is not None:
+        healthy = wait_for_time(now_ns() + link.latency_ns, abort_flag, peer)
+    return healthy
+
+
+@device_function
+def signal_time(link: EmulatedLink | None, booking: tl.tensor, size_bytes: tl.tensor) -> tl.tensor:
+    """When bytes that have just been stored may be signalled: the latency after both that and their arrival."""
+    due_ns = tl.full((), 0, tl.int64)
+    if link is not None:
+        if size_bytes > 0:
+            due_ns = tl.maximum(finish_add(booking) + _cost_ns(link, size_bytes), now_ns()) + link.latency_ns
+    return due_ns
+
+
+@device_function
+def wait_for_signal_time(
+    link: EmulatedLink | None, due_ns: tl.tensor, abort_flag: AbortFlag, peer: tl.tensor
+) -> tl.tensor:
+    healthy = tl.full((), True, tl.int1)
+    if link is not None:
+        healthy = wait_for_time(due_ns, abort_flag, peer)
     return healthy
 
 

@@ -3,100 +3,84 @@
 import triton.language as tl
 
 from agg.config import chunks
-from agg.kernels.protocol.call import CHUNKS_ARRIVED, ROWS_ARRIVED, Call
-from agg.kernels.protocol.instructions import LANES, cdiv, device_function, loop_bound
-from agg.kernels.protocol.network import (
-    LANDING_FREE,
-    MAX_PUTS,
-    Place,
-    counterpart,
-    relay_signal,
-    send_signal,
-    wait_for_signals,
-)
-from agg.kernels.protocol.signals import FOR_FORWARD, FOR_LANDING, FOR_PUT
+from agg.kernels.protocol.call import Call, node_size
+from agg.kernels.protocol.instructions import cdiv, device_function
+from agg.kernels.protocol.network import MAX_PUTS, STARTED, Place, counterpart, send_signal, wait_for_signals
+from agg.kernels.protocol.signals import FOR_LANDING, FOR_PUT
 
 _FEWEST_PUT_VECTORS = tl.constexpr(chunks.FEWEST_PUT_BYTES // 16)
-# In timeouts: longer than the neighbour's own wait for the same put.
-_FORWARD_WAIT = tl.constexpr(2)
+# How many calls ahead a signal may be.
+_THIS_CALL = tl.constexpr(0)
+_ANY_LATER = tl.constexpr(2**31 - 1)
 
 
 @device_function
 def place_of(call: Call) -> Place:
-    return Place(call.network, call.rank, call.world, call.signal_pad.world)
+    table = call.network.table  # type: ignore[union-attr]
+    return Place(table, call.exchange.rank, call.exchange.world, node_size(call))
+
+
+@device_function
+def other_nodes(call: Call) -> tl.tensor:
+    others = tl.full((), 0, tl.int32)
+    if call.network is not None:
+        others = call.exchange.world // call.network.local_world - 1
+    return others
 
 
 @device_function
 def rows_per_put(call: Call, row_vectors: tl.tensor) -> tl.tensor:
     """From the shape alone, since sender and receiver must agree and their options need not."""
-    return tl.maximum(cdiv(call.rows_per_rank, MAX_PUTS), cdiv(_FEWEST_PUT_VECTORS, row_vectors))
+    return tl.maximum(cdiv(call.exchange.rows_per_rank, MAX_PUTS), cdiv(_FEWEST_PUT_VECTORS, row_vectors))
 
 
 @device_function
-def offer_landing(call: Call, step: tl.tensor, NVSHMEM: tl.constexpr) -> None:
-    """Only after `wait_for_readers`: this rank's previous call is over, and so are its neighbours' pulls."""
-    send_signal(place_of(call), step, tl.full((), LANDING_FREE, tl.int32), call.epoch, NVSHMEM)
+def put_slot(call: Call, put: tl.tensor) -> tl.tensor:
+    """Puts may land in any order, even those of two calls, so each has a signal of its own in each buffer."""
+    return call.exchange.buffer * MAX_PUTS + put
 
 
 @device_function
-def wait_for_landing(call: Call, step: tl.tensor) -> tl.tensor:
-    """Until it has offered them, the receiver or its neighbours may be reading the rows that a put would fill."""
-    place, slot = place_of(call), tl.full((), LANDING_FREE, tl.int32)
-    return (
-        wait_for_signals(place, counterpart(place, -step), slot, slot, call.epoch, call.abort_flag, FOR_LANDING, 1)
-        > slot
+def announce_to_nodes(call: Call, NVSHMEM: tl.constexpr) -> None:
+    """Tell the counterparts that this rank's earlier calls are over."""
+    step = tl.full((), 1, tl.int32)
+    while step <= other_nodes(call):
+        send_signal(place_of(call), step, tl.full((), STARTED, tl.int32), call.epoch, NVSHMEM)
+        step += 1
+
+
+@device_function
+def wait_for_landings(call: Call) -> tl.tensor:
+    """The buffer's guard, between nodes: until it has begun epoch − 1, a receiver may be reading these rows."""
+    place, slot, step = place_of(call), tl.full((), STARTED, tl.int32), tl.full((), 1, tl.int32)
+    healthy = tl.full((), True, tl.int1)
+    while healthy & (step <= other_nodes(call)):
+        receiver = counterpart(place, -step)
+        healthy = wait_for_signals(
+            place, receiver, slot, slot, call.epoch - 1, _ANY_LATER, call.abort_flag, FOR_LANDING
+        )
+        step += 1
+    return healthy
+
+
+@device_function
+def wait_for_puts(
+    call: Call, step: tl.tensor, row: tl.tensor, rows: tl.tensor, row_vectors: tl.tensor
+) -> tl.tensor:
+    """A counterpart's rows can be pushed on only once all the puts that carry them have landed."""
+    place, put_rows = place_of(call), rows_per_put(call, row_vectors)
+    first, last = put_slot(call, row // put_rows), put_slot(call, (row + rows - 1) // put_rows)
+    return wait_for_signals(
+        place, counterpart(place, step), first, last, call.epoch, _THIS_CALL, call.abort_flag, FOR_PUT
     )
-
-
-@device_function
-def wait_for_put(call: Call, sender: tl.tensor, put: tl.tensor) -> tl.tensor:
-    """Puts may land in any order, so each has a signal of its own."""
-    return wait_for_signals(place_of(call), sender, put, put, call.epoch, call.abort_flag, FOR_PUT, 1) > put
-
-
-@device_function
-def release_landed(
-    call: Call, owner: tl.tensor, put: tl.tensor, row: tl.tensor, rows: tl.tensor, BLOCK_M: tl.constexpr
-) -> None:
-    """Hand a put's rows to the neighbours and, unless BLOCK_M is 0, with all their segments to the own tiles."""
-    relay_signal(place_of(call), owner, put, call.epoch)
-    if BLOCK_M:
-        first = owner * call.rows_per_rank + row
-        lanes = tl.arange(0, LANES)
-        for block in range(loop_bound(first // BLOCK_M), loop_bound(cdiv(first + rows, BLOCK_M))):
-            inside = tl.minimum(first + rows, (block + 1) * BLOCK_M) - tl.maximum(first, block * BLOCK_M)
-            slots = tl.where(lanes < call.segments, block * call.segments + lanes + ROWS_ARRIVED, CHUNKS_ARRIVED)
-            tl.atomic_add(call.state + slots, inside, mask=lanes <= call.segments, sem="release", scope="gpu")
-
-
-@device_function
-def wait_for_forward(call: Call, owner: tl.tensor, end_row: tl.tensor, row_vectors: tl.tensor) -> tl.tensor:
-    """A neighbour holds another node's rows only once their puts have landed there.
-
-    Returns how many of the shard's first rows have: fewer than `end_row` if the abort came first.
-    """
-    put_rows = rows_per_put(call, row_vectors)
-    last = (end_row - 1) // put_rows
-    landed = wait_for_signals(
-        place_of(call), owner, last * 0, last, call.epoch, call.abort_flag, FOR_FORWARD, _FORWARD_WAIT
-    )
-    return tl.minimum(landed, cdiv(call.rows_per_rank, put_rows)) * put_rows
-
-
-@device_function
-def pulled_owner(call: Call, step: tl.tensor) -> tl.tensor:
-    """Whose shard the `step`th pull is: node after node from the own one, and in each from the next local index."""
-    size = call.signal_pad.world
-    node, index = call.rank // size + step // (size - 1), call.rank + 1 + step % (size - 1)
-    return node * size % call.world + index % size
 
 
 @device_function
 def arriving_block(call: Call, turn: tl.tensor, BLOCK_M: tl.constexpr) -> tl.tensor:
-    """The row block that is `turn`th to arrive. A node's blocks go round from its counterpart's, as pulls do."""
-    size = call.signal_pad.world
-    node_rows, blocks = size * call.rows_per_rank, cdiv(call.world * call.rows_per_rank, BLOCK_M)
-    block = (cdiv(call.rank // size * node_rows, BLOCK_M) + turn) % blocks
+    """The row block that is `turn`th to arrive: node after node, and in each round from this rank's counterpart."""
+    rank, size, share = call.exchange.rank, node_size(call), call.exchange.rows_per_rank
+    node_rows, blocks = size * share, cdiv(call.exchange.world * share, BLOCK_M)
+    block = (cdiv(rank // size * node_rows, BLOCK_M) + turn) % blocks
     node_row = block * BLOCK_M // node_rows * node_rows
-    first, start = cdiv(node_row, BLOCK_M), cdiv(node_row + call.rank % size * call.rows_per_rank, BLOCK_M)
+    first, start = cdiv(node_row, BLOCK_M), cdiv(node_row + rank % size * share, BLOCK_M)
     return first + (block - first + start - first) % (cdiv(node_row + node_rows, BLOCK_M) - first)

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from agg.config.names import MAX_WORLD
 from agg.config.signal_layout import Wait
 from agg.kernels.protocol.instructions import (
     LANES,
@@ -18,10 +17,7 @@ from agg.kernels.protocol.instructions import (
     sum_of,
 )
 
-SIGNAL_PAD_ROW = tl.constexpr(MAX_WORLD)
-
 FOR_READERS = tl.constexpr(Wait.READERS.value)
-FOR_SHARD = tl.constexpr(Wait.SHARD.value)
 FOR_ROWS = tl.constexpr(Wait.ROWS.value)
 FOR_LINK = tl.constexpr(Wait.LINK.value)
 FOR_START = tl.constexpr(Wait.START.value)
@@ -30,7 +26,6 @@ FOR_BARRIER = tl.constexpr(Wait.BARRIER.value)
 FOR_TILES = tl.constexpr(Wait.TILES.value)
 FOR_LANDING = tl.constexpr(Wait.LANDING.value)
 FOR_PUT = tl.constexpr(Wait.PUT.value)
-FOR_FORWARD = tl.constexpr(Wait.FORWARD.value)
 FOR_NODES = tl.constexpr(Wait.NODES.value)
 FOR_PARTIAL = tl.constexpr(Wait.PARTIAL.value)
 
@@ -47,10 +42,10 @@ class AbortFlag(NamedTuple):
 
 
 class SignalPad(NamedTuple):
-    """Peers write here and this rank polls, so that no poll crosses a link."""
+    """For barriers. Peers write here and this rank polls, so that no poll crosses a link."""
 
     flags: tl.tensor
-    peer_flags: tl.tensor  # per peer, the address of this rank's first flag in that peer's pad
+    peer_flags: tl.tensor  # per peer, the address of this rank's flag in that peer's pad
     world: tl.tensor  # the ranks of this node, which here go by their local index
 
 
@@ -116,45 +111,22 @@ def wait_until(
 
 
 @device_function
-def _first_behind(signal_pad: SignalPad, topic: tl.tensor, epoch: tl.tensor, wanted: tl.tensor) -> tl.tensor:
-    """The lowest wanted rank that has not yet posted `epoch`, or the world size if all have."""
+def _first_behind(signal_pad: SignalPad, count: tl.tensor) -> tl.tensor:
+    """The lowest rank that has not yet posted `count`, or the world size if all have."""
     ranks = tl.arange(0, LANES)
-    posted = load_acquire(signal_pad.flags + topic * SIGNAL_PAD_ROW + ranks, wanted, "sys")
-    return lowest(tl.where(wanted & (posted - epoch < 0), ranks, signal_pad.world))
+    posted = load_acquire(signal_pad.flags + ranks, ranks < signal_pad.world, "sys")
+    return lowest(tl.where(posted - count < 0, tl.minimum(ranks, signal_pad.world), signal_pad.world))
 
 
 @device_function
-def wait_for_ranks(
-    signal_pad: SignalPad,
-    topic: tl.tensor,
-    epoch: tl.tensor,
-    wanted: tl.tensor,
-    abort_flag: AbortFlag,
-    cause: tl.constexpr,
-    block: tl.tensor,
-) -> tl.tensor:
-    """Acquire the post of `epoch` by each rank in the mask `wanted`; False if the abort came first."""
-    since_ns = now_ns()
-    healthy = tl.full((), True, tl.int1)
-    late = _first_behind(signal_pad, topic, epoch, wanted)
-    while healthy & (late < signal_pad.world):
-        healthy = keep_waiting(abort_flag, since_ns, cause, late, block)
-        late = _first_behind(signal_pad, topic, epoch, wanted)
-    return healthy
-
-
-@device_function
-def wait_for_all(
-    signal_pad: SignalPad, topic: tl.constexpr, epoch: tl.tensor, abort_flag: AbortFlag, cause: tl.constexpr
-) -> tl.tensor:
-    return wait_for_ranks(signal_pad, topic, epoch, tl.arange(0, LANES) < signal_pad.world, abort_flag, cause, 0)
-
-
-@device_function
-def post_to_all(signal_pad: SignalPad, topic: tl.tensor, epoch: tl.tensor) -> None:
-    """Release `epoch` to every rank. The barrier puts all this CTA's accesses before the flag."""
-    ranks = tl.arange(0, SIGNAL_PAD_ROW)
-    present = ranks < signal_pad.world
-    flags = tl.load(signal_pad.peer_flags + ranks, mask=present, other=0) + topic * SIGNAL_PAD_ROW * 4
+def meet_neighbours(signal_pad: SignalPad, count: tl.tensor, abort_flag: AbortFlag, cause: tl.constexpr) -> None:
+    """The `count`th barrier of this node's ranks."""
+    ranks = tl.arange(0, LANES)
+    flags = tl.load(signal_pad.peer_flags + ranks, mask=ranks < signal_pad.world, other=0)
     tl.debug_barrier()
-    store_release_sys(flags, epoch, present)
+    store_release_sys(flags, count, ranks < signal_pad.world)
+    since_ns, late = now_ns(), _first_behind(signal_pad, count)
+    healthy = tl.full((), True, tl.int1)
+    while healthy & (late < signal_pad.world):
+        healthy = keep_waiting(abort_flag, since_ns, cause, late, 0)
+        late = _first_behind(signal_pad, count)

@@ -11,7 +11,6 @@ from agg.config.chunks import MAX_SEGMENTS
 from agg.kernels.protocol.instructions import device_function, now_ns
 
 WAITING = tl.constexpr(1)
-STAGING = tl.constexpr(2)
 COPYING = tl.constexpr(3)
 RATE_LIMITED = tl.constexpr(4)
 COMPUTING = tl.constexpr(5)
@@ -20,12 +19,11 @@ ALIGNING = tl.constexpr(7)  # waiting for the wave
 DONE = tl.constexpr(8)
 PUTTING = tl.constexpr(9)
 
-# The slots are: one per CTA for its start; these per staged piece (no more pieces than CTAs), per put,
-# per chunk and per tile; and one per CTA for its end.
-PER_PIECE = tl.constexpr(2)
-PER_PUT = tl.constexpr(3)
+# The slots are: one per CTA for its start; these per put, per chunk and per tile; and one per CTA for its end.
+PER_PUT = tl.constexpr(2)
 PER_CHUNK = tl.constexpr(3)
-PER_STRIP = tl.constexpr(2)  # in a reduce-scatter, after one slot per tile
+PER_PARTIAL = tl.constexpr(2)  # per tile of a reduce-scatter
+PER_STRIP = tl.constexpr(2)  # after those
 PER_TILE = tl.constexpr(2 * MAX_SEGMENTS + 2)
 # An event is: the time's low bits << TIME_SHIFT | CTA << CTA_SHIFT | activity.
 TIME_SHIFT = tl.constexpr(16)

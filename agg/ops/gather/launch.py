@@ -8,30 +8,35 @@ from agg.comm.bootstrap import COMPILE_GRACE_S
 from agg.config.chunks import STEP_ROWS, Chunks, cut_chunks
 from agg.config.options import GatherOptions
 from agg.errors import BadInput
-from agg.kernels.launch import Launch, bind, constants_for
+from agg.kernels.launch import KernelCall, Launch, constants_for
 from agg.kernels.portable.gather import Selection, all_gather_kernel, gather_rows_kernel
 from agg.kernels.protocol.call import CtaRoles
+from agg.ops.buffer_turns import AlternatingCall
 from agg.ops.gather.defaults import gather_chunk_kib
 from agg.ops.operands import check_shard
-from agg.ops.parameters import link_of, route_of, setup_of
+from agg.ops.portable import network_of, push_of
 from agg.ops.workspace import Workspace
 
 
 def prepare_all_gather(shard: torch.Tensor, workspace: Workspace, options: GatherOptions) -> Launch:
     """A launch that fills the workspace's gathered A. Collective."""
     check_shard(shard, workspace)
-    fabric, chunks, ctas = workspace.fabric, _chunks_of(shard, options), options.num_comm_sms
-    return bind(
-        all_gather_kernel,
-        ctas,
-        setup_of(workspace, len(shard), chunks),
-        CtaRoles(comm_ctas=ctas, inter_ctas=options.roles(fabric.nodes).inter_ctas),
-        route_of(shard, workspace, chunks, pieces=ctas),
-        link_of(fabric),
-        constants_for(fabric.spec, nvshmem=bool(fabric.library)),
-        library=fabric.library,
-        num_warps=8,
-    )
+    fabric, ctas = workspace.fabric, options.num_comm_sms
+
+    def for_buffer(buffer: int) -> KernelCall:
+        return KernelCall(
+            all_gather_kernel,
+            ctas,
+            *workspace.wiring(buffer, len(shard)),
+            *network_of(workspace),
+            CtaRoles(comm_ctas=ctas, inter_ctas=options.roles(fabric.nodes).inter_ctas, copy_ctas=ctas),
+            push_of(shard, _chunks_of(shard, options), ctas),
+            constants_for(fabric.spec, nvshmem=bool(fabric.library)),
+            library=fabric.library,
+            num_warps=8,
+        )
+
+    return AlternatingCall(workspace.turn, for_buffer).bind()
 
 
 def prepare_gather_rows(
@@ -59,23 +64,26 @@ def prepare_gather_rows(
     if (out.shape, out.dtype, out.device) != wanted or not out.is_contiguous():
         raise BadInput("out must be a contiguous tensor of shape {}, {} on {}.".format(*wanted))
     grain = 1 if chosen.start % 8 or len(chosen) % 8 or out.data_ptr() % 16 else 8
-    chunks = _chunks_of(shard, options)
-    launch = bind(
-        gather_rows_kernel,
-        options.num_comm_sms,
-        setup_of(workspace, len(shard), chunks),
-        route_of(shard, workspace, chunks, pieces=options.num_comm_sms),
-        link_of(workspace.fabric),
-        Selection(
-            index=rows,
-            out=out.view(torch.int16),
-            rows=len(rows),
-            first_grain=chosen.start // grain,
-            grains=len(chosen) // grain,
-        ),
-        constants_for(workspace.fabric.spec, grain=grain),
-        num_warps=8,
+    selection = Selection(
+        index=rows,
+        out=out.view(torch.int16),
+        rows=len(rows),
+        first_grain=chosen.start // grain,
+        grains=len(chosen) // grain,
     )
+
+    def for_buffer(buffer: int) -> KernelCall:
+        return KernelCall(
+            gather_rows_kernel,
+            options.num_comm_sms,
+            *workspace.wiring(buffer, len(shard)),
+            push_of(shard, _chunks_of(shard, options), options.num_comm_sms),
+            selection,
+            constants_for(workspace.fabric.spec, grain=grain),
+            num_warps=8,
+        )
+
+    launch = AlternatingCall(workspace.turn, for_buffer).bind()
     return lambda held=rows: launch()  # type: ignore[misc]
 
 

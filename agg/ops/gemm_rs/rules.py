@@ -18,6 +18,7 @@ GEMM_RS = Operator(
     collective="reduce-scatter",
     travels="n",
     divides="k",
+    takes_fp8=True,
     gemm=Gemm(
         {PORTABLE: scatter_defaults, SM90: gemm_rs_sm90_defaults},
         LEAST_SCATTER_EDGE,

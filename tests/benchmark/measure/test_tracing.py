@@ -6,23 +6,24 @@ from dataclasses import replace
 
 import torch
 
-from agg.benchmark.measure.tracing import decode_trace_events, empty_trace_events
+from agg.benchmark.measure.tracing import decode_trace_events
 from agg.benchmark.records.trace import Span
 from agg.kernels.protocol import trace_events as layout
 from agg.ops.ag_gemm.launch import all_gather_gemm_call
+from agg.ops.ag_gemm.portable import trace_slots
 from tests.one_rank import OPTIONS, SPEC, integers, make_workspace, offer
 
 
 def test_a_trace_has_every_chunk_and_tile_and_each_cta_does_one_thing_at_a_time():
-    """2 peers of 64 rows in 2 segments are 4 chunks. Of 3 tiles, one is split in 2 parts and summed in 4 strips."""
+    """Each of 3 ranks gets 2 chunks. Of 3 tiles, one is split in 2 parts and summed in 4 strips."""
     workspace = make_workspace(3, 64, 1024, link="nvlink4")
     a, weight, out = integers(192, 1024), integers(8, 1024), integers(192, 8)
     shard, options = offer(workspace, a), replace(OPTIONS, split_tiles=1, split_parts=2, lockstep=True)
-    trace_events = empty_trace_events(shard, out, options, workspace.fabric)
+    trace_events = torch.zeros(trace_slots(shard, out, workspace, options), dtype=torch.int64, device=out.device)
     all_gather_gemm_call(shard, weight, out, workspace, options, trace_events).bind()()
     spans = decode_trace_events(trace_events)
     counts = Counter(span.activity for span in spans)
-    assert [counts[name] for name in ("stage", "copy", "link", "sum", "align")] == [2, 4, 4, 4, 2]
+    assert [counts[name] for name in ("copy", "link", "sum", "align")] == [6, 4, 4, 2]
     assert counts["compute"] >= 4
     assert {span.cta for span in spans} == set(range(SPEC.sm_count))
     assert all(span.start_us <= span.end_us for span in spans)

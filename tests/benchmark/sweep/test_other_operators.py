@@ -34,7 +34,6 @@ def test_gemm_rs_reads_a_size_and_a_model_by_its_own_split():
 @pytest.mark.parametrize(
     ("asked", "message"),
     [
-        (SCATTER | {"dtype": "fp8"}, "all-gather . GEMM only"),
         (SCATTER | {"nodes": 2}, "within one node"),
         (SCATTER | {"options": {"split_parts": 2}}, "split_parts does not apply"),
         (SCATTER | {"options": {"block_m": 32}}, "64 or more"),
@@ -42,7 +41,7 @@ def test_gemm_rs_reads_a_size_and_a_model_by_its_own_split():
         ({"dtype": "fp8", "device": NOMINAL_DEVICES[80]}, "FP8 needs sm_89"),
         ({"dtype": "fp8", "shapes": ["64x16x24"]}, "K = 24 does not make 16-byte rows"),
         ({"dtype": "fp8", "options": {"block_k": 16}}, "too small for FP8"),
-        ({"dtype": "fp8", "op": "gather"}, "is for ag-gemm"),
+        ({"dtype": "fp8", "op": "gather"}, "is for a GEMM"),
         ({"options": {"fast_accum": True}}, "fast_accum is for FP8"),
     ],
 )
@@ -53,7 +52,13 @@ def test_what_they_cannot_do_is_refused(asked, message):
 
 @pytest.mark.parametrize(
     ("asked", "link_ns"),
-    [(SCATTER, 15.567568), ({"dtype": "fp8"}, 5.189189), ({"dtype": "fp8-tensor"}, 5.189189)],
+    [
+        (SCATTER, 15.567568),
+        (SCATTER | {"dtype": "fp8"}, 15.567568),
+        (SCATTER | {"dtype": "fp8-tensor"}, 15.567568),
+        ({"dtype": "fp8"}, 5.189189),
+        ({"dtype": "fp8-tensor"}, 5.189189),
+    ],
 )
 @pytest.mark.slow
 def test_against_played_peers_every_implementation_is_right(asked, link_ns):

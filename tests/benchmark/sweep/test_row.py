@@ -23,13 +23,13 @@ def test_each_row_is_paced_at_its_own_rate_from_a_log_and_leaves_no_pace_behind(
         link=str(tmp_path / "log"), world=2, shapes=["16x8x32", "64x8x32"], impls=["fused"], iters=1
     )
     fabric, paces = AnyRank(2, link=str(tmp_path / "log")), []
-    monkeypatch.setattr("agg.ops.ag_gemm.launch.KernelCall", spy_on(paces))
+    monkeypatch.setattr("agg.ops.ag_gemm.portable.KernelCall", spy_on(paces))
     rows = [run_row(job, row, fabric, make_stopwatch(fabric), print)[0] for row in plan_rows(job, SPEC, None)]
     assert [(row.status, row.link, row.link_bytes_per_s) for row in rows] == [
         ("ok", "nccl-tests", 1e9),
         ("ok", "nccl-tests", 2e9),
     ]
-    assert (paces, fabric.link_ns_per_byte) == ([1.0, 0.5], 0.0)
+    assert (paces, fabric.link_ns_per_byte) == ([1.0, 1.0, 0.5, 0.5], 0.0)
 
 
 def test_a_row_on_a_throttling_gpu_passes_with_its_state_and_a_flag_and_can_be_read_back(tmp_path, monkeypatch):

@@ -1,0 +1,47 @@
+"""Launches that take a workspace's two buffers in turn."""
+
+from collections.abc import Callable
+from typing import Any
+
+from agg.config.exchange_layout import BUFFERS
+from agg.kernels.launch import KernelCall, Launch
+
+
+class Turn:
+    """The buffer of the latest call that the host has made. All ranks make the same calls, and so agree."""
+
+    __slots__ = ("buffer",)
+
+    def __init__(self) -> None:
+        self.buffer = 0
+
+
+class AlternatingCall:
+    """A kernel's call, which `for_buffer` makes for either buffer."""
+
+    def __init__(self, turn: Turn, for_buffer: Callable[[int], KernelCall]) -> None:
+        self._turn, self._for_buffer = turn, for_buffer
+
+    def compile(self) -> Any:
+        """One binary serves both buffers."""
+        return self._for_buffer(0).compile()
+
+    def bind(self) -> Launch:
+        """A launch that takes the buffer which the call before it did not."""
+        turn, launches = self._turn, [self._for_buffer(buffer).bind() for buffer in range(BUFFERS)]
+
+        def alternate() -> None:
+            turn.buffer ^= 1
+            launches[turn.buffer]()
+
+        return alternate
+
+    def bind_to(self, buffer: int) -> Launch:
+        """A launch that always takes this buffer. After a call that took it too, it first waits for the peers."""
+        turn, launch = self._turn, self._for_buffer(buffer).bind()
+
+        def take() -> None:
+            turn.buffer = buffer
+            launch()
+
+        return take
