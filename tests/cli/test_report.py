@@ -75,7 +75,7 @@ def test_without_a_link_there_are_times_and_no_advice():
 
 def test_several_files_are_side_by_side_under_names_that_differ():
     out = invoke("report", save("a/run.json", *block_rows()), save("b/run.json", *block_rows())).out
-    assert out.startswith("Side by side: tiny, one block, forward\n  A: a/run.json")
+    assert out.startswith("Side by side: one block, forward\n  A: a/run.json")
     assert "8 4096 7.500 1.33 7.500 1.33 1.00" in lines(out)
 
 

@@ -98,8 +98,11 @@ def test_the_crossover_is_where_fusing_starts_to_pay_for_good(fused_ms, words, f
     assert (when_fusing_pays(curve), (entry := crossover(curve)) and entry.tokens) == (words, first)
 
 
-def test_runs_stand_side_by_side_only_if_they_sum_the_same_layers():
+def test_runs_stand_side_by_side_with_a_ratio_only_if_they_sum_the_same_layers():
     slower = [layer_row(layer, 4096, {"fused": 7.5, "serial": 9.0}) for layer in ("qkv", "mlp-down")]
     runs = {"a": block_rows(), "b": slower, "half": slower[:1]}
     [comparison] = side_by_side(find_studies({name: make_results(*rows) for name, rows in runs.items()}))
-    assert comparison.grid.rows == [["8", "4096", "7.500", "1.33", "15.00", "1.20", "2.00"]]
+    assert [" ".join(row) for row in comparison.grid.rows[1:]] == [
+        "8 256 3.500 1.14 - - - - -",
+        "8 4096 7.500 1.33 15.00 1.20 7.500 1.20 2.00",
+    ]

@@ -22,7 +22,15 @@ def in_brief(study: Study) -> str:
     where = _WHERE.get(study.setup.placement, "on real GPUs and their link")
     modelled = "; the link and the peers are a model" if study.setup.placement == "solo" else ""
     uncounted = " Only linear layers count: attention and norms do not." if study.model else ""
-    return f"Timed {where}{modelled}.{uncounted}"
+    half = f" Only the {op} half of each block was swept." if (op := _lone_operator(study)) else ""
+    return f"Timed {where}{modelled}.{uncounted}{half}"
+
+
+def _lone_operator(study: Study) -> str | None:
+    forward_ops = {entry.row.op for entry in study.entries if entry.product.phase == FORWARD}
+    return (
+        min(forward_ops) if study.model and len(forward_ops) == 1 and forward_ops < set(SEQUENCE_PARALLEL) else None
+    )
 
 
 def basis(study: Study) -> list[Notes]:
@@ -66,7 +74,7 @@ def _modelled(study: Study) -> Iterator[str]:
     if some := {e.product.layer: e.blocks for e in study.entries if study.blocks and e.blocks != study.blocks}:
         shares = ", ".join(f"{layer} in {blocks}" for layer, blocks in some.items())
         yield f"The block is the mean of all {study.blocks}, which differ: {shares}."
-    if any(product.layer in EXPERT_LAYERS for product in study.products):
+    if set(study.layers) & set(EXPERT_LAYERS):
         yield (
             "The experts that a token uses are timed as one GEMM. It has their FLOPs and traffic but reads fewer "
             "weights, so at few tokens the real layer is slower."
@@ -77,8 +85,7 @@ def _uncounted(study: Study) -> Iterator[str]:
     if not study.model:
         return
     yield "Attention, norms, activations, embeddings and any layer that has no collective."
-    forward_ops = {entry.row.op for entry in study.entries if entry.product.phase == FORWARD}
-    if len(forward_ops) == 1 and forward_ops <= set(SEQUENCE_PARALLEL):
-        yield f"The block's other half: this run has only {min(forward_ops)}. Sweep with --op ag-gemm,gemm-rs."
+    if op := _lone_operator(study):
+        yield f"The block's other half: this run has only {op}. Sweep with --op ag-gemm,gemm-rs."
     if study.passes == [FORWARD]:
         yield "The backward pass, which --backward adds."

@@ -95,6 +95,10 @@ class Study:
         return sorted(found, key=lambda product: phases.index(product.phase))
 
     @property
+    def layers(self) -> list[str]:
+        return list(dict.fromkeys(product.layer for product in self.products))
+
+    @property
     def passes(self) -> list[str]:
         return [FORWARD, TRAINING] if any(product.phase != FORWARD for product in self.products) else [FORWARD]
 

@@ -1,6 +1,8 @@
 """The answer in tables, for the terminal and the page alike."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from string import ascii_uppercase
 from typing import NamedTuple
 
 from agg.benchmark.report.answer.studies import Entry, Study, Total
@@ -72,6 +74,10 @@ def layer_matrix(study: Study, world: int) -> LayerMatrix:
     return LayerMatrix(world, tokens, lines)
 
 
+Place = tuple[int, int, str]  # a world, a size to sort by, and that size in words
+Figures = dict[Place, tuple[float | None, float | None]]  # the best choice's time, and its speedup
+
+
 class Comparison(NamedTuple):
     title: str
     keys: list[str]  # what each letter in the table stands for
@@ -79,39 +85,54 @@ class Comparison(NamedTuple):
 
 
 def side_by_side(studies: Sequence[Study]) -> list[Comparison]:
-    """Of the studies that sum the same layers of one model, or have bare shapes in common."""
-    groups: dict[Hashable, list[Study]] = {}
+    """The models' blocks for each pass, and the bare shapes, wherever more than one study has them."""
+    groups: dict[str | None, list[Study]] = {}
     for study in studies:
-        for pass_name in study.passes if study.model else [""]:
-            products = frozenset(study.products_in(pass_name)) if study.model else None
-            groups.setdefault((study.model, pass_name, products), []).append(study)
-    found = (_compare(group, key[1]) for key, group in groups.items() if len(group) > 1)  # type: ignore[index]
-    return [comparison for comparison in found if comparison.grid.rows]
+        for pass_name in study.passes if study.model else (None,):
+            groups.setdefault(pass_name, []).append(study)
+    return [_compare(group, pass_name) for pass_name, group in groups.items() if len(group) > 1]
 
 
-def _compare(studies: Sequence[Study], pass_name: str) -> Comparison:
-    figures = [_figures(study, pass_name) for study in studies]
-    names = [chr(ord("A") + index) if index < 26 else str(index + 1) for index in range(len(studies))]
-    headings: list[tuple[str, ...]] = [("world",), ("tokens",) if studies[0].model else ("shape",)]
-    headings += [heading for name in names for heading in ((name, "best ms"), (name, "speedup"))]
-    headings += [(f"{name} / A", "best") for name in names[1:]]
-    rows = []
-    for key in dict.fromkeys(key for one in figures for key in one):
-        cells = [one.get(key, (None, None)) for one in figures]
-        if sum(best_ms is not None for best_ms, _ in cells) > 1:
-            first_ms = cells[0][0]
-            ratios = [format_ratio(ms / first_ms) if ms and first_ms else ABSENT for ms, _ in cells[1:]]
-            rows.append([*key, *(text for ms, up in cells for text in (format_ms(ms), format_ratio(up))), *ratios])
+def _compare(studies: Sequence[Study], pass_name: str | None) -> Comparison:
+    """A ratio is given only between times for the same work."""
+    names = [ascii_uppercase[index] if index < 26 else str(index + 1) for index in range(len(studies))]
+    figures = dict(zip(names, (_figures(study, pass_name) for study in studies), strict=True))
+    works = [(study.model, set(study.products_in(pass_name))) if pass_name else None for study in studies]
+    columns: dict[tuple[str, ...], Callable[[Place], str]] = {
+        ("world",): lambda place: str(place[0]),
+        ("tokens",) if pass_name else ("shape",): lambda place: place[2],
+    }
+    for name, own in figures.items():
+        columns[name, "best ms"] = partial(_shown, own, format_ms, 0)
+        columns[name, "speedup"] = partial(_shown, own, format_ratio, 1)
+    for name, work in zip(names[1:], works[1:], strict=True):
+        if work == works[0]:
+            columns[f"{name} / A", "best"] = partial(_ratio, figures[name], figures["A"])
     keys = [
-        f"{name}: {study.run}; {study.name}; {study.setup.one_line}"
+        f"{name}: {study.run}; {_work_of(study, pass_name)}; {study.setup.one_line}"
         for name, study in zip(names, studies, strict=True)
     ]
-    title = f"{studies[0].name}, one block, {pass_name}" if studies[0].model else "Shapes"
-    return Comparison(title, keys, Grid(headings, rows))
+    grid = Grid.of(columns, sorted({place for own in figures.values() for place in own}))
+    return Comparison(f"one block, {pass_name}" if pass_name else "shapes", keys, grid.without_empty_columns())
 
 
-def _figures(study: Study, pass_name: str) -> dict[tuple[str, str], tuple[float | None, float | None]]:
-    """The best choice's time, and its speedup over that study's own unfused time."""
-    if study.model:
-        return {(str(t.world), str(t.tokens)): (t.best_ms, t.speedup) for t in study.totals(pass_name)}
-    return {(str(e.row.world), f"{e.product} {e.row.shape}"): (e.best_ms, speedup_of(e)) for e in study.entries}
+def _work_of(study: Study, pass_name: str | None) -> str:
+    return f"{study.name} ({', '.join(study.layers)})" if pass_name else study.name
+
+
+def _figures(study: Study, pass_name: str | None) -> Figures:
+    if pass_name:
+        return {(t.world, t.tokens, str(t.tokens)): (t.best_ms, t.speedup) for t in study.totals(pass_name)}
+    return {
+        (e.row.world, e.row.shape.flops, f"{e.product} {e.row.shape}"): (e.best_ms, speedup_of(e))
+        for e in study.entries
+    }
+
+
+def _shown(figures: Figures, form: Callable[[float | None], str], index: int, place: Place) -> str:
+    return form(figures[place][index]) if place in figures else ABSENT
+
+
+def _ratio(figures: Figures, first: Figures, place: Place) -> str:
+    (ms, _), (first_ms, _) = (one.get(place, (None, None)) for one in (figures, first))
+    return format_ratio(ms / first_ms) if ms and first_ms else ABSENT

@@ -114,6 +114,5 @@ def layer_sentences(study: Study, world: int) -> list[str]:
 
 
 def describe_pass(study: Study, pass_name: str) -> str:
-    layers = ", ".join(dict.fromkeys(product.layer for product in study.products_in(pass_name)))
     step = f" A step has {study.blocks} blocks." if study.blocks and pass_name == FORWARD else ""
-    return f"One block, {pass_name}: {layers}.{step}"
+    return f"One block, {pass_name}: {', '.join(study.layers)}.{step}"

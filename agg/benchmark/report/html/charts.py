@@ -58,7 +58,7 @@ def limit_pictures(study: Study) -> list[Picture]:
 
 def _layer_panels(study: Study, value: Callable[[Row], float | None], ring: bool) -> dict[str, list[Curve]]:
     """One for each phase and world. A layer has the same colour in all."""
-    styles = dict(zip(dict.fromkeys(product.layer for product in study.products), cycle(_STYLES), strict=False))
+    styles = dict(zip(study.layers, cycle(_STYLES), strict=False))
     by_world = {world: study.curves(world) for world in study.worlds}
     panels: dict[str, list[Curve]] = {}
     for product in study.products:
