@@ -1,11 +1,19 @@
 import re
 from html.parser import HTMLParser
 from pathlib import Path
+from unittest import mock
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from agg.benchmark.report.answer.studies import find_studies
+from agg.benchmark.report.answer.terminal import answer_parts
+from agg.benchmark.report.grid import as_text
+from agg.benchmark.report.html import charts
+from agg.benchmark.report.html.page import render_page
 from tests.benchmark.plan.test_nccl_log import CURRENT
-from tests.benchmark.records.samples import FORMAT_1, make_row
+from tests.benchmark.records.samples import FORMAT_1, make_results, make_row
 from tests.benchmark.report.model_runs import block_rows, layer_row
 from tests.cli.invoke import invoke, invoke_without_torch
 from tests.cli.test_plot import save
@@ -104,3 +112,35 @@ def test_bad_input_is_refused_and_nothing_is_lost(arguments, message):
     status, _, err = invoke("report", FORMAT_1, *arguments)
     assert (status, message in err) == (2, True)
     assert (Path("old.html").read_text(), Path("dry.json").read_text()) == ("mine", before)
+
+
+IMPLS = st.dictionaries(
+    st.sampled_from(["fused", "serial", "gemm", "gather", "mine"]), st.sampled_from([1e-6, 1, 1e6])
+)
+ROWS = st.builds(
+    layer_row,
+    st.sampled_from(["qkv", "mlp-down", "experts"]),
+    st.sampled_from([1, 64]),
+    IMPLS,
+    world=st.sampled_from([1, 8]),
+    op=st.sampled_from(["ag-gemm", "gemm-rs", "wgrad", "gather", "newer"]),
+    phase=st.sampled_from([None, "forward", "weight-gradient"]),
+    model=st.sampled_from([None, "tiny"]),
+    label=st.sampled_from([None, "tiny qkv"]),
+    blocks=st.sampled_from([None, 1, 3]),
+    link=st.sampled_from(["nvlink4", "none"]),
+    status=st.sampled_from(["ok", "ok", "failed", "planned"]),
+)
+
+
+@pytest.mark.slow
+@settings(max_examples=25)
+@given(st.lists(ROWS, max_size=8))
+def test_any_mix_of_rows_gets_an_answer_in_which_the_best_choice_never_loses(rows):
+    runs = {"a": make_results(*rows), "b": make_results(*rows[::2])}
+    studies = find_studies(runs)
+    totals = [total for study in studies if study.model for name in study.passes for total in study.totals(name)]
+    assert all(total.saved_ms is None or total.saved_ms >= 0 for total in totals)
+    with mock.patch.object(charts, "export", return_value=[("svg", b"")]):
+        page = render_page(studies, runs, dict.fromkeys(runs, Path()))
+    assert not re.search(r"\b(None|nan|inf)\b", page + as_text(answer_parts(studies)))

@@ -116,9 +116,7 @@ def shorten(text: object, most: int = 48) -> str:
 
 
 def label_of(row: Row) -> str | None:
-    """With the phase, unless that is the forward pass."""
-    backward = [shorten(row.phase)] if row.phase not in (None, "forward") else []
-    return ", ".join([*([shorten(row.label)] if row.label else []), *backward]) or None
+    return shorten(row.label, 60) if row.label else None
 
 
 def name_files(files: Sequence[Path]) -> list[str]:

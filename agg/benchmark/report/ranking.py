@@ -7,7 +7,7 @@ from typing import NamedTuple
 from agg.benchmark.records.results import GATHERS, Row, Timing
 
 FUSED, UNFUSED = "fused", "serial"
-NO_DIFFERENCE = "no difference"
+NO_DIFFERENCE, TOO_FEW_SAMPLES = "no difference", "too few samples"
 
 
 def beats(one: Timing, other: Timing) -> bool:
@@ -35,6 +35,8 @@ class Ranking(NamedTuple):
     @property
     def winner(self) -> str:
         leaders = self.leaders
+        if len(leaders) > 1 and any(self.timings[impl].error == math.inf for impl in leaders):
+            return TOO_FEW_SAMPLES
         return NO_DIFFERENCE if UNFUSED in leaders and len(leaders) > 1 else _either(leaders)
 
     @property

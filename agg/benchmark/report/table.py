@@ -54,7 +54,7 @@ def _naming_columns(op: str, rows: Sequence[Row]) -> Columns:
     columns: Columns = {("M x N x K",): lambda row: str(row.shape)}
     if op == "gather":
         columns = {
-            ("variant",): lambda row: str(row.variant),
+            ("variant",): lambda row: row.variant or ABSENT,
             ("size",): lambda row: format_size(row.gathered_bytes),
         }
     if any(map(label_of, rows)):

@@ -1,5 +1,6 @@
 import pytest
 
+from agg.benchmark.records.results import Timing
 from agg.benchmark.report.answer.studies import FORWARD, TRAINING, find_studies
 from agg.benchmark.report.answer.tables import side_by_side
 from agg.benchmark.report.answer.verdicts import crossover, headlines, layer_sentences, when_fusing_pays
@@ -30,6 +31,12 @@ def figures(study, pass_name=FORWARD):
 def test_a_winner_must_lead_by_more_than_the_noise(times_ms, winner, choice):
     ranking = rank(layer_row("qkv", 8, times_ms))
     assert (ranking.winner, ranking.choice) == (winner, choice)
+
+
+def test_a_single_sample_gives_no_verdict():
+    timings = {impl: Timing(median_ms=ms, samples_ms=[ms]) for impl, ms in (("fused", 1.0), ("serial", 9.0))}
+    study = study_of(layer_row("qkv", 8, {}, timings=timings))
+    assert (layer_sentences(study, 8), figures(study)) == (["qkv: too few samples at 8."], [(8, 9.0, 9.0, 0.0)])
 
 
 def test_a_block_sums_each_layers_best_and_a_step_has_ten_blocks():

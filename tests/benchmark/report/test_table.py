@@ -88,12 +88,12 @@ def test_each_row_names_its_best_and_fused_is_judged_against_it(capsys):
 
 def test_operators_worlds_and_dtypes_each_get_a_table_and_share_their_notes(capsys):
     noisy = {"flags": ["noisy"], "link": "nvlink4"}
-    rows = [*block_rows(**noisy), *block_rows(world=2, dtype="fp16", phase="input-gradient", **noisy)]
+    rows = [*block_rows(**noisy), *block_rows(world=2, dtype="fp16", **noisy)]
     text = printed(capsys, *rows)
     assert [line.partition(", placement")[0] for line in text.splitlines() if ", placement" in line] == [
         "ag-gemm, bf16, world 8", "gemm-rs, bf16, world 8", "ag-gemm, fp16, world 2", "gemm-rs, fp16, world 2",
     ]  # fmt: skip
-    assert "Fusing starts to pay at 256x1000x1000 for tiny qkv, input-gradient." in text
+    assert "Fusing starts to pay at 256x1000x1000 for tiny qkv." in text
     assert (text.count("noisy: "), text.count("is an estimate"), text.count("estimate ms")) == (1, 1, 4)
 
 

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +14,7 @@ from agg.benchmark.plan.settings import Settings
 from agg.benchmark.plan.sweep import make_sweep
 from agg.benchmark.records import store
 from agg.benchmark.records.growing import GrowingFile
+from agg.benchmark.report.labels import format_ms
 from agg.benchmark.sweep.driver import run_sweep
 from agg.benchmark.sweep.order import Order
 from agg.benchmark.sweep.output import ResultsFile
@@ -62,6 +64,15 @@ def test_identical_rows_share_one_measurement(folder):
     # Without a gate, each half of the MLP has the other's shape in its input's gradient.
     assert {copy.label for copy, _ in copies} == {"gpt2 mlp-down", "gpt2 mlp-down input-gradient"}
     assert all(copy.timings == first.timings and first.layer == "mlp" for copy, first in copies)
+
+
+def test_the_report_sums_the_blocks_of_that_file(in_a_copy):
+    rows = [row for row in store.load(Path("run.json")).rows if row.world == 2]
+    unfused_ms = format_ms(sum(row.median_ms("serial") for row in rows))
+    text = invoke("report", "run.json").out.partition("One block, forward + backward")[2]
+    assert ["2", "1", unfused_ms] in [line.split()[:3] for line in text.splitlines()]
+    assert invoke("report", "run.json", "--out", "report.html").status == 0
+    assert f"<td>{unfused_ms}</td>" in Path("report.html").read_text()
 
 
 def test_any_row_can_be_reproduced(folder):

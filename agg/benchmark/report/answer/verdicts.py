@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from agg.benchmark.report.answer.studies import FORWARD, Entry, Study, Total
 from agg.benchmark.report.labels import format_ms, shorten
-from agg.benchmark.report.ranking import FUSED, NO_DIFFERENCE, UNFUSED
+from agg.benchmark.report.ranking import FUSED, NO_DIFFERENCE, TOO_FEW_SAMPLES, UNFUSED
 
 NO_LINK = "These ranks have no link between them, so the times say nothing about what overlap buys."
 
@@ -83,12 +83,14 @@ def crossover(curve: Sequence[Entry]) -> Entry | None:
 
 
 def when_fusing_pays(curve: Sequence[Entry]) -> str | None:
-    """None where `fused` and `serial` were never both timed."""
+    """None where `fused` and `serial` were never both timed, or only once each."""
     if not (contested := _contested(curve)):
         return None
     if paying := _paying(contested):
         return _where([entry.tokens for entry in paying], [entry.tokens for entry in contested])
     lost = any(entry.ranking and entry.ranking.fusing_pays is False for entry in contested)
+    if not lost and all(winner_of(entry) == TOO_FEW_SAMPLES for entry in contested):
+        return None
     return "at none of these" if lost else NO_DIFFERENCE
 
 

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from agg.benchmark.records.results import Row
-from agg.benchmark.report.labels import label_of, shorten
+from agg.benchmark.report.labels import shorten
 from agg.benchmark.report.plots.figures import tidy, use_log_counts, use_log_scale, write_legend, write_title
 from agg.benchmark.report.plots.marks import SPREAD_NOTE, Quantity, Series, reference_label, reference_ms, spread
 
@@ -64,7 +64,7 @@ def _draw_panel(axes: Axes, panel: Panel, quantity: Quantity) -> dict[str, Artis
         [legend[reference_label(panel.limits[0])]] = axes.plot(*np.array(limits).T, "k--", linewidth=1, zorder=4)
     every = [row for series in panel.series for row in series.rows if row]
     first = every[0]
-    axes.set_title(f"{shorten(label_of(first) or 'weight', 44)}: N = {first.n}, K = {first.k}", fontsize=10)
+    axes.set_title(f"{shorten(first.label or 'weight', 44)}: N = {first.n}, K = {first.k}", fontsize=10)
     use_log_counts(axes, [row.m for row in every], "M: tokens over all ranks")
     if quantity.grows_with_shape:
         use_log_scale(axes)

@@ -38,7 +38,7 @@ def write_title(figure: Figure, title: Sequence[str]) -> None:
 
 def tick_lines(row: Row) -> list[str]:
     """A row's label, narrow enough to stand below its marks."""
-    return textwrap.wrap(shorten(label_of(row) or "", 60), 22, break_on_hyphens=False)
+    return textwrap.wrap(label_of(row) or "", 22, break_on_hyphens=False)
 
 
 def write_legend(figure: Figure, entries: Mapping[str, Artist], note: str) -> None:
