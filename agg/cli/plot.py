@@ -15,6 +15,7 @@ from agg.benchmark.report.console import print_report, print_warning, printable
 from agg.benchmark.report.labels import Setup, by_setup
 from agg.errors import BadInput
 from agg.files import check_output, write_atomically
+from agg.ops.registry import WEIGHT_GRADIENTS
 
 _OVERLAY = "overlay"
 _ASPECTS: tuple[Callable[[Setup], str], ...] = (
@@ -70,7 +71,11 @@ def plot(
 
     for file, tuning in tunings:
         _write(out, free_stem(file), render_candidates(tuning))
-    setups = [by_setup(results) for _, results in runs]
+    # A weight's gradient has no rival to draw beside it.
+    setups = [
+        {setup: rows for setup, rows in by_setup(results).items() if setup.op not in WEIGHT_GRADIENTS}
+        for _, results in runs
+    ]
     # What tells one file's set-ups apart goes into their names, and runs overlay only those that agree in it.
     aspects = [of for of in _ASPECTS if any(len(set(map(of, groups))) > 1 for groups in setups)]
     overlays: dict[str, dict[str, tuple[Setup, list[Row]]]] = {}

@@ -90,6 +90,7 @@ def test_runs_over_several_worlds_overlay_world_by_world_as_curves_over_tokens(m
     monkeypatch.setattr("agg.benchmark.report.plots.render.render", lambda *_: [])
     monkeypatch.setattr("agg.benchmark.report.plots.overlay.QUANTITIES", QUANTITIES[:1])
     rows = [make_row(m=8 << power, world=world) for power in range(13) for world in (2, 8)]
+    rows.append(make_row(op="wgrad"))
     assert invoke("plot", save("a.json", *rows), save("b.json", *rows[2:])).status == 0
     assert sorted(os.listdir("plots"))[1::2] == ["overlay-w2-time.svg", "overlay-w8-time.svg"]
     text = svg_text("plots/overlay-w8-time.svg")
