@@ -1,5 +1,6 @@
 """Launching a kernel many times with the same arguments, at little cost to the host."""
 
+import dis
 import io
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout
@@ -129,8 +130,9 @@ def bind(kernel: Any, ctas: int, *arguments: object, **settings: Any) -> Launch:
 
 def settle_key(function: Any) -> object:
     """Hash its callees first. Triton 3.6's cache key otherwise depends on which kernels it has seen before."""
-    for name in () if function.hash else function.fn.__code__.co_names:
-        if isinstance(callee := function.fn.__globals__.get(name), triton.JITFunction):
+    for instruction in () if function.hash else dis.get_instructions(function.fn):
+        callee = instruction.opname == "LOAD_GLOBAL" and function.fn.__globals__.get(instruction.argval)
+        if isinstance(callee, triton.JITFunction):
             settle_key(callee)
     return function.cache_key
 

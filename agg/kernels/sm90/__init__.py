@@ -1,0 +1,1 @@
+"""The Hopper back end, in Gluon: one persistent CTA per SM, whose warps each have a role."""
