@@ -17,10 +17,10 @@ from agg.benchmark.placements.solo import SoloFabric
 from agg.benchmark.plan.links import choose_link
 from agg.comm.bootstrap import Bootstrap
 from agg.comm.topology import describe_gpu
-from agg.config.options import LaunchOptions
+from agg.config.problem import fill_options
 from agg.config.shape import Shape
-from agg.ops.ag_gemm.defaults import default_options
 from agg.ops.ag_gemm.launch import all_gather_gemm
+from agg.ops.ag_gemm.rules import AG_GEMM
 from agg.ops.workspace import Workspace
 
 SHAPE, WORLD = Shape(4096, 512, 4096), 8
@@ -46,7 +46,6 @@ def main() -> None:
         sys.exit("agg: this benchmark times launches on a GPU, and torch finds none.")
     link, spec, device = choose_link("solo", "nvlink4"), describe_gpu(0), torch.device("cuda", 0)
     fabric = SoloFabric(Bootstrap.alone(60), WORLD, link, device, spec)
-    options = LaunchOptions(**default_options(SHAPE, WORLD, link, spec, {}))
     m, n, k = SHAPE
     a, weight, out = (torch.randn(size, dtype=torch.bfloat16, device=device) for size in ((m, k), (n, k), (m, n)))
     shard, transposed = a[: m // WORLD], weight.T
@@ -55,6 +54,7 @@ def main() -> None:
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     with Workspace(fabric, m, k, a.dtype) as workspace, agg.Workspace(max_rows=m, k=k) as public:
         fabric.emulate_peers(workspace.buffer, a)
+        options = fill_options(workspace.problem(AG_GEMM, SHAPE), {})
         host_us = median_us(
             {
                 "fused": lambda: all_gather_gemm(shard, weight, out, workspace, options),

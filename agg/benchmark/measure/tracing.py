@@ -20,7 +20,7 @@ _ACTIVITIES = {
 
 
 def decode_trace_events(trace_events: torch.Tensor) -> list[Span]:
-    """Each CTA's spans in order, timed from the first CTA's start."""
+    """Each CTA's spans in order, timed from the first CTA's start. Its end, another warp's, may be early."""
     words = trace_events[trace_events != 0].cpu().numpy().view(np.uint64)
     cta_shift, time_shift = np.uint64(layout.CTA_SHIFT.value), np.uint64(layout.TIME_SHIFT.value)
     times = words >> time_shift << time_shift
@@ -31,7 +31,7 @@ def decode_trace_events(trace_events: torch.Tensor) -> list[Span]:
     order = np.argsort(ctas, kind="stable")
     in_order = zip(ctas[order].tolist(), activities[order].tolist(), elapsed_us[order].tolist(), strict=True)
     return [
-        Span(cta, _ACTIVITIES[activity], start_us, end_us)
+        Span(cta, _ACTIVITIES[activity], start_us, max(start_us, end_us))
         for (cta, activity, start_us), (_, _, end_us) in itertools.pairwise(in_order)
         if activity != layout.DONE.value
     ]

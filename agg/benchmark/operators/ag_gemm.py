@@ -22,8 +22,7 @@ from agg.benchmark.plan.resolve import PlannedRow
 from agg.benchmark.records.results import GATHERS
 from agg.config.options import LaunchOptions
 from agg.kernels.launch import Launch
-from agg.ops.ag_gemm.launch import all_gather_gemm, all_gather_gemm_call, prepare_all_gather_gemm
-from agg.ops.ag_gemm.portable import trace_slots
+from agg.ops.ag_gemm.launch import all_gather_gemm, all_gather_gemm_call, prepare_all_gather_gemm, trace_slots
 from agg.ops.ag_gemm.rules import AG_GEMM
 from agg.ops.buffer_turns import AlternatingCall
 from agg.ops.gather.launch import prepare_copy

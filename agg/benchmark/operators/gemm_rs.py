@@ -18,8 +18,12 @@ from agg.config.options import LaunchOptions
 from agg.errors import Unavailable
 from agg.kernels.launch import Launch
 from agg.ops.buffer_turns import AlternatingCall
-from agg.ops.gemm_rs.launch import gemm_reduce_scatter, gemm_reduce_scatter_call, prepare_gemm_reduce_scatter
-from agg.ops.gemm_rs.portable import trace_slots
+from agg.ops.gemm_rs.launch import (
+    gemm_reduce_scatter,
+    gemm_reduce_scatter_call,
+    prepare_gemm_reduce_scatter,
+    trace_slots,
+)
 from agg.ops.gemm_rs.rules import GEMM_RS
 from agg.ops.operands import Scales
 from agg.ops.workspace import TORCH_DTYPES, Workspace

@@ -2,11 +2,12 @@
 
 import torch
 
+from agg.config.backends import SM90
 from agg.config.options import LaunchOptions
 from agg.config.problem import Problem
 from agg.config.shape import Shape
 from agg.kernels.launch import Launch
-from agg.ops.ag_gemm.portable import portable_call
+from agg.ops.ag_gemm import portable, sm90
 from agg.ops.ag_gemm.rules import AG_GEMM
 from agg.ops.buffer_turns import AlternatingCall
 from agg.ops.launching import Options, prepare
@@ -64,7 +65,13 @@ def all_gather_gemm_call(
 ) -> AlternatingCall:
     """Checks the operands. With `trace_events`, the launch traces itself into them."""
     _checked_problem(shard, weight, out, workspace, scales).check(options, workspace.shard_bytes)
+    call = sm90.sm90_call if options.backend == SM90 else portable.portable_call
     return AlternatingCall(
         workspace.turn,
-        lambda buffer: portable_call(shard, weight, out, workspace, options, buffer, trace_events, scales),
+        lambda buffer: call(shard, weight, out, workspace, options, buffer, trace_events, scales),
     )
+
+
+def trace_slots(shard: torch.Tensor, out: torch.Tensor, workspace: Workspace, options: LaunchOptions) -> int:
+    """The trace events that one call can leave."""
+    return (sm90 if options.backend == SM90 else portable).trace_slots(shard, out, workspace, options)

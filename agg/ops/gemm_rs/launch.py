@@ -2,13 +2,14 @@
 
 import torch
 
+from agg.config.backends import SM90
 from agg.config.options import LaunchOptions
 from agg.config.problem import Problem
 from agg.config.shape import Shape
 from agg.errors import BadInput
 from agg.kernels.launch import Launch
 from agg.ops.buffer_turns import AlternatingCall
-from agg.ops.gemm_rs.portable import portable_call
+from agg.ops.gemm_rs import portable, sm90
 from agg.ops.gemm_rs.rules import GEMM_RS
 from agg.ops.launching import Options, prepare
 from agg.ops.operands import Scales, as_scaled, check_matrix, check_scales, check_weight, check_width
@@ -76,7 +77,15 @@ def gemm_reduce_scatter_call(
 ) -> AlternatingCall:
     """Checks the operands. With `trace_events`, the launch traces itself into them."""
     _checked_problem(a, weight, out, workspace, scales).check(options)
+    call = sm90.sm90_call if options.backend == SM90 else portable.portable_call
     return AlternatingCall(
         workspace.turn,
-        lambda buffer: portable_call(a, weight, out, workspace, options, buffer, trace_events, scales),
+        lambda buffer: call(a, weight, out, workspace, options, buffer, trace_events, scales),
     )
+
+
+def trace_slots(out: torch.Tensor, workspace: Workspace, options: LaunchOptions) -> int:
+    """The trace events that one call can leave."""
+    if options.backend == SM90:
+        return workspace.fabric.spec.sm_count * sm90.EVENTS_PER_CTA
+    return portable.trace_slots(out, workspace, options)

@@ -1,0 +1,66 @@
+"""GEMM + reduce-scatter on the Hopper back end."""
+
+import torch
+
+from agg.config.chunks import ceil_div
+from agg.config.options import LaunchOptions
+from agg.kernels.launch import KernelCall
+from agg.kernels.sm90.gemm_rs import Product, gemm_reduce_scatter_kernel
+from agg.kernels.sm90.pipeline import Tiling
+from agg.kernels.sm90.reduce_role import STRIP_COLUMNS, Reduce
+from agg.ops import sm90
+from agg.ops.operands import Scales
+from agg.ops.workspace import Workspace
+
+# It multiplies, then adds, and ends.
+EVENTS_PER_CTA = 3
+
+
+def sm90_call(
+    a: torch.Tensor,
+    weight: torch.Tensor,
+    out: torch.Tensor,
+    workspace: Workspace,
+    options: LaunchOptions,
+    buffer: int,
+    trace_events: torch.Tensor | None,
+    scales: Scales | None,
+) -> KernelCall:
+    (m, k), n, ctas = a.shape, len(weight), workspace.fabric.spec.sm_count
+    tiling = sm90.tiling_for(weight, options, workspace.fabric.world)
+    product = Product(
+        steps=ceil_div(k, options.block_k),
+        tiles=ceil_div(m, options.block_m) * ceil_div(n, options.block_n),
+        group_m=options.group_m,
+        comm_ctas=options.roles().comm_ctas,
+        rejoin=int(options.rejoin),
+        scales=scales and sm90.scales_of(*scales),
+    )
+    return KernelCall(
+        gemm_reduce_scatter_kernel,
+        ctas,
+        *workspace.wiring(buffer, len(out), scatters=True),
+        product,
+        _reduce(out, workspace, options, tiling),
+        sm90.trace_into(trace_events, ctas),
+        sm90.tiles_of(a, options.block_m, options.block_k),
+        sm90.weight_tiles(weight, options),
+        sm90.as_constants(tiling),
+        **sm90.settings(options),
+    )
+
+
+def _reduce(out: torch.Tensor, workspace: Workspace, options: LaunchOptions, tiling: Tiling) -> Reduce:
+    (rows, n), world, ctas = out.shape, workspace.fabric.world, workspace.fabric.spec.sm_count
+    strip_rows, reducing_ctas = tiling.vectors // tiling.sources, options.roles().comm_ctas
+    warps = (reducing_ctas or ctas) * sm90.SPARE_WARPS + (
+        ctas if options.rejoin else reducing_ctas
+    ) * sm90.CONSUMER_WARPS
+    return Reduce(
+        out=out,
+        n=n,
+        group_strips=ceil_div(options.group_m, world) * options.block_m // strip_rows,
+        late_strips=options.block_m // strip_rows if rows > options.block_m and rows % options.block_m else 0,
+        strips=ceil_div(rows, strip_rows) * ceil_div(n, STRIP_COLUMNS.value),
+        warps=warps,
+    )
