@@ -13,4 +13,4 @@ fi
 [[ -n ${AGG_PYTHON:-} ]] || scripts/install.sh
 TRITON_INTERPRET=0 exec "${AGG_PYTHON:-.venv/bin/python}" -m pytest \
     tests/kernels tests/ops tests/benchmark/measure/test_tracing.py tests/gpu tests/stress tests/api \
-    --ignore tests/kernels/test_compiled.py "$@"
+    --ignore-glob '*/test_compiled.py' "$@"

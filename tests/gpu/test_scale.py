@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from agg.benchmark.measure.reference import differs, reference_product, rel_error
-from agg.config.options import LaunchOptions
+from agg.config.problem import fill_options
 from agg.config.shape import Shape
-from agg.ops.ag_gemm.defaults import default_options
 from agg.ops.ag_gemm.launch import all_gather_gemm
+from agg.ops.ag_gemm.rules import AG_GEMM
 from tests.kernels.test_fp8 import FP8, product
 from tests.one_rank import DEVICE, SPEC, assert_exact, make_workspace
 
@@ -17,8 +17,7 @@ pytestmark = pytest.mark.gpu
 
 
 def defaults(workspace, n, **given):
-    shape, fabric = Shape(workspace.max_rows, n, workspace.k), workspace.fabric
-    return LaunchOptions(**default_options(shape, fabric.world, fabric.link, SPEC, given) | given)
+    return fill_options(workspace.problem(AG_GEMM, Shape(workspace.max_rows, n, workspace.k)), given)
 
 
 @pytest.mark.parametrize("link", ["hbm", "host", "nvlink4", "5GB/s"])

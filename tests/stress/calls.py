@@ -23,6 +23,8 @@ from tests.stress.tampering import tamper
 TRAVELLING, OTHER = ((136, 24), (8,)) if INTERPRETED else ((1544, 264), (8, 264, 776))
 ROWS = (5, 24, 33) if INTERPRETED else (1, 17, 127, 129, 300, 513)
 BURST, DATA_SETS = 8, 5
+# Binding a launch takes a GPU's host far longer than making it, so there a burst is made again in other orders.
+ROUNDS = 1 if INTERPRETED else 25
 # As a graph's replay may, this share of the calls takes the buffer of the call before.
 REPEATS = 0.3
 
@@ -42,6 +44,17 @@ def random_options(chance, sm_count):
         group_m=chance.choice((1, 3, 8)), stage_helpers=chance.choice((0, 3, 1024)), lockstep=chance.random() < 0.2,
         split_tiles=chance.choice((0, 0, 1, 5)), split_parts=2,
     )  # fmt: skip
+
+
+def random_sm90_options(chance, rank, mechanism, sm_count):
+    """Each rank has one tile, so that its kernels are loaded before any spins."""
+    block_m, block_n = ((128, 256), (64, 64), (128, 128), (64, 32))[rank % 4]
+    return {
+        "block_m": block_m, "block_n": block_n, "block_k": 64, "rejoin": chance.random() < 0.7,
+        "chunk_kib": chance.choice((8, 24, 256)), "group_m": chance.choice((1, 3, 8)),
+        "split_tiles": chance.choice((0, 0, 1, 5)), "split_parts": 3,
+        **({"num_comm_sms": chance.randint(1, sm_count // 2)} if mechanism == "sms" else {}),
+    }  # fmt: skip
 
 
 def hold_back(chance):
@@ -84,9 +97,18 @@ class Calls:
 
     def options(self, operator, shape):
         if asks_for_sm90(self.given):
-            return fill_options(self.workspace.problem(operator, shape), self.given)
+            chosen = random_sm90_options(
+                self.own, self.rank, self.given.get("mechanism"), self.workspace.fabric.spec.sm_count
+            )
+            return fill_options(
+                self.workspace.problem(operator, shape), chosen | self.given | dict(operator.gemm.unused_options)
+            )
         chosen = random_options(self.own, self.workspace.fabric.spec.sm_count)
         return replace(chosen, **self.given | dict(operator.gemm.unused_options))
+
+    def seed(self, call, options):
+        """The portable kernels take that of their delays in place of a trace."""
+        return self.seeds[call] if options.backend == PORTABLE else None
 
     def gather_options(self):
         return GatherOptions(self.own.randint(2, self.workspace.fabric.spec.sm_count), self.own.choice((4, 256)))
@@ -98,13 +120,17 @@ class Calls:
     def ag_gemm(self, call, rows, k):
         (a, shard), n = self.rows_of(call, rows, k), self.shared.choice(OTHER)
         out, options = self.poisoned(len(a), n), self.options(AG_GEMM, Shape(len(a), n, k))
-        fused = all_gather_gemm_call(shard, self.weights[k][:n], out, self.workspace, options, self.seeds[call])
+        fused = all_gather_gemm_call(
+            shard, self.weights[k][:n], out, self.workspace, options, self.seed(call, options)
+        )
         return fused.bind(), out, self.products[k][call % DATA_SETS, : len(a), :n]
 
     def gemm_rs(self, call, rows, n):
         parts, weight = self.thin[call % DATA_SETS, :, : self.world * rows], self.wide[:n]
         out, options = self.poisoned(rows, n), self.options(GEMM_RS, Shape(self.world * rows, n, 8))
-        fused = gemm_reduce_scatter_call(parts[self.rank], weight, out, self.workspace, options, self.seeds[call])
+        fused = gemm_reduce_scatter_call(
+            parts[self.rank], weight, out, self.workspace, options, self.seed(call, options)
+        )
         right = parts[:, self.rank * rows :][:, :rows].float().sum(0) @ weight.float().T
         return fused.bind(), out, right.to(out.dtype)
 
@@ -139,14 +165,16 @@ def run(order, fabric):
         if rank == order.absent:
             bootstrap.barrier("be missed", 600)
         while calls < order.calls and not wrong_elements:
-            burst = [maker.make(shared.choice(order.operators), calls + index) for index in range(BURST)]
-            for launch, _, _ in burst:
-                hold_back(own)
-                workspace.turn.buffer ^= shared.random() < REPEATS
-                launch()
-            for _, out, right in burst:
-                wrong += (out != right).sum()
-            calls += BURST
+            burst = [maker.make(shared.choice(order.operators), calls // ROUNDS + index) for index in range(BURST)]
+            for _ in range(ROUNDS):
+                for launch, _, _ in shared.sample(burst, BURST):
+                    hold_back(own)
+                    workspace.turn.buffer ^= shared.random() < REPEATS
+                    launch()
+                for _, out, right in burst:
+                    wrong += (out != right).sum()
+                    out.fill_(torch.nan)
+                calls += BURST
             if INTERPRETED or calls % (25 * BURST) == 0 or calls >= order.calls:
                 fabric.synchronize()
                 wrong_elements = sum(bootstrap.exchange(int(wrong), "count its wrong elements"))

@@ -10,6 +10,7 @@ import triton.language as tl
 from agg.kernels.portable import ag_gemm, compute_role, gemm_rs, push_role, put_role
 from agg.kernels.protocol import arrivals, inter_node
 from agg.kernels.protocol.instructions import INTERPRETED, device_function
+from tests.stress import sm90_tampering
 from tests.stress.order import GUARDS
 
 
@@ -47,6 +48,7 @@ def tamper(without, seed):
 
     for module in (ag_gemm, compute_role, gemm_rs, push_role, put_role):
         module.record_event = dawdle_in_interpreter if INTERPRETED else _dawdle_on_gpu
+    sm90_tampering.tamper(without)
     # So that small shards travel in several puts.
     inter_node._FEWEST_PUT_VECTORS = tl.constexpr(256 if INTERPRETED else 1024)
     if without in ("buffer", "landing"):

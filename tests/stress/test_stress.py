@@ -43,6 +43,31 @@ def test_without_a_guard_some_are(guard, operator, world, nodes):
     assert json.loads(done.stdout)["wrong_elements"] > 0, done.stderr
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("calls", "flags"),
+    [
+        (100_000, "--option backend=sm90 --option mechanism=warps"),
+        (100_000, "--option backend=sm90 --option mechanism=sms"),
+        (10_000, "--backends sm90 portable"),
+    ],
+)
+def test_no_element_is_wrong_on_hopper_nor_where_the_back_ends_serve_one_call(calls, flags):
+    done = stress(4, 1, calls, *flags.split())
+    assert done.returncode == 0, done.stderr
+    print(done.stdout)
+    assert json.loads(done.stdout).items() >= {"calls": calls, "wrong_elements": 0}.items()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("guard", "operator"), [("buffer", "ag-gemm"), ("rows", "ag-gemm"), ("cells", "gemm-rs")])
+def test_without_a_guard_some_are_on_hopper_too(guard, operator):
+    done = stress(2, 1, 10_000, "--without", guard, "--op", operator, "--option", "backend=sm90")
+    assert done.returncode == 1, done.stderr
+    print(done.stdout)
+    assert json.loads(done.stdout)["wrong_elements"] > 0, done.stderr
+
+
 @pytest.mark.parametrize(("world", "nodes"), [(4, 2) if ON_GPU else (2, 2)])
 def test_a_rank_that_never_launches_is_named(world, nodes):
     done = stress(world, nodes, 8, "--absent", world - 1, "--timeout", 3)

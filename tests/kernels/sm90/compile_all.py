@@ -1,0 +1,49 @@
+"""`python -m tests.kernels.sm90.compile_all` prints the Hopper back end's kernels, compiled without a GPU."""
+
+import json
+from dataclasses import replace
+
+import torch
+
+from agg.benchmark.placements.solo import SoloFabric
+from agg.benchmark.tune.compiler import aim_at
+from agg.comm.bootstrap import Bootstrap
+from agg.config.device import NOMINAL_H100
+from agg.config.links import Link
+from agg.config.problem import fill_options
+from agg.config.shape import Shape
+from agg.ops.ag_gemm.launch import all_gather_gemm_call
+from agg.ops.ag_gemm.rules import AG_GEMM
+from agg.ops.gemm_rs.launch import gemm_reduce_scatter_call
+from agg.ops.gemm_rs.rules import GEMM_RS
+from agg.ops.operands import Scales
+from agg.ops.workspace import Workspace
+from tests.kernels.compile_for import describe
+
+
+def compiled(operator, dtype=torch.bfloat16, link=None, **given):
+    """Without a link, as the library has it: real peers, which a kernel tells from emulated ones when compiled."""
+    fabric = SoloFabric(Bootstrap.alone(1), 8, link or Link("hbm"), torch.device("cpu"), NOMINAL_H100)
+    workspace = Workspace(fabric, 64, 64, dtype, 64, scatters_fp8=True)
+    if not link:
+        workspace.buffer = replace(workspace.buffer, emulated=None)
+    options = fill_options(workspace.problem(operator, Shape(8192, 8192, 8192)), {"backend": "sm90", **given})
+    gathers = operator is AG_GEMM
+    a, weight = torch.zeros(8 if gathers else 64, 64, dtype=dtype), torch.zeros(64, 64, dtype=dtype)
+    out = torch.zeros(64 if gathers else 8, 64, dtype=torch.bfloat16)
+    scales = Scales(torch.ones(1), torch.ones(1)) if workspace.is_fp8 else None
+    call = (all_gather_gemm_call if gathers else gemm_reduce_scatter_call)(
+        a, weight, out, workspace, options, None, scales
+    )
+    return describe(call)() | {"options": vars(options)}
+
+
+if __name__ == "__main__":
+    aim_at(90)
+    kernels = {
+        "ag-gemm": compiled(AG_GEMM),
+        "gemm-rs": compiled(GEMM_RS),
+        "fp8": compiled(AG_GEMM, torch.float8_e4m3fn),
+        "emulated": compiled(AG_GEMM, link=Link("nvlink4", 370e9), block_m=64, block_n=32, num_comm_sms=8),
+    }
+    print(json.dumps(kernels))

@@ -1,0 +1,72 @@
+"""What the Hopper back end's machine code must show, where no GPU can run it."""
+
+import json
+import re
+import sys
+
+import pytest
+
+from agg.config.backends import sm90_shared_bytes
+from tests.commands import ROOT, run
+from tests.kernels.test_compiled import loaded_addresses
+
+LIBRARY = ["ag-gemm", "gemm-rs", "fp8"]
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    done = run([sys.executable, "-m", "tests.kernels.sm90.compile_all"], ROOT, TRITON_INTERPRET="0")
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def steps_along_k(sass):
+    """Each consumer's, from the wait for a stage to its release."""
+    return re.findall(r"SYNCS\.PHASECHK(?:(?!SYNCS).)*?GMMA.*?SYNCS\.ARRIVE", sass, re.DOTALL)
+
+
+@pytest.mark.parametrize("kernel", ["ag-gemm", "gemm-rs"])
+def test_both_consumers_keep_a_step_in_flight_and_nothing_spills(compiled, kernel):
+    steps = steps_along_k(compiled[kernel]["sass"])
+    assert [re.findall(r"WARPGROUP.DEPBAR.LE gsb0, (\w+)", step) for step in steps] == [["0x1"]] * 2
+    assert not re.search(r"\b(STL|LDL)\b", compiled[kernel]["sass"])
+
+
+def test_exact_fp8_waits_once_for_each_half_of_its_tile_and_spills_no_sum(compiled):
+    steps = steps_along_k(compiled["fp8"]["sass"])
+    assert [(step.count("GMMA"), step.count("WARPGROUP.DEPBAR")) for step in steps] == [(8, 2)] * 2
+    assert not any(re.search(r"\b(STL|LDL)\b", step) for step in steps)
+
+
+@pytest.mark.parametrize("kernel", LIBRARY)
+def test_a_stage_is_released_only_when_all_of_a_consumers_warps_are_done_with_it(compiled, kernel):
+    assert all(
+        "BAR.SYNC" in step.rpartition("WARPGROUP.DEPBAR")[2] for step in steps_along_k(compiled[kernel]["sass"])
+    )
+
+
+@pytest.mark.parametrize("kernel", LIBRARY)
+def test_what_crosses_gpus_has_system_scope_and_no_atomic_is_remote(compiled, kernel):
+    """A peer's address can only have been loaded from a table."""
+    ptx = compiled[kernel]["ptx"]
+    assert set(re.findall(r"\b(?:ld|st)\.relaxed\.(\w+)", ptx)) == {"sys"}
+    assert set(re.findall(r"fence\.(acq\w+\.\w+)", ptx)) == {"acq_rel.sys", "acquire.sys"}
+    remote = loaded_addresses(ptx)
+    assert remote & set(re.findall(r"st\.relaxed\.sys\S*\s+\[(%rd\d+)", ptx))
+    atomics = set(re.findall(r"\b(?:atom|red)\.[^\[;]*\[\s*(%rd\d+)", ptx))
+    assert atomics and not atomics & remote
+
+
+def test_a_proxy_fence_stands_between_the_arrival_of_rows_and_their_tma_load(compiled):
+    assert "fence.proxy.async.global" in compiled["ag-gemm"]["ptx"]
+
+
+def test_the_emulated_link_is_compiled_out_of_the_librarys_kernels(compiled):
+    assert {name for name, kernel in compiled.items() if re.search(r"atom\S*\.max", kernel["ptx"])} == {"emulated"}
+
+
+@pytest.mark.parametrize("kernel", [*LIBRARY, "emulated"])
+def test_planning_allows_for_all_the_shared_memory(compiled, kernel):
+    options = compiled[kernel]["options"]
+    tile = (options[name] for name in ("block_m", "block_n", "block_k", "num_stages"))
+    assert compiled[kernel]["shared"] <= sm90_shared_bytes(*tile, 1 if kernel == "fp8" else 2)

@@ -1,0 +1,61 @@
+"""As tampering.py, for the Hopper back end: warps dawdle before they push, load or add."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from agg.kernels.sm90 import ag_gemm, arrivals, entry, gemm_rs, push_role, reduce_role
+from agg.kernels.sm90.instructions import fence_acquire, from_first_lane, now_ns
+from agg.kernels.sm90.pipeline import load_rows
+
+
+@gluon.jit
+def _dawdle():
+    """One time in 16 a warp sleeps for up to 16 us, and one in 256 for up to a quarter of a millisecond."""
+    bits = from_first_lane((((now_ns() + gl.program_id(0)) * 0x2545F4914F6CDD1D) >> 32).to(gl.int32)) & 0x7FFFFFFF
+    if bits % 16 == 0:
+        ns = (bits >> 8) % gl.where(bits % 256 == 0, 262144, 16384)
+        gl.inline_asm_elementwise("nanosleep.u32 $1; mov.b32 $0, 0;", "=r,r", [ns], gl.int32, False, 1)
+
+
+@gluon.jit
+def _before_a_push(push, chunk, start_ns):
+    _dawdle()
+
+
+@gluon.jit
+def _before_a_load(pipeline, cursor, a, row, step, TILING: gl.constexpr):
+    _dawdle()
+    load_rows(pipeline, cursor, a, row, step, TILING)
+
+
+@gluon.jit
+def _before_a_sum():
+    fence_acquire()
+    _dawdle()
+
+
+@gluon.jit
+def _no_wait(exchange, abort_flag, first, second, third=0, fourth=0, fifth=0):
+    return gl.to_tensor(True)
+
+
+@gluon.jit
+def _all_present(exchange, abort_flag, row_vectors, epoch, row, end_row, segment):
+    return segment + 1
+
+
+@gluon.jit
+def _is_earlier(flag, epoch):
+    return flag - epoch < 0
+
+
+def tamper(without):
+    push_role._keep_order, reduce_role.fence_acquire = _before_a_push, _before_a_sum
+    ag_gemm.load_rows = gemm_rs.load_rows = _before_a_load
+    if without == "buffer":
+        # A later call's flags then count too, so that its rows show as wrong elements and not as a timeout.
+        entry.wait_for_buffer, arrivals.is_unset, reduce_role.is_unset = _no_wait, _is_earlier, _is_earlier
+    elif without == "rows":
+        ag_gemm.acquire_rows = _all_present
+    elif without == "cells":
+        reduce_role.acquire_strip = _no_wait
