@@ -35,4 +35,4 @@ def first_line(error: BaseException) -> str:
 
 
 class Unavailable(Exception):
-    """An implementation cannot run here. The message says why, and is the same on every rank."""
+    """An implementation cannot run here. The message says why. Every rank must raise it."""

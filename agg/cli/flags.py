@@ -1,16 +1,20 @@
 """Flags that several commands share."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any, get_args
 
 from typer import BadParameter, Option
 
+from agg.benchmark.plan.job import Plugin
 from agg.benchmark.plan.links import LINK_NAMES
 from agg.benchmark.plan.models.lookup import PRESETS
+from agg.benchmark.plan.plugins import parse_plugins
 from agg.benchmark.plan.shapes import grouped_digits
 from agg.cli.numbers import seconds, whole_number
 from agg.config.links import DEFAULT_LATENCY_US
 from agg.config.names import split_list
+from agg.files import check_not_input
 
 Shapes = Annotated[
     list[str] | None,
@@ -74,6 +78,13 @@ InterLink = Annotated[
     str | None,
     Option(metavar="RATE", help="On solo with --nodes: each GPU's rate to other nodes. Default: 50GB/s."),
 ]
+Plugins = Annotated[
+    list[str] | None,
+    Option(
+        metavar="NAME=FILE.py:FUNCTION",
+        help="Also check and time your own implementation. NAME alone is an installed one. May be repeated.",
+    ),
+]
 Timeout = Annotated[
     float | None, Option(parser=seconds, metavar="SECONDS", help="The longest wait for a peer. Default: 60.")
 ]
@@ -100,6 +111,14 @@ def numbers(flag: str, lists: list[str] | None) -> list[int] | None:
         return None if lists is None else list(map(whole_number, items(lists) or []))
     except BadParameter as error:
         raise BadParameter(error.message, param_hint=f"'{flag}'") from None
+
+
+def plugins(texts: list[str] | None, out: Path | None) -> tuple[Plugin, ...]:
+    found = parse_plugins(texts or [])
+    for plugin in found:
+        if out and plugin.path:
+            check_not_input(out, plugin.path, "plug-in")
+    return found
 
 
 def notes(**lists: list[str] | None) -> tuple[str, ...]:

@@ -17,8 +17,9 @@ from agg.benchmark.report.console import print_note
 from agg.benchmark.report.reproduction import print_reproduction
 from agg.benchmark.sweep.order import Order
 from agg.benchmark.sweep.output import ReproducedRow
-from agg.benchmark.sweep.repro import select_row, stored_job
+from agg.benchmark.sweep.repro import require_plugins, select_row, stored_job
 from agg.benchmark.sweep.start import start
+from agg.cli import flags
 from agg.cli.numbers import seconds
 from agg.config.names import check_timeout
 from agg.errors import BadInput
@@ -29,6 +30,7 @@ def repro(
     file: Annotated[Path, typer.Argument(metavar="RUN.json", help="A results file.")],
     shape: Annotated[str | None, Option(metavar="S", help="The row's shape, as S or MxNxK.")] = None,
     row: Annotated[str | None, Option(metavar="ID", help="The row's id.")] = None,
+    plugin: flags.Plugins = None,
     out: Annotated[Path | None, Option(metavar="FILE", help="Keep the new row in this file.")] = None,
     timeout: Annotated[float | None, Option(parser=seconds, metavar="SECONDS", help="The longest wait for a peer. Default: as stored.")] = None,
     max_clock_mhz: Annotated[str | None, Option(metavar="N", help="The GPU's maximum SM clock, for the share of peak. Default: read from the GPU.")] = None,
@@ -42,6 +44,8 @@ def repro(
     torchrun = Torchrun.detect(os.environ)
     results = store.load(file)
     stored = select_row(results, file, shape, row)
+    plugins = flags.plugins(plugin, out)
+    require_plugins(stored, plugins)
     if timeout is not None:
         check_timeout(timeout)
     clock = clock_from_flag(max_clock_mhz)
@@ -54,7 +58,7 @@ def repro(
         try:
             output = ReproducedRow(path, force)
             invocation = describe_invocation(["agg", *sys.argv[1:]], os.environ)
-            status = start(Order((stored_job(stored, timeout, os.environ),), output, invocation, clock))
+            status = start(Order((stored_job(stored, timeout, os.environ, plugins),), output, invocation, clock))
         except BadInput as error:
             raise BadInput(
                 f"Row {stored.id} cannot run here as stored, and only agg sweep changes a row's settings. {error}"

@@ -48,6 +48,7 @@ def sweep(
     backward: Annotated[bool, Option("--backward", help="Add the input's and the weight's gradient for each shape.")] = False,
     dtype: flags.Dtypes = None,
     impls: Annotated[list[str] | None, Option(metavar="LIST", help=f"What to time. {_IMPLS}. Default: all, with copy only on gpus.")] = None,
+    plugin: flags.Plugins = None,
     placement: flags.Placement = None,
     link: flags.Links = None,
     link_latency: flags.LinkLatency = None,
@@ -115,7 +116,7 @@ def sweep(
     for what, source in ((what, source) for what, sources in inputs.items() for source in sources):
         if out and source and os.path.exists(source):
             check_not_input(out, Path(source), what)
-    jobs, warnings = make_sweep(settings, os.environ, count_gpus)
+    jobs, warnings = make_sweep(settings, os.environ, count_gpus, flags.plugins(plugin, out))
     torchrun = Torchrun.detect(os.environ)
     if not torchrun or torchrun.rank == 0:
         for warning in warnings:

@@ -27,6 +27,11 @@ class FusedTrial(Trial):
         assert isinstance(row.options, LaunchOptions)
         self.options = row.options
 
+    @property
+    @abstractmethod
+    def operands(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """This rank's part of A, and its weight."""
+
     @abstractmethod
     def fused_call(self, options: LaunchOptions, trace_events: torch.Tensor | None = None) -> AlternatingCall:
         """agg's own kernel on this trial's operands."""

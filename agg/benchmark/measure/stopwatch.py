@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -15,6 +16,10 @@ from agg.ops.parameters import abort_flag_of, signal_pad_of
 
 # Waits for a timed call to end, and returns its milliseconds.
 Reading = Callable[[], float]
+
+
+class WaitsForDevice(partial[object]):
+    """A call that blocks its host until the device has caught up, and so cannot be queued behind a start line."""
 
 
 class Stopwatch(Protocol):
@@ -72,6 +77,8 @@ class DeviceStopwatch:
         # Reading leaves clean lines; after a fill, the timed call would pay to write them back.
         self._evictor.amax()
         self._start_line()()
+        if isinstance(call, WaitsForDevice):
+            self._queued_view[0] = self._samples
         try:
             start.record()
             call()

@@ -2,7 +2,7 @@
 
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
@@ -18,8 +18,6 @@ from agg.ops.workspace import TORCH_DTYPES, Workspace
 
 # The `rel_error` of an output, infinite for NaN, and what is wrong, if anything.
 Finding = tuple[float, str | None]
-# Preparing these already waits for the peers, so no rank may still be compiling.
-_RUN_WHEN_PREPARED = ("async-tp",)
 
 
 def preparer(impl: str) -> str:
@@ -56,16 +54,12 @@ class Trial(ABC):
 
     def bind(self, names: tuple[str, ...]) -> None:
         """Fill `impls` and `skipped`, each from its `prepare_` method."""
-        self._prepare(name for name in names if name not in _RUN_WHEN_PREPARED)
-        self.wait_for_compilers()
-        self._prepare(name for name in names if name in _RUN_WHEN_PREPARED)
-
-    def _prepare(self, names: Iterable[str]) -> None:
         for name in names:
             try:
                 self.impls[name] = getattr(self, preparer(name))()
             except Unavailable as reason:
                 self.skipped[name] = str(reason)
+        self.wait_for_compilers()
 
     def wait_for_compilers(self) -> None:
         """Call it before any new kernel runs, so that no rank spins while another compiles."""

@@ -111,6 +111,10 @@ class AgGemmTrial(GatheringTrial, FusedTrial):
             self.shard, self.weight, self.out, self.workspace, options, trace_events, scales
         )
 
+    @property
+    def operands(self) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.shard, self.weight
+
     def empty_trace_events(self) -> torch.Tensor:
         slots = trace_slots(self.shard, self.out, self.workspace, self.options)
         return torch.zeros(slots, dtype=torch.int64, device=self.fabric.device)

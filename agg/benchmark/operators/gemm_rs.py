@@ -108,6 +108,10 @@ class GemmRsTrial(FusedTrial):
             self.a, self.weight, self.out, self.workspace, options, trace_events, scales
         )
 
+    @property
+    def operands(self) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.a, self.weight
+
     def empty_trace_events(self) -> torch.Tensor:
         slots = trace_slots(self.out, self.workspace, self.options)
         return torch.zeros(slots, dtype=torch.int64, device=self.fabric.device)

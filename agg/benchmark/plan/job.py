@@ -1,6 +1,7 @@
 """A sweep's rows of one operator, dtype, world and link, as asked for before any device has been seen."""
 
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import NamedTuple
 
 from agg.config.device import DeviceSpec
@@ -10,6 +11,8 @@ from agg.config.problem import Operator, Problem
 from agg.config.shape import Shape
 from agg.config.targets import ByTarget
 from agg.ops.registry import WEIGHT_GRADIENTS, operator_of
+
+GUEST_BASELINES = ("async-tp",)
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,12 @@ class Method:
     timeout_s: float = 60.0
 
 
+class Plugin(NamedTuple):
+    name: str
+    target: str  # a function in the file at `path`, or without one an entry point's value
+    path: Path | None = None
+
+
 @dataclass(frozen=True)
 class Job:
     op: str
@@ -79,6 +88,7 @@ class Job:
     trace: bool = False
     tuned: bool = False  # whether the tuning cache has a say
     energy: bool = True  # whether the calls also run alone for that
+    plugins: tuple[Plugin, ...] = ()  # their names are among `impls`
 
     @property
     def operator(self) -> Operator:
@@ -88,6 +98,12 @@ class Job:
     def has_kernel(self) -> bool:
         """Of agg's own, with options and a count of its CTAs."""
         return self.op not in WEIGHT_GRADIENTS
+
+    @property
+    def guests(self) -> list[str]:
+        """The implementations that are not agg's code."""
+        foreign = {*GUEST_BASELINES, *(plugin.name for plugin in self.plugins)}
+        return [impl for impl in self.impls if impl in foreign]
 
     def link_for(self, shape: Shape) -> Link:
         return self.link.at(self.operator.travelling_bytes(shape, self.dtype))

@@ -23,7 +23,9 @@ class Needs(NamedTuple):
 
 def rank_needs_bytes(job: Job, shape: Shape) -> int:
     slabs = _SLABS_AT_ONCE * min(4 * SLAB_ELEMENTS, 2 * max(_matrix_bytes(shape)))
-    return _needs(job, shape).rank_bytes + slabs + (0 if job.placement == "cpu" else _GPU_EXTRA_BYTES)
+    # A plug-in has copies of the operands, and is taken to need as much again as A and the product.
+    plugins = 0 if job.placement == "solo" else len(job.plugins) * 2 * sum(_matrix_bytes(shape))
+    return _needs(job, shape).rank_bytes + plugins + slabs + (0 if job.placement == "cpu" else _GPU_EXTRA_BYTES)
 
 
 def check_memory(job: Job, shape: Shape, rank_bytes: int, host_bytes: int) -> None:

@@ -6,11 +6,12 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 
 from agg.benchmark.plan.backward import FORWARD, GRADIENTS, PHASES, operator_in
-from agg.benchmark.plan.job import Job, RowRequest, impls_of
+from agg.benchmark.plan.job import Job, Plugin, RowRequest, impls_of
 from agg.benchmark.plan.links import LOGGED_LINK, choose_link
 from agg.benchmark.plan.models.lookup import load_model
 from agg.benchmark.plan.models.transformer import Model
 from agg.benchmark.plan.placement import Torchrun, choose_placement
+from agg.benchmark.plan.plugins import choose_plugins, with_plugins
 from agg.benchmark.plan.request import build_job, check_count
 from agg.benchmark.plan.settings import Settings, unused_overrides
 from agg.config.links import Link
@@ -23,10 +24,12 @@ from agg.ops.registry import DEFAULT_OP, OPERATORS
 
 
 def make_sweep(
-    settings: Settings, environ: Mapping[str, str], count_gpus: Callable[[], int]
+    settings: Settings, environ: Mapping[str, str], count_gpus: Callable[[], int], given: Sequence[Plugin] = ()
 ) -> tuple[tuple[Job, ...], list[str]]:
     """The jobs, with those of one world together, and warnings for their user."""
-    products, warnings = _products(settings)
+    plugins, impls, unusable = choose_plugins(given, settings.impls)
+    alone = bool(settings.impls) and not impls
+    products, warnings = _products(replace(settings, impls=None if alone else impls))
     placement = choose_placement(settings.placement, count_gpus, Torchrun.detect(environ))
     links, models = _links(settings, placement), _models(settings)
     jobs: list[Job] = []
@@ -39,12 +42,16 @@ def make_sweep(
                     continue
                 one = replace(one, shapes=None)
             job, said = build_job(one if one.model is None else replace(one, model=model), environ, count_gpus)
-            jobs.append(job)
+            jobs.append(with_plugins(job, plugins, alone))
             check_count(sum(len(job.rows) for job in jobs))
             unused.append(unused_overrides([row.shape for row in job.rows], job.world, one, environ))
             warnings += said if one.phase in (None, FORWARD) else []
+    if given and not any(job.plugins for job in jobs):
+        raise BadInput(f"--op {jobs[0].op} takes no plug-ins. Leave --plugin out, or use ag-gemm or gemm-rs.")
+    if given and placement == "solo":
+        warnings.append("On solo no plug-in runs, since it has no peers. On one GPU, use --placement shared.")
     nowhere = [warning for warning in unused[0] if all(warning in others for others in unused)]
-    return _named_apart(jobs), list(dict.fromkeys([*settings.notes, *nowhere, *warnings]))
+    return _named_apart(jobs), list(dict.fromkeys([*settings.notes, *unusable, *nowhere, *warnings]))
 
 
 def _products(settings: Settings) -> tuple[list[Settings], list[str]]:

@@ -20,6 +20,7 @@ _TEXT_NAMES = re.compile(
     "|NCCL_(ALGO|PROTO|DEBUG|NET|IB_HCA|SOCKET_IFNAME|P2P_LEVEL|NET_GDR_LEVEL)"
 )
 _PATH_FLAGS = ("--out", "--model", "--link", "--save-json", "--compare-to", "--space", "--devices")
+_LIST_FLAGS = ("--model", "--link")
 _RATE = re.compile(r"[0-9.\s]+[mgt]b/s\s*", re.IGNORECASE)
 
 
@@ -42,13 +43,21 @@ def _is_harmless(name: str, value: str) -> bool:
 def _anonymous(argument: str, before: str) -> str:
     """A path keeps only its last part, without this user's or host's name."""
     flag, value = re.fullmatch(r"(--[\w-]+=)?(.*)", argument, re.DOTALL).groups("")  # type: ignore[union-attr]
-    is_path = "/" in value or "." in value or (flag.rstrip("=") or before) in _PATH_FLAGS
-    if is_path and not _RATE.fullmatch(value):
+    option = flag.rstrip("=") or before
+    if option == "--plugin" and "=" in value:
+        name, _, value = value.partition("=")
+        flag += f"{name}="
+    items = value.split(",") if option in _LIST_FLAGS and not os.path.exists(value) else [value]
+    # A file's name need not be valid UTF-8.
+    return (flag + ",".join(_last_part(item, option) for item in items)).encode(errors="replace").decode()
+
+
+def _last_part(value: str, option: str) -> str:
+    if ("/" in value or "." in value or option in _PATH_FLAGS) and not _RATE.fullmatch(value):
         value = os.path.basename(value.rstrip("/"))
         for name, stand_in in _own_names().items():
             value = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", stand_in, value, flags=re.IGNORECASE)
-    # A file's name need not be valid UTF-8.
-    return (flag + value).encode(errors="replace").decode()
+    return value
 
 
 def _own_names() -> dict[str, str]:

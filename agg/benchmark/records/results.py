@@ -42,6 +42,7 @@ class Timing(Record):
     slowest_rank: int | None = _optional("The rank with the largest of those.")
     sm_clock_mhz: Positive | None = _optional("That rank's median SM clock during these calls.")
     energy_mj: Positive | None = _optional("One GPU's energy for a call, averaged over the ranks.")
+    includes_host: bool | None = _optional("Whether the call waited for the GPU, so that the host's work counts.")
     samples_ms: list[Milliseconds] | None = _optional("Each round's slowest rank, in order.", min_length=1)
 
     @property
@@ -138,6 +139,7 @@ class Row(Record):
     rel_error: float | None = _optional("The worst error of agg's kernel, on any rank and in any check.")
     memory: Memory | None = _optional("A Memory.")
     skipped: dict[str, str] | None = _optional("Why each implementation that could not run did not.")
+    faults: dict[str, str] | None = _optional("How each plug-in or `async-tp` failed. The row's other times hold.")
     timings: dict[str, Timing] | None = _optional("A Timing per implementation.")
     gpu_states: list[GpuState] | None = _optional("A GpuState per rank.")
     peak_tflops: Positive | None = _optional("The dense peak of one rank's SMs at the maximum clock.")

@@ -49,7 +49,7 @@ def _line(row: Row, device: object) -> dict[str, object]:
             figures |= {name: by_impl.get(impl) for name, by_impl in rates.items()}
             figures |= {name: getattr(timing, name) for name in _OF_TIMING}
             line |= {f"{impl}_{name}": value for name, value in figures.items()}
-    line |= {name: getattr(row, name) for name in _ROLE}
+    line |= {name: getattr(row, name) for name in _ROLE} | {"faults": " ".join((row.faults or {}).values()) or None}
     # A file's own names never displace the columns above.
     for more in (
         row.options,

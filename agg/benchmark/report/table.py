@@ -146,11 +146,19 @@ def row_notes(rows: Sequence[Row]) -> list[str]:
 
 
 def _failures(rows: Sequence[Row]) -> list[str]:
-    return list(dict.fromkeys(f"{row.shape} failed: {row.error}" for row in rows if row.error))
+    failed = [f"{row.shape} failed: {row.error}" for row in rows if row.error]
+    failed += [f"{row.shape}: {fault}" for row in rows for fault in (row.faults or {}).values()]
+    return list(dict.fromkeys(failed))
 
 
 def _cautions(rows: Sequence[Row]) -> list[str]:
     notes = [f"{impl} did not run: {why}." for row in rows for impl, why in (row.skipped or {}).items()]
+    notes += [
+        f"{impl} waits for the GPU inside its call, so its times include the host's work."
+        for row in rows
+        for impl, timing in (row.timings or {}).items()
+        if timing.includes_host
+    ]
     on_gpus = [row for row in rows if row.placement != "cpu"]
     notes += [f"{flag}: {_FLAGS[flag]}." for row in on_gpus for flag in row.flags or [] if flag in _FLAGS]
     if reasons := sorted({reason for row in on_gpus for reason in throttle_reasons(row)}):

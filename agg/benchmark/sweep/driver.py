@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 
 import torch
 
+from agg.benchmark.guests.blame import Blame, launcher_will_retry
 from agg.benchmark.measure.environment import describe
 from agg.benchmark.measure.stopwatch import make_stopwatch
 from agg.benchmark.placements.launcher import has_launcher, tell_shape
@@ -51,7 +52,7 @@ def run_sweep(order: Order, fabric: Fabric) -> Results | None:
             peak = peak_tflops(fabric.spec, clock) if clock and fabric.device.type == "cuda" else None
             peak = peak and peak * ELEMENT_BYTES / operand_bytes(job.dtype)
             if to_run := [row for row in planned if row.id not in passed]:
-                _run_job(job, to_run, _for_world(fabric, job), peak, ledger, progress)
+                _run_job(job, to_run, _for_world(fabric, job), peak, ledger, progress, order.blames)
         begin_shape(bootstrap, "")
         results = ledger.in_order([row.id for job in order.jobs for row in job.rows])
     return results if order.stage + 1 == len(order.stages) else None
@@ -73,6 +74,7 @@ def _run_job(
     peak: float | None,
     ledger: Ledger,
     progress: SweepProgress,
+    blames: Sequence[Blame],
 ) -> None:
     stopwatch = make_stopwatch(fabric)
 
@@ -88,8 +90,10 @@ def _run_job(
         # Each row collects its garbage, and need not walk the libraries and all earlier rows for that.
         gc.freeze()
         try:
-            finished, spans = run_row(job, row, fabric, stopwatch, progress.announcer(row.shape))
+            finished, spans = run_row(job, row, fabric, stopwatch, progress.announcer(row.shape), blames)
         except (AggError, torch.AcceleratorError) as error:
+            if launcher_will_retry():
+                raise AggError from None
             reason = explain(error, fabric.bootstrap)
             record(planned_record(job, row).model_copy(update={"status": "failed", "error": reason}))
             raise AggError(f"Shape {row.shape}: {reason}") from None

@@ -6,6 +6,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, Protocol
 
+from agg.benchmark.guests.blame import Blame
 from agg.benchmark.placements.peak import MaxClock
 from agg.benchmark.plan.job import Job
 from agg.benchmark.sweep.output import Output
@@ -49,6 +50,7 @@ class Order:
     record_hosts: bool = False
     stage: int = 0  # which of `stages` these workers run
     continues: bool = False  # whether earlier workers of this command have saved rows
+    blames: tuple[Blame, ...] = ()  # of the guests that ended earlier workers
 
     @property
     def stages(self) -> list[list[Job]]:

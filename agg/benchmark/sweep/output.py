@@ -41,11 +41,13 @@ class Output(ABC):
 
     @abstractmethod
     def report(self, results: Results) -> bool:
-        """Tell the user how it went. False asks for exit status 1, which a failed row gives in any case."""
+        """Tell the user how it went. False asks for exit status 1, as any failure does."""
 
     def conclude(self, results: Results | None) -> bool:
         """None means that further workers will go on with the sweep."""
-        return results is None or (self.report(results) and all(row.status == "ok" for row in results.rows))
+        return results is None or (
+            self.report(results) and all(row.status == "ok" and not row.faults for row in results.rows)
+        )
 
     def stopped(self) -> None:  # noqa: B027
         """Tell the user what is left of a sweep that saved some rows and then ended early."""
@@ -103,8 +105,8 @@ class ReproducedRow(ResultsFile):
 
     def report(self, results: Results) -> bool:
         for row in results.rows:
-            if row.error:
-                print_error(f"Shape {row.shape}: {row.error}")
+            for fault in filter(None, (row.error, *(row.faults or {}).values())):
+                print_error(f"Shape {row.shape}: {fault}")
         return True
 
     def stopped(self) -> None:

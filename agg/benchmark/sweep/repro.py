@@ -1,12 +1,13 @@
 """From a stored row back to a job that runs it alone."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from agg.benchmark.plan.backward import FORWARD_OPS, WEIGHT_GRADIENT
-from agg.benchmark.plan.job import Job, Role, RowRequest
+from agg.benchmark.plan.job import Job, Plugin, Role, RowRequest
 from agg.benchmark.plan.links import LOGGED_LINK
+from agg.benchmark.plan.plugins import OWN_IMPLS, with_plugins
 from agg.benchmark.plan.request import make_job
 from agg.benchmark.plan.settings import ENVIRONMENT_PREFIX, Settings, give
 from agg.benchmark.plan.shapes import parse_shape
@@ -32,8 +33,21 @@ def select_row(results: Results, path: Path, shape: str | None, row_id: str | No
     raise BadInput(f"{path} {problem}. Choose one with --row: {ids}.")
 
 
-def stored_job(row: Row, timeout_s: float | None, environ: Mapping[str, str]) -> Job:
+def require_plugins(row: Row, plugins: Sequence[Plugin]) -> None:
+    """A file's names are never looked up, not even among the installed plug-ins."""
+    given = {plugin.name for plugin in plugins}
+    if missing := [impl for impl in row.timings or {} if impl not in OWN_IMPLS and impl not in given]:
+        raise BadInput(
+            f"Row {row.id} timed the plug-in {missing[0]}, and a results file loads no code. "
+            f"Add --plugin {missing[0]}=FILE.py:FUNCTION, or --plugin {missing[0]} if it is installed."
+        )
+
+
+def stored_job(
+    row: Row, timeout_s: float | None, environ: Mapping[str, str], plugins: Sequence[Plugin] = ()
+) -> Job:
     """Built from the row alone: neither overrides nor today's defaults have a say."""
+    own = [impl for impl in row.timings or {} if impl in OWN_IMPLS]
     settings = Settings(
         op=FORWARD_OPS.get(row.op, row.op),
         phase=WEIGHT_GRADIENT if row.op in FORWARD_OPS else None,
@@ -44,7 +58,7 @@ def stored_job(row: Row, timeout_s: float | None, environ: Mapping[str, str]) ->
         nodes=row.nodes,
         shapes=None if row.variant else [str(row.shape)],
         variant=[row.variant] if row.variant else None,
-        impls=list(row.timings) if row.timings else None,
+        impls=own or None,
         warmup=row.method.warmup,
         iters=row.method.iters,
         check_calls=row.method.check_calls,
@@ -53,6 +67,7 @@ def stored_job(row: Row, timeout_s: float | None, environ: Mapping[str, str]) ->
     )
     launch = {name: value for name, value in environ.items() if not name.startswith(ENVIRONMENT_PREFIX)}
     job, _ = make_job(settings, environ=launch, count_gpus=lambda: row.world)
+    job = with_plugins(job, plugins, alone=bool(row.timings) and not own)
     stored = as_given(row.options) if job.operator.gemm else row.options
     given = dict(give(name, value, "stored", f"The stored {name} = {value}") for name, value in stored.items())
     link = row.as_link() if row.placement == "solo" else job.link

@@ -122,7 +122,7 @@ def _as_run(row: Row) -> dict[str, Any]:
         "warmup": method.warmup if method.warmup_end == "fixed" else None,
         "iters": method.iters if method.iters_end == "fixed" else None,
     }
-    impls = sorted({*(row.timings or {}), *(row.skipped or {})})
+    impls = sorted({*(row.timings or {}), *(row.skipped or {}), *(row.faults or {})})
     return _common(row) | counts | {"impls": ",".join(impls), "trace": row.trace is not None}
 
 

@@ -2,18 +2,22 @@
 
 import gc
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict
 from typing import Any
 
 import torch
 
+from agg.benchmark.guests.blame import Blame, Turns, barred
+from agg.benchmark.guests.visit import Guests, NotingStopwatch
 from agg.benchmark.measure.check import Verdict, check_back_to_back, check_impls
 from agg.benchmark.measure.energy import measure_energy_mj
 from agg.benchmark.measure.environment import identify
 from agg.benchmark.measure.fused_trial import FusedTrial
 from agg.benchmark.measure.monitor import Monitor
-from agg.benchmark.measure.stopwatch import Stopwatch
+from agg.benchmark.measure.rounds import Calls
+from agg.benchmark.measure.stopwatch import Stopwatch, WaitsForDevice
 from agg.benchmark.measure.timing import measure
 from agg.benchmark.measure.trial import Trial
 from agg.benchmark.operators.registry import TRIALS
@@ -32,7 +36,12 @@ from agg.ops.workspace import Workspace
 
 
 def run_row(
-    job: Job, row: PlannedRow, fabric: Fabric, stopwatch: Stopwatch, announce: Callable[[str], None]
+    job: Job,
+    row: PlannedRow,
+    fabric: Fabric,
+    stopwatch: Stopwatch,
+    announce: Callable[[str], None],
+    blames: Sequence[Blame] = (),
 ) -> tuple[Row, list[Span] | None]:
     """The row, and its trace if the job asks for one. Collective.
 
@@ -40,13 +49,15 @@ def run_row(
     """
     held_before = fabric.held_bytes()
     workspace, spans, workspace_bytes = None, None, 0
+    turns = Turns(row.id, fabric.rank, job.method.timeout_s)
     try:
         with sharing_lack_of_memory(fabric.bootstrap):
             workspace = TRIALS[job.op].open_workspace(row, fabric.with_link(row.link))
             workspace_bytes = workspace.size_bytes
-            measured, spans = _check_and_time(job, row, workspace, stopwatch, announce)
+            measured, spans = _check_and_time(job, row, workspace, stopwatch, announce, turns, blames)
     except GivenUp as reason:
         measured = {"status": "failed", "error": str(reason)}
+    turns.close()
     if workspace:
         workspace.close()
     del workspace
@@ -61,38 +72,57 @@ def run_row(
 
 
 def _check_and_time(
-    job: Job, row: PlannedRow, workspace: Workspace, stopwatch: Stopwatch, announce: Callable[[str], None]
+    job: Job,
+    row: PlannedRow,
+    workspace: Workspace,
+    stopwatch: Stopwatch,
+    announce: Callable[[str], None],
+    turns: Turns,
+    blames: Sequence[Blame],
 ) -> tuple[dict[str, Any], list[Span] | None]:
     own = impls_of(job.operator)[0]
     announce("compiling")
     trial: Trial = TRIALS[job.op](row, workspace)
-    trial.bind(tuple(dict.fromkeys((*job.impls, own))))
-    measured: dict[str, Any] = {"skipped": trial.skipped or None}
+    trial.bind(tuple(name for name in dict.fromkeys((*job.impls, own)) if name not in job.guests))
+    guests = Guests(job, trial, turns, barred(blames, row.id))
+    measured: dict[str, Any] = {}
     spans = None
     announce("checking")
     verdicts = {"before timing": check_impls(trial, own)}
     if not verdicts["before timing"].fault:
+        guests.prepare()
+        guests.check("before timing")
         announce("timing")
-        measured |= _time(job, trial, stopwatch)
+        measured |= _time(job, trial, stopwatch, guests.timed_calls(), turns)
         if job.trace and isinstance(trial, FusedTrial):
             announce("tracing")
             spans = trial.trace(stopwatch)
         announce("checking again")
+        guests.check("after timing")
+        measured["timings"] = {
+            name: its for name, its in measured["timings"].items() if name in trial.impls | guests.calls
+        }
         verdicts["after timing"] = check_impls(trial, own)
         if job.method.check_calls:
             verdicts["in back-to-back calls"] = check_back_to_back(trial, job.method.check_calls)
+    measured |= {"skipped": trial.skipped | guests.skipped or None, "faults": guests.faults or None}
     return measured | _outcome(row, verdicts, workspace), spans
 
 
-def _time(job: Job, trial: Trial, stopwatch: Stopwatch) -> dict[str, Any]:
+def _time(job: Job, trial: Trial, stopwatch: Stopwatch, guest_calls: Calls, turns: Turns) -> dict[str, Any]:
     fabric, gpu = trial.fabric, NvmlGpu.find(identify(trial.fabric))
-    calls = {name: trial.impls[name] for name in job.impls if name in trial.impls}
+    ready = {**trial.impls, **guest_calls}
+    calls = {name: ready[name] for name in job.impls if name in ready}
     if not calls:  # all that was asked for cannot run here
         return {"timings": {}}
     monitor = Monitor(gpu)
-    with monitor.watching():
+    if guest_calls:
+        stopwatch = NotingStopwatch(stopwatch, turns, guest_calls)
+    with monitor.watching(), turns.watched() if guest_calls else nullcontext():
         measured = measure(calls, stopwatch, fabric.bootstrap, job.method, fabric.device.type, monitor)
     timings = dict(measured.timings)
+    for name in (name for name in calls if isinstance(calls[name], WaitsForDevice)):
+        timings[name] = timings[name].model_copy(update={"includes_host": True})
     # A fixed count leaves no room for the further calls, and ranks on one GPU have no energy of their own.
     if job.energy and job.method.iters is None and not fabric.shares_device:
         for name in (name for name in calls if name in (impls_of(job.operator)[0], "serial")):

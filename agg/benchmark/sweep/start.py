@@ -6,13 +6,16 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+from agg.benchmark.guests.blame import Blame, barred, find_blame
 from agg.benchmark.placements.launch import run_workers
 from agg.benchmark.placements.peak import ask_max_clock, find_max_clock
 from agg.benchmark.plan.placement import Torchrun, expected_device
 from agg.benchmark.plan.resolve import PlannedRow, plan_rows
+from agg.benchmark.report.console import print_warning
 from agg.benchmark.sweep.order import Driver, DriverLoader, Order, Work
 from agg.benchmark.sweep.tuned import tuned_for
 from agg.comm.topology import free_host_bytes
+from agg.errors import AggError
 from agg.files import file_identity
 
 
@@ -35,15 +38,33 @@ def start(order: Order) -> int:
 
 
 def _run_stages(order: Order) -> int:
-    """Each goes on with the file that the last one left."""
+    """Each set of workers goes on with the file that the last one left."""
     path = order.output.path
     before = path and file_identity(path)
-    for stage in range(len(order.stages)):
+    while order.stage < len(order.stages):
+        status, blame = _run_stage(order)
         if path and file_identity(path) != before:
             order = replace(order, output=order.output.continuing(), continues=True)
-        if status := launch(replace(order, stage=stage), _load_driver):
+        if blame and status == AggError.status and blame.impl not in barred(order.blames, blame.row_id):
+            print_warning(f"Row {blame.row_id}: {blame.impl} {blame.reason}. New workers run that row without it.")
+            order = replace(order, blames=(*order.blames, blame))
+        elif status:
+            if blame and order.continues:  # the workers took this for a retry, and said nothing
+                order.output.stopped()
             return status
+        else:
+            order = replace(order, stage=order.stage + 1)
     return 0
+
+
+def _run_stage(order: Order) -> tuple[int, Blame | None]:
+    with tempfile.TemporaryDirectory(prefix="agg-") as scratch:
+        try:
+            return _launch_in(Path(scratch), order, _load_driver), find_blame(Path(scratch))
+        except AggError as death:
+            if blame := find_blame(Path(scratch), str(death).rpartition(": ")[2]):
+                return death.status, blame
+            raise
 
 
 def _load_driver() -> Driver:
@@ -55,6 +76,10 @@ def _load_driver() -> Driver:
 def launch(order: Work, load_driver: DriverLoader) -> int:
     """Returns the workers' exit status."""
     with tempfile.TemporaryDirectory(prefix="agg-") as scratch:
-        order_file = Path(scratch, "order.pickle")
-        order_file.write_bytes(pickle.dumps((order, load_driver)))
-        return run_workers(order.job, "agg.benchmark.sweep.worker", [str(order_file)], Path(scratch))
+        return _launch_in(Path(scratch), order, load_driver)
+
+
+def _launch_in(scratch: Path, order: Work, load_driver: DriverLoader) -> int:
+    order_file = scratch / "order.pickle"
+    order_file.write_bytes(pickle.dumps((order, load_driver)))
+    return run_workers(order.job, "agg.benchmark.sweep.worker", [str(order_file)], scratch)

@@ -9,6 +9,7 @@ from pathlib import Path
 from types import FrameType
 from typing import TYPE_CHECKING, NoReturn
 
+from agg.benchmark.guests.blame import launcher_will_retry
 from agg.benchmark.placements.launch import STOP_SIGNALS
 from agg.benchmark.placements.launcher import clear_up_after_killed_launcher, end_with_parent, has_launcher
 from agg.benchmark.plan.job import Job
@@ -60,7 +61,8 @@ def work(order: Work, load_driver: DriverLoader) -> int:
                 bootstrap.barrier("stop")
     except AggError as error:
         status = error.status
-        print_error(error)
+        if not launcher_will_retry():
+            print_error(error)
     except _Stopped as stop:
         status = 128 + stop.number
         # The user's own torchrun stops every rank when one dies, and names that one but not the shape.
@@ -69,7 +71,7 @@ def work(order: Work, load_driver: DriverLoader) -> int:
                 print_error(f"Shape {bootstrap.shape}: rank {bootstrap.rank} was stopped before it had finished.")
     except Exception:
         sys.excepthook(*sys.exc_info())
-    if fabric and fabric.rank == 0 and out and file_identity(out) != earlier_output:
+    if fabric and fabric.rank == 0 and out and file_identity(out) != earlier_output and not launcher_will_retry():
         with suppress(OSError):  # the terminal may be what has gone
             order.output.stopped()
     _leave(fabric, status)

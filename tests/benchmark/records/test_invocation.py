@@ -18,6 +18,11 @@ def test_paths_lose_their_folders_and_the_names_of_user_and_host():
     )
 
 
+def test_each_path_of_a_list_and_a_plugins_file_lose_their_folders():
+    command = ["--link", "hbm,50GB/s,/home/someuser/log", "--model=/a/b,/c/d", "--plugin", "mine=/someuser/k.py:f"]
+    assert describe_invocation(command, {})["command"] == "--link hbm,50GB/s,log --model=b,d --plugin mine=k.py:f"
+
+
 def test_a_bare_name_is_a_path_after_a_flag_that_takes_one():
     assert describe_invocation(["--model", "someuser", "--out=node17"], {})["command"] == "--model USER --out=HOST"
 
