@@ -45,6 +45,7 @@ def run_sweep(order: Order, fabric: Fabric) -> Results | None:
     plans = [(job, plan_together(job, fabric)) for job in order.stages[order.stage]]
     rows = [row for _, planned in plans for row in planned]
     with ExitStack() as stack:
+        stack.callback(gc.unfreeze)  # or Triton's bindings would report leaks on exit
         ledger = _begin(order, fabric, rows, clock, stack)
         passed = set(bootstrap.from_rank_zero(ledger.passed, "resume"))
         progress = stack.enter_context(SweepProgress(sum(row.id not in passed for row in rows), shown=leads))

@@ -37,6 +37,7 @@ def folder(tmp_path_factory):
     (folder / "tiny.json").write_text(json.dumps(TINY))
     done = agg(*SWEEP, "--world", "1,2", cwd=folder, **FEW_SMS)
     assert (done.returncode, done.stderr.count("Saved run.json")) == (0, 1), done.stderr
+    assert {line.split()[0][:5] for line in done.stderr.splitlines() if line[0] != "["} == {"World", "Saved"}
     return folder
 
 
