@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ import pytest
 from agg.benchmark.placements.peak import MaxClock
 from agg.benchmark.placements.solo import SoloFabric
 from agg.benchmark.plan.resolve import plan_rows
-from agg.benchmark.plan.settings import Settings
+from agg.benchmark.plan.settings import Settings, give
 from agg.benchmark.plan.sweep import make_sweep
 from agg.benchmark.records import store
 from agg.benchmark.records.growing import GrowingFile
@@ -105,6 +106,7 @@ def test_a_resumed_sweep_runs_what_is_missing_and_renames_the_rest(in_a_copy):
 
 def test_on_solo_one_process_runs_every_world_and_link(tmp_path):
     settings = Settings(placement="solo", op="gemm-rs", shapes=["8x16x8"], backward=True, impls=["serial"], iters=1)
+    settings = replace(settings, options=(give("backend", "portable", "command-line", ""),))
     jobs, _ = make_sweep(settings.with_lists(world=[2, 4], link=["hbm", "nvlink4"]), {}, lambda: 1)
     order = Order(jobs, ResultsFile(tmp_path / "run.json"), max_clock=MaxClock(1980, "flag"))
     fabric = SoloFabric(Bootstrap.alone(20), 2, jobs[0].link, DEVICE, SPEC)
