@@ -172,6 +172,6 @@ class GatherOptions:
     chunk_kib: int
 
     def roles(self, nodes: int = 1) -> Roles:
-        """Those that serve other nodes pull afterwards."""
+        """Those that serve other nodes push afterwards."""
         inter_ctas = 0 if nodes == 1 else max(1, self.num_comm_sms // 2)
         return Roles(self.num_comm_sms - inter_ctas, inter_ctas)

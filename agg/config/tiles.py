@@ -22,7 +22,7 @@ def tile_shared_bytes(
 
 
 def partial_sum_bytes(shard_bytes: int) -> int:
-    """A workspace's room for split tiles, within its budget of two shards and 16 MiB beside the gathered A."""
+    """A workspace's room for split tiles, within its budget of 32 MiB beside its two buffers."""
     return min(MAX_SPLIT_PARTS * MAX_TILE_ELEMENTS * 4, 2 * shard_bytes + 15 * 2**20)
 
 

@@ -17,6 +17,7 @@ from agg.ops.gather.launch import prepare_all_gather, prepare_gather_rows
 from agg.ops.gemm_rs.launch import gemm_reduce_scatter_call
 from agg.ops.gemm_rs.rules import GEMM_RS
 from agg.ops.workspace import Workspace
+from tests.stress.order import BUFFER_GUARDS
 from tests.stress.tampering import tamper
 
 # The rows that travel are any of TRAVELLING wide. A GEMM's other extent is any of OTHER.
@@ -169,7 +170,7 @@ def run(order, fabric):
             for _ in range(ROUNDS):
                 for launch, _, _ in shared.sample(burst, BURST):
                     hold_back(own)
-                    workspace.turn.buffer ^= shared.random() < REPEATS
+                    workspace.turn.buffer ^= shared.random() < (1 if order.without in BUFFER_GUARDS else REPEATS)
                     launch()
                 for _, out, right in burst:
                     wrong += (out != right).sum()

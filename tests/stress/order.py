@@ -13,6 +13,8 @@ GUARDS = {
     "landing": ("wait_for_landings", "portable.put_role"),
     "puts": ("wait_for_puts", "portable.push_role"),
 }
+# These wait only in a call that repeats a buffer.
+BUFFER_GUARDS = ("buffer", "landing")
 OPERATORS = ("ag-gemm", "gemm-rs", "gather", "chosen-rows")
 
 

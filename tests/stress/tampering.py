@@ -11,7 +11,7 @@ from agg.kernels.portable import ag_gemm, compute_role, gemm_rs, push_role, put_
 from agg.kernels.protocol import arrivals, inter_node
 from agg.kernels.protocol.instructions import INTERPRETED, device_function
 from tests.stress import sm90_tampering
-from tests.stress.order import GUARDS
+from tests.stress.order import BUFFER_GUARDS, GUARDS
 
 
 @triton.jit
@@ -51,7 +51,7 @@ def tamper(without, seed):
     sm90_tampering.tamper(without)
     # So that small shards travel in several puts.
     inter_node._FEWEST_PUT_VECTORS = tl.constexpr(256 if INTERPRETED else 1024)
-    if without in ("buffer", "landing"):
+    if without in BUFFER_GUARDS:
         # A later call's flags then count too, so that its rows show as wrong elements and not as a timeout.
         arrivals._is_unset, inter_node._THIS_CALL = _is_earlier, inter_node._ANY_LATER
     name, *modules = GUARDS[without] if without else [None]

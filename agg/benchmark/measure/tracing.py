@@ -10,6 +10,7 @@ from agg.kernels.protocol import trace_events as layout
 
 _ACTIVITIES = {
     layout.WAITING.value: "wait",
+    layout.STAGING.value: "stage",
     layout.COPYING.value: "copy",
     layout.PUTTING.value: "put",
     layout.RATE_LIMITED.value: "link",

@@ -41,11 +41,24 @@ def prepare_async_tp(
     return _prepare(run, fabric)
 
 
-def prepare_async_tp_scatter(a: torch.Tensor, weight: torch.Tensor, fabric: Fabric) -> Callable[[], torch.Tensor]:
+def prepare_async_tp_scatter(
+    a: torch.Tensor,
+    weight: torch.Tensor,
+    fabric: Fabric,
+    scales: Sequence[torch.Tensor] | None = None,
+    fast_accum: bool = False,
+) -> Callable[[], torch.Tensor]:
     """As `prepare_async_tp`, and returns this rank's rows of the sum."""
-    return _prepare(
-        lambda operators, group: operators.fused_matmul_reduce_scatter(a, weight.T, "sum", 0, group), fabric
-    )
+
+    def run(operators: Any, group: str) -> torch.Tensor:
+        if scales is None:
+            return operators.fused_matmul_reduce_scatter(a, weight.T, "sum", 0, group)
+        return operators.fused_scaled_matmul_reduce_scatter(
+            a, weight.T, scales[0], scales[1].T, "sum", 0, 0, group, [len(a), len(weight)],
+            out_dtype=torch.bfloat16, use_fast_accum=fast_accum,
+        )  # fmt: skip
+
+    return _prepare(run, fabric)
 
 
 def _prepare(run: Callable[[Any, str], Any], fabric: Fabric) -> Callable[[], Any]:

@@ -15,7 +15,6 @@ from agg.benchmark.operators.scatter_baselines import prepare_pipelined_scatter,
 from agg.benchmark.plan.resolve import PlannedRow
 from agg.comm.fabric import Fabric
 from agg.config.options import LaunchOptions
-from agg.errors import Unavailable
 from agg.kernels.launch import Launch
 from agg.ops.buffer_turns import AlternatingCall
 from agg.ops.gemm_rs.launch import (
@@ -29,7 +28,7 @@ from agg.ops.operands import Scales
 from agg.ops.workspace import TORCH_DTYPES, Workspace
 
 # Each partial sum is rounded too.
-TOLERANCES = {torch.bfloat16: 6e-3, torch.float16: 1.5e-3, torch.float8_e4m3fn: 8e-3}
+TOLERANCES = {torch.bfloat16: 6e-3, torch.float16: 1.5e-3, torch.float8_e4m3fn: 6e-3}
 
 
 class GemmRsTrial(FusedTrial):
@@ -98,9 +97,9 @@ class GemmRsTrial(FusedTrial):
         return prepare_pipelined_scatter(self._multiply, self.out, self.workspace)
 
     def prepare_async_tp(self) -> Launch:
-        if self.workspace.is_fp8:
-            raise Unavailable("agg does not call PyTorch's scaled matmul + reduce-scatter")
-        return prepare_async_tp_scatter(self.a, self.weight, self.fabric)
+        check_shards_scales(self.per_row, len(self.out), self.fabric.world)
+        scales = self._scales(self.a_scales)
+        return prepare_async_tp_scatter(self.a, self.weight, self.fabric, scales, self.options.fast_accum)
 
     def fused_call(self, options: LaunchOptions, trace_events: torch.Tensor | None = None) -> AlternatingCall:
         scales = self._scales(self.a_scales)

@@ -35,7 +35,7 @@ class Variant:
 DECLARED: dict[str, dict[str, Any]] = {
     "default": {"summary": "tiles of rows, in parallel over the communication CTAs", "k": 4096},
     "1core": {"base": "default", "summary": "a single program", "num_comm_sms": 1},
-    "smallest_tile": {"base": "default", "summary": "one row of 1 KiB at a time", "k": 512, "chunk_kib": 1},
+    "smallest_tile": {"base": "default", "summary": "8 rows of 1 KiB at a time", "k": 512, "chunk_kib": 1},
     "ragged_last_tile": {"base": "default", "summary": "short last tiles", "k": 4104, "extra_rows": 1},
     "first_columns": {"base": "default", "summary": "a slice from the first column", "columns": slice(0, 512)},
     "last_columns": {"base": "default", "summary": "an unaligned slice to the end", "columns": slice(-67, None)},

@@ -44,7 +44,6 @@ from agg.kernels.protocol.trace_events import (
     DONE,
     PER_PARTIAL,
     PER_STRIP,
-    RATE_LIMITED,
     SUMMING,
     WAITING,
     Trace,
@@ -136,11 +135,14 @@ def _compute_partials(
         # The sums leave no registers for what would be hoisted.
         for _ in tl.range(TILES_PER_DRAIN, disable_licm=True):
             if tile < end:
-                record_event(trace_events, tl.num_programs(0) + tile * PER_PARTIAL, COMPUTING)
+                slot = tl.num_programs(0) + tile * PER_PARTIAL
+                record_event(trace_events, slot, COMPUTING)
                 row, column = _tile_coordinates(call, grid, tile, CONST)
                 accumulator = _multiply_tile(call, grid, operands, n, row, column, CONST)
                 if unreleased >= 0:
+                    record_event(trace_events, slot + 1, WAITING)
                     _release_tile(call, grid, link, n, unreleased, due_ns, CONST)
+                    record_event(trace_events, slot + 2, COMPUTING)
                 next_claim = begin_claim(call, NEXT_TILE)
                 link_bytes = _push_tile(call, sums, row, column, accumulator)
                 due_ns = signal_time(link, book_link(link, link_bytes), link_bytes)
@@ -151,8 +153,7 @@ def _compute_partials(
                         _release_tile(call, grid, link, n, unreleased, due_ns, CONST)
                         unreleased = tile * 0 - 1
     if unreleased >= 0:
-        if link is not None:
-            record_event(trace_events, tl.num_programs(0) + unreleased * PER_PARTIAL + 1, RATE_LIMITED)
+        record_event(trace_events, tl.num_programs(0) + unreleased * PER_PARTIAL + 3, WAITING)
         _release_tile(call, grid, link, n, unreleased, due_ns, CONST)
     end_claims(call, NEXT_TILE, tile, tiles, ctas)
 

@@ -18,7 +18,15 @@ from agg.kernels.protocol.inter_node import other_nodes, wait_for_puts
 from agg.kernels.protocol.network import MAX_PUTS
 from agg.kernels.protocol.signals import finish_add
 from agg.kernels.protocol.tile_order import swizzle
-from agg.kernels.protocol.trace_events import COPYING, PER_CHUNK, PER_PUT, RATE_LIMITED, WAITING, record_event
+from agg.kernels.protocol.trace_events import (
+    COPYING,
+    PER_CHUNK,
+    PER_PUT,
+    RATE_LIMITED,
+    STAGING,
+    WAITING,
+    record_event,
+)
 
 
 class Cut(NamedTuple):
@@ -145,7 +153,7 @@ def _push_chunks(
                 record_event(trace_events, slot, WAITING)
                 healthy = wait_for_puts(call, chunk.step, chunk.row, chunk.rows, push.row_vectors)
                 booking = book_link(link, chunk.link_bytes)
-        record_event(trace_events, slot + 1, COPYING)
+        record_event(trace_events, slot + 1, tl.where(own, STAGING, COPYING))
         # What has landed here needs only its flags.
         if healthy & (own | (chunk.link_bytes > 0)):
             _copy_chunk(call, push, chunk, CONST)

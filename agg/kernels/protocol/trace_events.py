@@ -11,6 +11,7 @@ from agg.config.chunks import MAX_SEGMENTS
 from agg.kernels.protocol.instructions import device_function, now_ns
 
 WAITING = tl.constexpr(1)
+STAGING = tl.constexpr(2)  # the copy of the own shard into the own buffer
 COPYING = tl.constexpr(3)
 RATE_LIMITED = tl.constexpr(4)
 COMPUTING = tl.constexpr(5)
@@ -22,7 +23,7 @@ PUTTING = tl.constexpr(9)
 # The slots are: one per CTA for its start; these per put, per chunk and per tile; and one per CTA for its end.
 PER_PUT = tl.constexpr(2)
 PER_CHUNK = tl.constexpr(3)
-PER_PARTIAL = tl.constexpr(2)  # per tile of a reduce-scatter
+PER_PARTIAL = tl.constexpr(4)  # per tile of a reduce-scatter
 PER_STRIP = tl.constexpr(2)  # after those
 PER_TILE = tl.constexpr(2 * MAX_SEGMENTS + 2)
 # An event is: the time's low bits << TIME_SHIFT | CTA << CTA_SHIFT | activity.

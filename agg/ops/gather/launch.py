@@ -34,6 +34,7 @@ def prepare_all_gather(shard: torch.Tensor, workspace: Workspace, options: Gathe
             constants_for(fabric.spec, nvshmem=bool(fabric.library)),
             library=fabric.library,
             num_warps=8,
+            maxnreg=255,  # the assembler would spill to fit two CTAs, for which there is no shared memory
         )
 
     return AlternatingCall(workspace.turn, for_buffer).bind()

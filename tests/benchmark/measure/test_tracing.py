@@ -23,7 +23,7 @@ def test_a_trace_has_every_chunk_and_tile_and_each_cta_does_one_thing_at_a_time(
     all_gather_gemm_call(shard, weight, out, workspace, options, trace_events).bind()()
     spans = decode_trace_events(trace_events)
     counts = Counter(span.activity for span in spans)
-    assert [counts[name] for name in ("copy", "link", "sum", "align")] == [6, 4, 4, 2]
+    assert [counts[name] for name in ("stage", "copy", "link", "sum", "align")] == [2, 4, 4, 4, 2]
     assert counts["compute"] >= 4
     assert {span.cta for span in spans} == set(range(SPEC.sm_count))
     assert all(span.start_us <= span.end_us for span in spans)

@@ -15,7 +15,7 @@ def test_a_traced_sweep_writes_a_trace_and_a_timeline_and_says_what_bounds_the_r
     assert done.returncode == 0, done.stderr
     [row] = rows_in(tmp_path / "run.json")
     path = tmp_path / row["trace"]["file"]
-    assert {"copy", "compute"} <= {span.activity for span in load_trace(path)}
+    assert {"stage", "copy", "compute"} <= {span.activity for span in load_trace(path)}
     assert path.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
     assert row["trace"]["bound"] in done.stdout
     assert "pipelined" in row["timings"]
