@@ -23,7 +23,9 @@ def _prepare_sum(addresses: Sequence[int], out: torch.Tensor, workspace: Workspa
         fabric.spec, block_m=_STRIP_ROWS * STRIPS.value, block_n=_STRIP_COLUMNS, load_stages=stages
     )
     link = link_of(fabric) if on_link else None
-    launch = bind(reduce_kernel, fabric.spec.sm_count, sums, link, abort_flag_of(fabric), constants, num_warps=8)
+    groups = sums, link, abort_flag_of(fabric), constants
+    # With one CTA per SM, the assembler need not spill to make room for more.
+    launch = bind(reduce_kernel, fabric.spec.sm_count, *groups, num_warps=8, maxnreg=255)
     return lambda held=sources: launch()  # type: ignore[misc]
 
 
