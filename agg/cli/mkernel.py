@@ -1,9 +1,9 @@
-"""The sweep behind bench/ag_gemm_bench.py, which takes the flags of mKernel's benchmark."""
+"""The sweep behind the scripts in bench/ that take the flags of mKernel's benchmarks."""
 
 import os
 import shlex
 import sys
-from argparse import Namespace
+from argparse import ArgumentParser, Namespace, RawDescriptionHelpFormatter
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -25,6 +25,25 @@ from agg.comm.topology import count_gpus
 from agg.config.backends import SMS
 from agg.config.names import split_list
 from agg.errors import BadInput
+from agg.ops.registry import OPERATORS
+
+
+def bench_parser(description: str, op: str, sizes: str) -> ArgumentParser:
+    """With the flags that all the scripts have. Each adds `--num-comm-sms`, and any others of its own."""
+    parser = ArgumentParser(description=description, formatter_class=RawDescriptionHelpFormatter)
+    parser.set_defaults(op=op)
+    shape = "M = N = S and K = S / world" if OPERATORS[op].divides == "k" else "M = K = S and N = S / world"
+    flag = parser.add_argument
+    flag("--mode", type=str.lower, choices=("check", "bench"), default="bench", help="check does not time")
+    flag("--shapes", default=sizes, help=f"{shape} (%(default)s)")
+    flag("--warmup", type=int, help="untimed calls (until the clock is steady)")
+    flag("--iters", type=int, help="timed calls (until the median is tight)")
+    flag("--node-idx", type=int, help="this node's index, which must be torchrun's")
+    flag("--save-json", metavar="FILE", help="merge the times into this file, by size")
+    flag("--compare-to", metavar="FILE", help="fail a size that is over 5%% slower than in this file, or not in it")
+    flag("--placement", default="auto", help="auto, gpus, shared, solo or cpu (auto)")
+    flag("--max-clock-mhz", metavar="N", help="the GPU's maximum SM clock (read from the GPU)")
+    return parser
 
 
 def run_bench(flags: Namespace, sms_per_shape: Mapping[int, int]) -> int:
@@ -59,21 +78,26 @@ def _settings(flags: Namespace, sms_per_shape: Mapping[int, int], torchrun: Torc
         name, given = give("num_comm_sms", value, source, origin)
         return name, replace(given, remedy=f" This works: {shlex.join([*launcher, *command])}")
 
-    intra = f"--num-intra-comm-sms {flags.num_intra_comm_sms}"
     again = [*sys.argv, "--num-comm-sms", "auto"]
+    options = [sm_count(flags.num_comm_sms, "command-line", f"--num-comm-sms {flags.num_comm_sms}", again)]
+    if splits := OPERATORS[flags.op].spans_nodes:
+        intra = f"--num-intra-comm-sms {flags.num_intra_comm_sms}"
+        options += [
+            give("num_intra_comm_sms", flags.num_intra_comm_sms, "command-line", intra),
+            give("mechanism", SMS, "command-line", "This script's split of the SMs"),
+        ]
     checks = flags.mode == "check"
     return Settings(
+        op=flags.op,
         placement=flags.placement,
         shapes=list(map(str, sizes)),
         impls=["fused"],
         tuned=False,  # mKernel's files could not record it
         warmup=0 if checks else flags.warmup,
         iters=1 if checks else flags.iters,
-        options=(
-            sm_count(flags.num_comm_sms, "command-line", f"--num-comm-sms {flags.num_comm_sms}", again),
-            give("num_intra_comm_sms", flags.num_intra_comm_sms, "command-line", intra),
-            give("mechanism", SMS, "command-line", "This script's split of the SMs"),
-        ),
+        options=tuple(options),
+        # The environment's are for the all-gather's script.
+        ignored_options=frozenset(() if splits else ["num_intra_comm_sms"]),
         overrides=tuple(
             Override(str(size), *sm_count(sms, "per-shape-table", f"SMS_PER_SHAPE[{size}] = {sms}", sweep))
             for size, sms in sms_per_shape.items()
@@ -90,4 +114,6 @@ def _output(flags: Namespace) -> Output:
         reference = store.load_any(Path(flags.compare_to))
         if not any(row.median_ms("fused") for row in reference.rows):
             raise BadInput(f"{flags.compare_to} has no fused times to compare to. Name a file with fused_ms.")
+        if flags.op not in (ops := [row.op for row in reference.rows]):
+            raise BadInput(f"{flags.compare_to} holds times of {ops[0]}. Name a file with those of {flags.op}.")
     return MkernelOutput(Path(flags.save_json) if flags.save_json else None, reference)

@@ -5,11 +5,13 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from agg.benchmark.plan.shapes import layer_shape
 from agg.benchmark.records.results import Results, Row, Timing
 from agg.errors import BadInput
 
-KERNEL = "ag_gemm"
-# Its NCCL baseline is NCCL's all-gather and then cuBLAS.
+_OPS = {"ag_gemm": "ag-gemm", "gemm_rs": "gemm-rs"}
+_KERNELS = {op: kernel for kernel, op in _OPS.items()}
+# Its NCCL baseline is NCCL's collective and cuBLAS, one after the other.
 _IMPLS = {"fused_ms": "fused", "nccl_ms": "serial"}
 _MOST_GPUS_PER_NODE = 8
 
@@ -23,10 +25,16 @@ def is_mkernel(document: object) -> bool:
     )
 
 
+def op_of(document: dict[str, Any]) -> str:
+    kernel = str(document.get("kernel", "ag_gemm"))
+    if kernel not in _OPS:
+        raise BadInput(f"it is mKernel's file for {kernel}, and agg reads only those for {', '.join(_OPS)}")
+    return _OPS[kernel]
+
+
 def to_results(document: dict[str, Any]) -> Results:
-    """A size S is M = K = S and N = S / world, in bf16."""
-    if document.get("kernel", KERNEL) != KERNEL:
-        raise BadInput(f"it is mKernel's file for {document['kernel']}, and agg reads only those for {KERNEL}")
+    """A size is the S of `--shapes`, in bf16."""
+    op = op_of(document)
     world, columns = _world(document), _columns(document)
     setup = {"placement": document.get("placement", "gpus"), "link": document.get("link", "unknown")}
     rows = []
@@ -39,8 +47,8 @@ def to_results(document: dict[str, Any]) -> Results:
         try:
             rows.append(
                 Row(
-                    id=f"M={size}", op="ag-gemm", m=size, n=size // world, k=size, dtype="bf16", world=world,
-                    **setup, options={}, option_sources={}, status="ok", timings=timings,
+                    id=f"M={size}", op=op, **layer_shape(op, size, size, size // world)._asdict(), dtype="bf16",
+                    world=world, **setup, options={}, option_sources={}, status="ok", timings=timings,
                 )
             )  # fmt: skip
         except ValidationError as error:
@@ -65,7 +73,7 @@ def merge(document: dict[str, Any], results: Results) -> dict[str, Any]:
     sizes = sorted(columns["fused_ms"].keys() | set(_sizes(document)))
     first, nodes = results.rows[0], len({rank["node"] for rank in results.environment["ranks"]})
     return document | {
-        "kernel": KERNEL,
+        "kernel": _KERNELS[first.op],
         "sizes": [f"M={size}" for size in sizes],
         **{key: [column.get(size) for size in sizes] for key, column in columns.items()},
         "world_size": first.world,
@@ -73,7 +81,7 @@ def merge(document: dict[str, Any], results: Results) -> dict[str, Any]:
         "placement": first.placement,
         "link": first.link,
         "device": results.environment["device"],
-        "_note": f"agg {KERNEL} bench (world={first.world})",
+        "_note": f"agg {_KERNELS[first.op]} bench (world={first.world})",
     }
 
 

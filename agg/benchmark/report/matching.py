@@ -5,7 +5,9 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from agg.benchmark.plan.shapes import layer_shape
 from agg.benchmark.records.results import Row
+from agg.ops.registry import operator_of
 
 
 class Matching(NamedTuple):
@@ -21,8 +23,9 @@ def by_setup_and_shape(row: Row) -> Hashable:
 
 
 def by_size(row: Row) -> Hashable:
-    """As mKernel matches, whatever the set-up: its size S is M = K = S and N = S / world."""
-    return row.m if (row.op, row.k, row.n) == ("ag-gemm", row.m, row.m // row.world) else by_setup_and_shape(row)
+    """As mKernel matches, whatever the set-up: its size is the S of `--shapes`."""
+    is_size = operator_of(row.op).gemm and row.shape == layer_shape(row.op, row.m, row.m, row.m // row.world)
+    return (row.op, row.m) if is_size else by_setup_and_shape(row)
 
 
 def chose_its_split(row: Row) -> bool:

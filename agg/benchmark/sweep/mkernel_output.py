@@ -30,12 +30,13 @@ class MkernelOutput(Output):
         [job] = jobs
         if self.path:
             check_output(self.path, overwrite=True, flag="--save-json")
-            self._earlier(self.path, job.placement, job.link.name, job.world, device)
+            self._earlier(self.path, job.op, job.placement, job.link.name, job.world, device)
 
     def save(self, results: Results, whole: bool) -> None:
         row = results.rows[-1]
         if self.path and row.status == "ok":
-            earlier = self._earlier(self.path, row.placement, row.link, row.world, results.environment["device"])
+            device = results.environment["device"]
+            earlier = self._earlier(self.path, row.op, row.placement, row.link, row.world, device)
             document = mkernel.merge(earlier, results)
             write_atomically(self.path, (json.dumps(document, indent=4) + "\n").encode(), overwrite=True)
 
@@ -50,13 +51,17 @@ class MkernelOutput(Output):
         return not found.regressed
 
     @staticmethod
-    def _earlier(path: Path, placement: str, link: str, world: int, device: str) -> dict[str, Any]:
+    def _earlier(path: Path, op: str, placement: str, link: str, world: int, device: str) -> dict[str, Any]:
         if not os.path.exists(path):
             return {}
         document = store.read_document(path)
         if not mkernel.is_mkernel(document):
             raise BadInput(f"{path} is not in mKernel's format, and would be lost. Choose another --save-json.")
         for row in store.interpret(document, path).rows[:1]:
+            if row.op != op:
+                raise BadInput(
+                    f"{path} holds times of {row.op}, and this run's are of {op}. Choose another --save-json."
+                )
             if (row.placement, row.link, row.world) != (placement, link, world):
                 raise BadInput(
                     f"{path} holds times from placement {row.placement}, link {row.link}, world {row.world}, "

@@ -26,6 +26,11 @@ def test_sizes_in_either_form_become_shapes_and_nccl_is_the_serial_baseline(load
     assert (large.shape, list(large.timings), large.median_ms("fused")) == ((2048, 128, 2048), ["fused"], 2)
 
 
+@pytest.mark.parametrize("kernel", ["gemm_rs"])
+def test_where_the_ranks_divide_k_a_size_is_m_and_n(load, kernel):
+    assert (load(kernel=kernel)[0].op, load(kernel=kernel)[0].shape) == (kernel.replace("_", "-"), (1024, 1024, 64))
+
+
 @pytest.mark.parametrize(
     ("facts", "world"),
     [
@@ -43,7 +48,7 @@ def test_a_world_size_per_node_is_not_taken_for_the_whole(load, facts, world):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        ({"kernel": "gemm_rs"}, "file for gemm_rs"),
+        ({"kernel": "ring_attention"}, "file for ring_attention"),
         ({"fused_ms": [1]}, "a time for each of the 2 sizes"),
         ({"fused_ms": [1, "2"]}, "at size 2048, fused_ms cannot be '2'"),
         ({"fused_ms": [float("nan"), 1]}, "at size 1024"),

@@ -1,4 +1,4 @@
-"""bench/ag_gemm_bench.py, as mKernel's users run it."""
+"""The scripts in bench/ that take mKernel's flags, as its users run them."""
 
 import json
 import shlex
@@ -50,6 +50,19 @@ def test_times_are_merged_by_size_and_a_size_that_the_reference_lacks_fails(tmp_
     assert "Traceback" not in done.stderr
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kernel", ["gemm_rs"])
+def test_another_operators_script_writes_its_own_kernel_and_passes_a_slower_reference(tmp_path, kernel):
+    (tmp_path / "old.json").write_text(json.dumps(EARLIER | {"kernel": kernel, "world_size": 8}))
+    flags = ["--placement", "cpu", "--shapes", 32, "--iters", 1, "--warmup", 0, "--num-comm-sms", 2]
+    files = ["--save-json", "run.json", "--compare-to", "old.json"]
+    script = BENCH.with_name(f"{kernel}_bench.py")
+    done = run([sys.executable, script, *flags, *files], tmp_path, AG_GEMM_INTRA_OVERRIDE_32="1", **FEW_SMS)
+    assert (done.returncode, "1 faster" in done.stdout) == (0, True), done.stderr
+    saved = json.loads((tmp_path / "run.json").read_text())
+    assert (saved["kernel"], saved["sizes"], saved["world_size"]) == (kernel, ["M=32"], 2)
+
+
 @pytest.mark.parametrize(
     ("flags", "earlier", "message"),
     [
@@ -60,6 +73,8 @@ def test_times_are_merged_by_size_and_a_size_that_the_reference_lacks_fails(tmp_
         ("--save-json run.json", {"world_size": 4}, "world 4"),
         ("--save-json run.json", {"device": "Other GPU"}, "from Other GPU"),
         ("--save-json run.json", {"format": 1}, "would be lost"),
+        ("--save-json run.json", {"kernel": "gemm_rs"}, "holds times of gemm-rs"),
+        ("--compare-to run.json", {"kernel": "gemm_rs"}, "holds times of gemm-rs"),
         ("--compare-to absent.json", {}, "Cannot read"),
     ],
 )
