@@ -1,15 +1,21 @@
 """Noticing what has stopped: a library call that blocks with no deadline, or a rank that is not merely busy."""
 
-import os
-import sys
+import faulthandler
+import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import IO
 
 import torch.distributed as dist
 
 _BEAT_S = 0.5
+# Says its argument if anything comes down its pipe.
+_TELLER = ["/bin/sh", "-c", 'read -r line && printf "%s\\n" "$0" >&2']
+# Each open watchdog's pipe and deadline. A process has only one timer of faulthandler's.
+_DEADLINES_S: dict[IO[bytes], float] = {}
+_ARMING = threading.Lock()
 
 
 class Heartbeat:
@@ -63,20 +69,27 @@ class Heartbeat:
 
 @contextmanager
 def watchdog(seconds: float, what: str) -> Iterator[None]:
-    """End this process with status 1 if the body outlasts `seconds`: such a call cannot be interrupted."""
+    """End this process with status 1 if the body outlasts `seconds`: such a call cannot be interrupted.
 
-    def expire() -> None:
-        print(
-            f"agg: {what} took over {seconds:g} s. Raise the timeout if it is only slow.",
-            file=sys.stderr,
-            flush=True,
-        )
-        os._exit(1)
+    nvshmem4py holds the GIL while it blocks, so the timer is faulthandler's. That can only write a stack dump. A
+    shell takes the dump and says the message instead, from a session of its own that torchrun does not end.
+    """
+    message = f"agg: {what} took over {seconds:g} s. Raise the timeout if it is only slow."
+    with subprocess.Popen([*_TELLER, message], stdin=subprocess.PIPE, start_new_session=True) as teller:
+        assert teller.stdin
+        try:
+            _DEADLINES_S[teller.stdin] = time.monotonic() + seconds
+            _arm()
+            yield
+        finally:
+            _DEADLINES_S.pop(teller.stdin, None)
+            _arm()
+            teller.kill()
 
-    timer = threading.Timer(seconds, expire)
-    timer.daemon = True
-    timer.start()
-    try:
-        yield
-    finally:
-        timer.cancel()
+
+def _arm() -> None:
+    with _ARMING:
+        faulthandler.cancel_dump_traceback_later()
+        if deadlines_s := dict(_DEADLINES_S):
+            pipe = min(deadlines_s, key=deadlines_s.__getitem__)
+            faulthandler.dump_traceback_later(max(deadlines_s[pipe] - time.monotonic(), 1e-3), file=pipe, exit=True)

@@ -55,15 +55,18 @@ def test_losing_the_store_is_reported_in_plain_words():
         bootstrap.barrier("arrive")
 
 
-def test_the_watchdog_ends_a_blocked_call_and_spares_a_finished_one(tmp_path):
+def test_the_watchdog_ends_a_call_that_holds_the_gil_and_spares_a_finished_one(tmp_path):
     script = """
-import time
+import ctypes
 from agg.comm.watchdog import watchdog
 with watchdog(1, "the quick call"):
     pass
-with watchdog(1.5, "the blocked call"):
-    time.sleep(200)
+with watchdog(1.5, "the blocked call, $HOME %s"):
+    with watchdog(1, "the quick call inside it"):
+        pass
+    with watchdog(100, "the patient call inside it"):
+        ctypes.PyDLL(None).sleep(200)
 """
     done = run([sys.executable, "-c", script], tmp_path)
-    assert done.returncode == 1
-    assert "the blocked call took over 1.5 s" in done.stderr and "quick" not in done.stderr
+    said = "agg: the blocked call, $HOME %s took over 1.5 s. Raise the timeout if it is only slow.\n"
+    assert (done.returncode, done.stderr) == (1, said)
