@@ -35,6 +35,8 @@ def find_bitcode(arch: int) -> str:
 
 # NCCL too flushes after a network's writes only on older GPUs.
 _ORDERED_NETWORK_ARCH = 90
+# Of nvshmemx_init_status: initialised, with one process on the GPU or with several.
+_RUNNING = (2, 3, 4)
 
 
 def import_nvshmem(placement: str) -> ModuleType:
@@ -87,14 +89,17 @@ class NvshmemFabric(Fabric):
         except AggError:
             raise
         except Exception as error:
-            raise AggError(
-                f"NVSHMEM did not start on rank {self.rank}: {error}. Set NVSHMEM_DEBUG=INFO to see why. Between "
-                "machines, NVSHMEM_REMOTE_TRANSPORT must suit the network. A sweep can do without NVSHMEM, on "
-                "--placement solo."
-            ) from None
+            raise self._not_started(str(error)) from None
         if self.nodes > 1:
             with bootstrap.together("find NVSHMEM's device library"):
                 self.library = DeviceLibrary(find_bitcode(spec.arch), self._register)
+
+    def _not_started(self, reason: str) -> AggError:
+        return AggError(
+            f"NVSHMEM did not start on rank {self.rank}: {reason}. Set NVSHMEM_DEBUG=INFO to see why. Between "
+            "machines, NVSHMEM_REMOTE_TRANSPORT must suit the network. A sweep can do without NVSHMEM, on "
+            "--placement solo."
+        )
 
     def _register(self, module: int) -> None:
         """Gives a loaded kernel NVSHMEM's state."""
@@ -110,6 +115,7 @@ class NvshmemFabric(Fabric):
 
     def _start(self) -> None:
         from cuda.core import Device
+        from nvshmem.bindings import init_status
 
         uid = self._nvshmem.get_unique_id(empty=self.rank != 0)
         uid_bytes = uid._data.view(np.uint8)
@@ -118,8 +124,11 @@ class NvshmemFabric(Fabric):
         device.set_current()
         with self.blocking("starting NVSHMEM"):
             self._nvshmem.init(device=device, uid=uid, rank=self.rank, nranks=self.world, initializer_method="uid")
-        # Where another library has started NVSHMEM, that call only counts one more user of its ranks.
         with self.bootstrap.together("start NVSHMEM"):
+            # NVSHMEM 3.4.5 passes over a failed start, and ends the process at the first allocation.
+            if (status := init_status()) not in _RUNNING:
+                raise self._not_started(f"it reported no error, but its status is {status}")
+            # Where another library has started NVSHMEM, `init` only counts one more user of its ranks.
             if (found := (self._nvshmem.my_pe(), self._nvshmem.n_pes())) != (self.rank, self.world):
                 raise BadInput(
                     f"NVSHMEM is already running in this process, as rank {found[0]} of {found[1]}, and this is "
