@@ -66,16 +66,15 @@ def time_block(order: Order, fabric: Any) -> dict[str, Any]:
         return session.matmul_scatter(gated(session.gather_matmul(x, gate_and_up, options)), down, options)
 
     def async_tp() -> torch.Tensor:
-        operators, group = torch.ops.symm_mem, dist.group.WORLD.group_name
-        _, [both] = operators.fused_all_gather_matmul(x, [gate_and_up.T], 0, group, return_A=False)
-        return operators.fused_matmul_reduce_scatter(gated(both), down.T, "sum", 0, group)
+        hidden, group = gated(gather_matmul()), dist.group.WORLD.group_name
+        return torch.ops.symm_mem.fused_matmul_reduce_scatter(hidden, down.T, "sum", 0, group)
 
     with Workspace(fabric, m, k, x.dtype, k) as workspace:
         session = OpenWorkspace(workspace)
         calls, skipped, ours = {"fused": fused}, {}, fused().float()
         fabric.settle("run its first block")
         try:
-            prepare_async_tp(x, gate_and_up, fabric)
+            gather_matmul = prepare_async_tp(x, gate_and_up, fabric)
             calls["async-tp"] = async_tp
             if not (difference := float((async_tp() - ours).norm() / ours.norm())) <= TOLERANCE:
                 raise AggError(f"The two blocks differ by {difference:.3g} on rank {fabric.rank}.")

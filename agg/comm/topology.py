@@ -67,6 +67,15 @@ def can_access_peer(index: int, peer: int) -> bool:
     return bool(found and other and found[0].cuDeviceCanAccessPeer(found[1], other[1])[1])
 
 
+def has_peer_atomics(index: int, peer: int) -> bool:
+    """NVLink has them, and PCIe does not."""
+    found, other = _device(index), _device(peer)
+    if not (found and other):
+        return False
+    which = found[0].CUdevice_P2PAttribute.CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED
+    return bool(found[0].cuDeviceGetP2PAttribute(which, found[1], other[1])[1])
+
+
 def clock_mhz(index: int) -> float | None:
     """The SMs' maximum."""
     found = _device(index)

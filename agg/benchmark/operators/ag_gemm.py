@@ -133,10 +133,10 @@ class AgGemmTrial(GatheringTrial, FusedTrial):
         return product.mul_(self.a_scales).mul_(self.weight_scales.T)
 
     def judge(self, name: str, returned: Any, expected: torch.Tensor) -> Finding:
-        gathered, out = returned if name == "async-tp" else (returned, self.out)
-        if gathered is None:  # agg's own calls return nothing
-            gathered = self.gathered
-        finding = (0.0, None) if name in GATHERS else self.judge_product(name, out, expected)
+        if name == "async-tp":  # at its fastest it keeps no A, and a wrong one shows in the product
+            return self.judge_product(name, returned, expected)
+        gathered = self.gathered if returned is None else returned  # agg's own calls return nothing
+        finding = (0.0, None) if name in GATHERS else self.judge_product(name, self.out, expected)
         return (
             (finding[0], f"{name} gathered a wrong A") if name != "gemm" and differs(gathered, self.a) else finding
         )

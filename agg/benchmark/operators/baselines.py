@@ -1,13 +1,12 @@
 """The plain ways to gather and to multiply."""
 
-import statistics
 from collections.abc import Callable
 
 import torch
 
+from agg.comm.probe import fastest
 from agg.config.exchange_layout import BUFFERS
 from agg.errors import Unavailable
-from agg.kernels.launch import Launch
 from agg.ops.gather.launch import prepare_copy
 from agg.ops.workspace import Workspace
 
@@ -72,17 +71,4 @@ def prepare_fastest_gather(shard: torch.Tensor, workspace: Workspace) -> Gatheri
     library = prepare_library_gather(shard, workspace)
     if not fabric.emulates_peers or fabric.link.is_rate_limited or fabric.device.type != "cuda":
         return library
-    return min(library, prepare_own_gather(shard, workspace), key=lambda gather: _median_ms(gather, workspace))
-
-
-def _median_ms(gather: Launch, workspace: Workspace) -> float:
-    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    times_ms = []
-    for _ in range(7):
-        gather()  # keeps the device busy while the host queues the timed one
-        start.record()
-        gather()
-        end.record()
-        workspace.fabric.synchronize()
-        times_ms.append(start.elapsed_time(end))
-    return statistics.median(times_ms)
+    return fastest([library, prepare_own_gather(shard, workspace)], fabric)
