@@ -17,11 +17,12 @@ from tests.stress.order import BUFFER_GUARDS, GUARDS
 @triton.jit
 def _dawdle_on_gpu(seed, slot, activity):
     """One step in 8 sleeps for up to 16 us, and one in 128 for up to a quarter of a millisecond."""
-    bits = (tl.load(seed) + tl.program_id(0) * 7919 + slot * 104729 + activity) * 0x2545F4914F6CDD1D
-    bits = (bits >> 32).to(tl.int32) & 0x7FFFFFFF
-    if bits % 8 == 0:
-        ns = (bits >> 8) % tl.where(bits % 128 == 0, 262144, 16384)
-        tl.inline_asm_elementwise("nanosleep.u32 $1; mov.b32 $0, 0;", "=r,r", [ns], tl.int32, False, 1)
+    if seed is not None:  # the gather alone has no trace
+        bits = (tl.load(seed) + tl.program_id(0) * 7919 + slot * 104729 + activity) * 0x2545F4914F6CDD1D
+        bits = (bits >> 32).to(tl.int32) & 0x7FFFFFFF
+        if bits % 8 == 0:
+            ns = (bits >> 8) % tl.where(bits % 128 == 0, 262144, 16384)
+            tl.inline_asm_elementwise("nanosleep.u32 $1; mov.b32 $0, 0;", "=r,r", [ns], tl.int32, False, 1)
 
 
 @device_function

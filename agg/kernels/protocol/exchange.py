@@ -35,8 +35,12 @@ class Exchange(NamedTuple):
 
 @device_function
 def next_epoch(exchange: Exchange, latest: tl.tensor) -> tl.tensor:
-    """An epoch's parity is its buffer, so a call that takes the same buffer again skips a number."""
-    return latest + 1 + ((latest + 1 + exchange.buffer) & 1)
+    """An epoch's parity is its buffer, so a call that takes the same buffer again skips a number.
+
+    None is 0, which a flag holds until it is first set.
+    """
+    epoch = latest + 1 + ((latest + 1 + exchange.buffer) & 1)
+    return tl.where(epoch == 0, 2, epoch)
 
 
 @device_function

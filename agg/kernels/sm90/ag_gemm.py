@@ -271,9 +271,12 @@ def all_gather_gemm_kernel(
     weight: tma.tensor_descriptor, out: tma.tensor_descriptor, TILING: gl.constexpr,
 ) -> None:  # fmt: skip
     notices = make_channel(2, TILING.block_m // CONSUMER_ROWS + 1)
+    wants_item = make_barriers(1, 1)
+    # Triton would lay a barrier that nothing uses over a stage, and preemption writes a barrier's state back.
+    pushed = make_barriers(1, 2) if TILING.whole_ctas else wants_item
     call = _Call(
         exchange, abort_flag, link, push, product, trace, make_channel(1, 1), notices, make_channel(2, 1),
-        make_barriers(1, 1), make_barriers(1, 2), make_pipeline(shard, weight, TILING),
+        wants_item, pushed, make_pipeline(shard, weight, TILING),
     )  # fmt: skip
     shape: gl.constexpr = [min(2, TILING.block_n // out.block_shape[1]), out.block_shape[0], out.block_shape[1]]
     upper = gl.allocate_shared_memory(out.dtype, shape, out.layout)

@@ -70,3 +70,12 @@ def test_planning_allows_for_all_the_shared_memory(compiled, kernel):
     options = compiled[kernel]["options"]
     tile = (options[name] for name in ("block_m", "block_n", "block_k", "num_stages"))
     assert compiled[kernel]["shared"] <= sm90_shared_bytes(*tile, 1 if kernel == "fp8" else 2)
+
+
+@pytest.mark.parametrize("kernel", [*LIBRARY, "emulated"])
+def test_no_barrier_lies_in_a_stage(compiled, kernel):
+    """Its state would be written over the operands when the kernel is preempted."""
+    options = compiled[kernel]["options"]
+    stage_bytes = (options["block_m"] + options["block_n"]) * options["block_k"] * (1 if kernel == "fp8" else 2)
+    places = re.findall(r"SYNCS\.EXCH\.64 URZ, \[UR\d+(?:\+(0x\w+))?\]", compiled[kernel]["sass"])
+    assert places and min(int(place or "0", 16) for place in places) >= options["num_stages"] * stage_bytes
