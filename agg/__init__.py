@@ -1,5 +1,6 @@
 """Fused all-gather + GEMM and GEMM + reduce-scatter: a benchmark, and operators for PyTorch."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from agg.config.options import KernelOptions
@@ -7,9 +8,12 @@ from agg.config.targets import ByTarget
 from agg.errors import PeerTimeout, Unavailable
 
 if TYPE_CHECKING:
+    from agg import symm_mem
     from agg.api.case import Case
     from agg.api.functions import all_gather_matmul, matmul_reduce_scatter
-    from agg.api.modules import ColumnParallelLinear, RowParallelLinear
+    from agg.api.models.layers import ColumnParallelLinear, RowParallelLinear
+    from agg.api.models.parallelize import parallelize
+    from agg.api.models.styles import ColwiseParallel, RowwiseParallel
     from agg.api.workspace import Workspace
 
 __version__ = "0.1.0"
@@ -17,24 +21,40 @@ __all__ = [
     "ByTarget",
     "Case",
     "ColumnParallelLinear",
+    "ColwiseParallel",
     "KernelOptions",
     "PeerTimeout",
     "RowParallelLinear",
+    "RowwiseParallel",
     "Unavailable",
     "Workspace",
     "__version__",
     "all_gather_matmul",
     "matmul_reduce_scatter",
+    "parallelize",
+    "symm_mem",
 ]
 
 
-def __getattr__(name: str) -> Any:
-    """The operators load torch, which most of the commands do without."""
-    if name not in __all__:
-        raise AttributeError(f"module 'agg' has no attribute {name!r}")
-    from agg.api import case, functions, modules, workspace
+# These load torch, which most of the commands do without.
+_MODULES = {
+    "Case": "agg.api.case",
+    "ColumnParallelLinear": "agg.api.models.layers",
+    "ColwiseParallel": "agg.api.models.styles",
+    "RowParallelLinear": "agg.api.models.layers",
+    "RowwiseParallel": "agg.api.models.styles",
+    "Workspace": "agg.api.workspace",
+    "all_gather_matmul": "agg.api.functions",
+    "matmul_reduce_scatter": "agg.api.functions",
+    "parallelize": "agg.api.models.parallelize",
+}
 
-    globals()[name] = next(
-        getattr(one, name) for one in (case, modules, functions, workspace) if hasattr(one, name)
-    )
+
+def __getattr__(name: str) -> Any:
+    if name == "symm_mem":
+        return importlib.import_module("agg.symm_mem")
+    if name not in _MODULES:
+        raise AttributeError(f"module 'agg' has no attribute {name!r}")
+    importlib.import_module("agg.api.functions")  # any of them registers torch.ops.agg, for exported programs
+    globals()[name] = getattr(importlib.import_module(_MODULES[name]), name)
     return globals()[name]

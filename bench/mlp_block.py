@@ -70,7 +70,7 @@ def time_block(order: Order, fabric: Any) -> dict[str, Any]:
         return torch.ops.symm_mem.fused_matmul_reduce_scatter(hidden, down.T, "sum", 0, group)
 
     with Workspace(fabric, m, k, x.dtype, k) as workspace:
-        session = OpenWorkspace(workspace)
+        session = OpenWorkspace(fabric, workspace)
         calls, skipped, ours = {"fused": fused}, {}, fused().float()
         fabric.settle("run its first block")
         try:

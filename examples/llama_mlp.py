@@ -6,6 +6,7 @@ Each rank takes a GPU of its own where there are enough, and they share one wher
 kernels are interpreted, at small sizes.
 """
 
+import copy
 import os
 import sys
 
@@ -20,14 +21,14 @@ TOLERANCE = 1e-2
 
 
 class Mlp(nn.Module):
-    """Gate and up are one layer, with their features in turn, so that each rank's part holds whole pairs."""
+    """Gate and up are one layer, whose weight is [gate; up]."""
 
     def __init__(self, gate_and_up: nn.Module, down: nn.Module) -> None:
         super().__init__()
         self.gate_and_up, self.down = gate_and_up, down
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        gate, up = self.gate_and_up(x).unflatten(-1, (-1, 2)).unbind(-1)
+        gate, up = self.gate_and_up(x).chunk(2, -1)
         return self.down(F.silu(gate) * up)
 
 
@@ -35,30 +36,32 @@ def errors_against_whole(device: torch.device, sequence: int, hidden: int, inter
     rank, world, batch = dist.get_rank(), dist.get_world_size(), 2
     torch.manual_seed(0)  # the same whole block and data on every rank
     layers = nn.Linear(hidden, 2 * intermediate, bias=False), nn.Linear(intermediate, hidden, bias=False)
-    whole = Mlp(*layers).to(device, torch.bfloat16).float()
-    x, grad = (torch.randn(sequence, batch, hidden).to(device, torch.bfloat16) for _ in range(2))
+    rounded = Mlp(*layers).to(device, torch.bfloat16)
+    whole = copy.deepcopy(rounded).float()
+    x, grad = (torch.randn(batch, sequence, hidden).to(device, torch.bfloat16) for _ in range(2))
     whole_x = x.float().requires_grad_()
     whole_y = whole(whole_x)
     whole_y.backward(grad.float())
 
     with agg.Workspace(max_rows=sequence * batch, k=hidden, dtype=torch.bfloat16, device=device) as workspace:
         block = Mlp(
-            agg.ColumnParallelLinear.from_linear(layers[0], workspace),
-            agg.RowParallelLinear.from_linear(layers[1], workspace),
+            agg.ColumnParallelLinear.from_linear(layers[0], workspace, sequence_dim=1, parts=[intermediate] * 2),
+            agg.RowParallelLinear.from_linear(layers[1], workspace, sequence_dim=1),
         )
-        own_x = x.chunk(world)[rank].clone().requires_grad_()
+        own_x = x.chunk(world, 1)[rank].clone().requires_grad_()
         own_y = block(own_x)
-        own_y.backward(grad.chunk(world)[rank])
+        own_y.backward(grad.chunk(world, 1)[rank])
 
     def error(own: torch.Tensor, right: torch.Tensor, dimension: int) -> float:
         part = right.detach().chunk(world, dimension)[rank]
         return float((own.detach().float() - part).norm() / part.norm())
 
+    by_part = [model.gate_and_up.weight.grad.unflatten(0, (2, -1)) for model in (block, whole)]
     return {
-        "output": error(own_y, whole_y, 0),
-        "input's gradient": error(own_x.grad, whole_x.grad, 0),
-        "gate and up's gradient": error(block.gate_and_up.weight.grad, layers[0].weight.grad, 0),
-        "down's gradient": error(block.down.weight.grad, layers[1].weight.grad, 1),
+        "output": error(own_y, whole_y, 1),
+        "input's gradient": error(own_x.grad, whole_x.grad, 1),
+        "gate and up's gradient": error(*by_part, 1),
+        "down's gradient": error(block.down.weight.grad, whole.down.weight.grad, 1),
     }
 
 

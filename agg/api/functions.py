@@ -1,102 +1,166 @@
 """The two operators of a tensor-parallel layer."""
 
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
-from agg.api import library
-from agg.api.workspace import Workspace, by_handle, check_is_workspace
+from agg.api.arguments import (
+    OPEN_OPTIONS,
+    Scales,
+    check_operands,
+    check_types,
+    checked_dim,
+    make_caller,
+    one_per_weight,
+)
+from agg.api.dtensors import as_dtensor, local_part, local_replica, mesh_of, sharded_dim, why_uneven
+from agg.api.operands import PLAIN_TYPES
+from agg.api.products import autocast, gather_products, own_chunk, scatter_product, with_bias
+from agg.api.workspace import Workspace, by_handle
 from agg.config.options import KernelOptions
-from agg.errors import BadInput
 
-_OPEN_OPTIONS = KernelOptions()
-_AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_GATHER, _SCATTER = range(2)
 
 
 def all_gather_matmul(
     a_shard: Tensor,
+    weight: Tensor | Sequence[Tensor],
+    workspace: Workspace,
+    *,
+    bias: Tensor | Sequence[Tensor | None] | None = None,
+    gather_dim: int = 0,
+    return_gathered: bool = False,
+    strict: bool = False,
+    options: KernelOptions | None = None,
+    scale_a: Tensor | None = None,
+    scale_weight: Tensor | Sequence[Tensor] | None = None,
+) -> Any:
+    """`linear(all_gather(a_shard, gather_dim), weight, bias)`. Collective.
+
+    `weight` is N × K. A list of weights shares one gather, takes lists as `bias` and `scale_weight`, and gives a
+    list. With `return_gathered` the result is `(product, gathered A)`. What the kernel cannot take runs unfused,
+    unless `strict`. FP8 operands give bf16, and need both scales: float32, of one value or of one per row.
+    """
+    plain = None
+    if bias is None and gather_dim == 0 and not (return_gathered or strict):
+        plain = _plain_call(_GATHER, a_shard, weight, workspace, options, scale_a, scale_weight)
+        if plain and plain in (opened := by_handle(workspace._handle)).plain_calls:
+            return opened.gather_matmul(a_shard, weight, options or OPEN_OPTIONS, scale_a, scale_weight)  # type: ignore[arg-type]
+    caller, several = make_caller(workspace, options, strict), isinstance(weight, list | tuple)
+    weights: Any = weight if several else [weight]
+    biases: list[Any] = one_per_weight(caller, "bias", bias, len(weights)) if several else [bias]
+    scale_weights = (
+        one_per_weight(caller, "scale_weight", scale_weight, len(weights)) if several else [scale_weight]
+    )
+    check_types(caller, "a_shard", a_shard, weights, biases, scale_a, scale_weights)
+    mesh = mesh_of(caller, [a_shard, *weights, *biases, scale_a, *scale_weights])
+    dim = sharded_dim(a_shard, checked_dim(caller, "gather_dim", gather_dim, a_shard))
+    a, parts = autocast(local_part(a_shard, Shard(dim))), [autocast(local_part(one, Shard(0))) for one in weights]
+    length = a_shard.shape[dim] if isinstance(a_shard, DTensor) else None
+    k = a.shape[-1] if dim < a.dim() - 1 else length or (weights[0].shape[-1] if weights[0].dim() else 0)
+    scales = _local_scales(scale_a, dim if dim < a.dim() - 1 else None, scale_weights, sharded=True)
+    biases = [None if one is None else local_part(one, Shard(0)) for one in biases]
+    check_operands(caller, "a_shard", a, k, parts, biases, scales)
+    obstacle = why_uneven(weights, 0, workspace.world_size)
+    products, gathered, as_given = gather_products(
+        caller, a, parts, dim, length=length, keep=return_gathered, scales=scales, obstacle=obstacle
+    )
+    if plain and as_given:
+        by_handle(workspace._handle).remember_plain(plain)
+    products = [with_bias(product, one) for product, one in zip(products, biases, strict=True)]
+    if mesh:
+        features = [len(one) * (1 if isinstance(one, DTensor) else workspace.world_size) for one in weights]
+        products = [as_dtensor(one, mesh, a.dim() - 1, n) for one, n in zip(products, features, strict=True)]
+    result = products if several else products[0]
+    return result if gathered is None else (result, _as_whole(gathered, a_shard))
+
+
+def matmul_reduce_scatter(
+    a: Tensor,
     weight: Tensor,
     workspace: Workspace,
     *,
+    bias: Tensor | None = None,
+    scatter_dim: int = 0,
+    strict: bool = False,
     options: KernelOptions | None = None,
     scale_a: Tensor | None = None,
     scale_weight: Tensor | None = None,
 ) -> Tensor:
-    """`linear(all_gather(a_shard), weight)`, gathered along the first dimension. Collective.
+    """This rank's `torch.chunk`, along `scatter_dim`, of `bias` plus all ranks' `linear(a, weight)`. Collective.
 
-    `weight` is N × K, contiguous or transposed. FP8 operands give bf16, and need both scales: float32 tensors of
-    one value, or one per row.
+    `weight` is N × K. A fused result repeats bit for bit. `strict` and the scales are as for `all_gather_matmul`.
     """
-    tensors = {"a_shard": a_shard, "weight": weight}
-    if scale_a is not None:
-        tensors["scale_a"] = scale_a
-    if scale_weight is not None:
-        tensors["scale_weight"] = scale_weight
-    options = _checked(workspace, options, tensors)
-    a_shard, weight = _autocast(a_shard), _autocast(weight)
-    if _is_plain(a_shard, weight):
-        return by_handle(workspace._handle).gather_matmul(a_shard, weight, options, scale_a, scale_weight)
-    code = library.encode(options, workspace._arch)
-    return library.all_gather_matmul(
-        a_shard, weight, workspace._handle, workspace.world_size, code, scale_a, scale_weight
-    )
+    plain = None
+    if bias is None and scatter_dim == 0 and not strict:
+        plain = _plain_call(_SCATTER, a, weight, workspace, options, scale_a, scale_weight)
+        if plain and plain in (opened := by_handle(workspace._handle)).plain_calls:
+            return opened.matmul_scatter(a, weight, options or OPEN_OPTIONS, scale_a, scale_weight)
+    caller = make_caller(workspace, options, strict)
+    check_types(caller, "a", a, [weight], [bias], scale_a, [scale_weight])
+    mesh = mesh_of(caller, [a, weight, bias, scale_a, scale_weight])
+    dim, last = checked_dim(caller, "scatter_dim", scatter_dim, a), a.dim() - 1
+    own, part = autocast(local_part(a, Shard(last))), autocast(local_part(weight, Shard(1)))
+    scales = _local_scales(scale_a, None, [scale_weight], sharded=False)
+    check_operands(caller, "a", own, own.shape[-1], [part], [bias], scales)
+    obstacle = why_uneven([a, weight], -1, workspace.world_size)
+    out, as_given = scatter_product(caller, own, part, dim, scales=scales, obstacle=obstacle)
+    if plain and as_given:
+        by_handle(workspace._handle).remember_plain(plain)
+    length = weight.shape[0] if dim == last else a.shape[dim]
+    if bias is not None:
+        bias = local_replica(bias)
+        out = with_bias(out, bias.narrow(0, *own_chunk(length, workspace)) if dim == last else bias)
+    return as_dtensor(out, mesh, dim, length) if mesh else out
 
 
-def matmul_reduce_scatter(
-    a: Tensor, weight: Tensor, workspace: Workspace, *, options: KernelOptions | None = None
-) -> Tensor:
-    """This rank's part, along the first dimension, of all ranks' sum of `linear(a, weight)`. Collective.
+def _plain_call(
+    kind: int, a: Any, weight: Any, workspace: Any, options: Any, scale_a: Any, scale_weight: Any
+) -> Hashable:
+    """All that the checks read of a call, if nothing records, traces or casts it. Otherwise None.
 
-    `weight` is N × K, contiguous or transposed. The result repeats bit for bit.
+    Every call of a served model comes through here, so it calls nothing of agg's.
     """
-    options = _checked(workspace, options, {"a": a, "weight": weight})
-    a, weight = _autocast(a), _autocast(weight)
-    if _is_plain(a, weight):
-        return by_handle(workspace._handle).matmul_scatter(a, weight, options)
-    code = library.encode(options, workspace._arch)
-    return library.matmul_reduce_scatter(a, weight, workspace._handle, workspace.world_size, code)
-
-
-def _checked(workspace: Workspace, options: KernelOptions | None, tensors: dict[str, Any]) -> KernelOptions:
-    check_is_workspace(workspace)
-    if refusal := _refusal(options, tensors):
-        if not torch.compiler.is_compiling():
-            by_handle(workspace._handle).count_refusal()
-        raise BadInput(refusal)
-    return _OPEN_OPTIONS if options is None else options
-
-
-def _refusal(options: object, tensors: dict[str, Any]) -> str | None:
-    if options is not None and not isinstance(options, KernelOptions):
-        return f"options is a {type(options).__name__}. Pass an agg.KernelOptions."
-    for name, tensor in tensors.items():
-        if not isinstance(tensor, Tensor):
-            return f"{name} is a {type(tensor).__name__}. Pass a Tensor."
-    if torch.compiler.is_compiling():
-        return None
-    # A tangent would be dropped without a word.
-    if torch._C._are_functorch_transforms_active() or (
-        forward_ad._current_level >= 0
-        and any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors.values())
+    if (
+        torch.compiler.is_compiling()
+        or type(a) is not Tensor
+        or type(weight) not in PLAIN_TYPES
+        or type(workspace) is not Workspace
+        or not (options is None or type(options) is KernelOptions)
+        or ((a.requires_grad or weight.requires_grad) and torch.is_grad_enabled())
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_any_autocast_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
     ):
-        return "agg's operators support neither forward-mode AD nor torch.func. Use backward() or autograd.grad."
+        return None
+    if scale_a is None and scale_weight is None:
+        return kind, a.shape, weight.shape, a.dtype
+    if type(scale_a) in PLAIN_TYPES and type(scale_weight) in PLAIN_TYPES:
+        return kind, a.shape, weight.shape, a.dtype, scale_a.shape, scale_weight.shape
     return None
 
 
-def _autocast(operand: Tensor) -> Tensor:
-    """As `torch.autocast` treats the operands of `linear`."""
-    if torch._C._is_any_autocast_enabled() and operand.dtype in _AUTOCAST_DTYPES:
-        kind = operand.device.type
-        if kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind):
-            return operand.to(torch.get_autocast_dtype(kind))
-    return operand
+def _local_scales(scale_a: Any, dim: int | None, scale_weights: Sequence[Any], sharded: bool) -> Scales | None:
+    """A's scales are divided along `dim`, if at all, and the weights' by row if they are `sharded`."""
+
+    def own(scale: Tensor, along: int | None) -> Tensor:
+        return local_part(scale, Replicate() if along is None or scale.numel() == 1 else Shard(along))
+
+    if scale_a is None:
+        return None
+    rows = [int(one.dim() == 2 and one.shape[0] == 1) if sharded else None for one in scale_weights]
+    return Scales(own(scale_a, dim), [own(one, along) for one, along in zip(scale_weights, rows, strict=True)])
 
 
-def _is_plain(a: Tensor, weight: Tensor) -> bool:
-    """Whether nothing records or traces this call, which can then skip the dispatcher's cost."""
-    if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
-        return False
-    recorded = torch.is_grad_enabled() and (a.requires_grad or weight.requires_grad)
-    return not recorded and type(a) is Tensor and type(weight) in (Tensor, torch.nn.Parameter)
+def _as_whole(gathered: Tensor, a_shard: Tensor) -> Tensor:
+    """The operator adds up the ranks' gradients, and those of a replicated DTensor are each the whole one."""
+    if not isinstance(a_shard, DTensor):
+        return gathered
+    if gathered.requires_grad and a_shard.requires_grad:
+        return autocast(a_shard.redistribute(placements=[Replicate()]))
+    return DTensor.from_local(gathered.detach(), a_shard.device_mesh, [Replicate()])

@@ -1,15 +1,20 @@
-"""The operators in `torch.library`, for autograd and `torch.compile`. Each is the other's backward.
+"""The operators in `torch.library`, with what tracing and FLOP counting need to know of them.
 
 Exported programs and `torch.compile`'s cache store these operators' names, signatures and options' numbers, so
 those of a release must stay, the private operators' too.
 """
 
 import functools
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._library.effects import EffectType
+from torch.utils.flop_counter import register_flop_formula
 
+from agg.api.operands import why_unreadable
 from agg.api.workspace import by_handle
 from agg.config.option_values import AUTO, OPTION_NAMES, decode_option, encode_option
 from agg.config.options import KernelOptions
@@ -54,78 +59,144 @@ def matmul_reduce_scatter(a: Tensor, weight: Tensor, handle: int, world: int, op
 
 
 @torch.library.custom_op("agg::times_gathered", mutates_args=())
-def _times_gathered(left: Tensor, shard: Tensor, handle: int, world: int) -> Tensor:
+def times_gathered(left: Tensor, shard: Tensor, handle: int, world: int) -> Tensor:
     """leftᵀ · all_gather(shard)."""
-    return left.flatten(0, -2).T @ by_handle(handle).gather(shard)
+    opened = by_handle(handle)
+    return opened.turns.alone(lambda: left.flatten(0, -2).T @ opened.gather(shard))
 
 
 @torch.library.custom_op("agg::scatter_gradients", mutates_args=())
-def _scatter_gradients(grad: Tensor, a: Tensor, weight: Tensor, handle: int) -> tuple[Tensor, Tensor]:
+def scatter_gradients(grad: Tensor, a: Tensor, weight: Tensor, handle: int) -> tuple[Tensor, Tensor]:
     """One gather serves both: the weight's gradient reads the rows that the input's left in the workspace."""
     opened = by_handle(handle)
-    grad_a = opened.gather_matmul(grad, weight.T, _decode())
-    return grad_a, opened.gathered(grad).T @ a.flatten(0, -2)
+    return opened.turns.alone(
+        lambda: (opened.gather_matmul(grad, weight.T, _decode()), opened.gathered(grad).T @ a.flatten(0, -2))
+    )
+
+
+@torch.library.custom_op("agg::all_gather_matmuls", mutates_args=())
+def all_gather_matmuls(
+    a_shard: Tensor,
+    weights: list[Tensor],
+    handle: int,
+    world: int,
+    options: list[int],
+    keep: bool,
+    scale_a: Tensor | None,
+    scale_weight: Tensor | None,
+) -> list[Tensor]:
+    """A product for each weight and, with `keep`, the gathered A."""
+    return by_handle(handle).gather_matmuls(a_shard, weights, _decode(*options), keep, scale_a, scale_weight)
+
+
+@torch.library.custom_op("agg::scaled_matmul_reduce_scatter", mutates_args=())
+def scaled_matmul_reduce_scatter(
+    a: Tensor, weight: Tensor, handle: int, world: int, options: list[int], scale_a: Tensor, scale_weight: Tensor
+) -> Tensor:
+    return by_handle(handle).matmul_scatter(a, weight, _decode(*options), scale_a, scale_weight)
+
+
+@torch.library.custom_op("agg::unfused_gather", mutates_args=())
+def unfused_gather(shard: Tensor, handle: int, world: int, reason: str) -> Tensor:
+    """The warning is given here, where compiled and exported programs give it too."""
+    return _warned(handle, reason).unfused_gather(shard)
+
+
+@torch.library.custom_op("agg::unfused_scatter", mutates_args=())
+def unfused_scatter(partial_sums: Tensor, handle: int, world: int, reason: str) -> Tensor:
+    return _warned(handle, reason).unfused_scatter(partial_sums)
+
+
+def _warned(handle: int, reason: str) -> Any:
+    opened = by_handle(handle)
+    if reason:
+        opened.warn_once(f"{reason}, so such calls run unfused, with no overlap. strict=True refuses them.")
+    return opened
+
+
+@torch.library.custom_op("agg::require_readable", mutates_args=())
+def require_readable(weight: Tensor, handle: int) -> None:
+    """An operator, because a compiled program learns a weight's address only as it runs."""
+    if reason := why_unreadable(weight):
+        by_handle(handle).turns.count_refusal()
+        raise BadInput(f"{reason}, and strict=True allows no copy. Store it contiguous and aligned.")
+
+
+def _product_dtype(a: Tensor) -> torch.dtype:
+    return torch.bfloat16 if a.dtype.itemsize == 1 else a.dtype
 
 
 @all_gather_matmul.register_fake
-def _(a_shard: Tensor, weight: Tensor, handle: int, world: int, *rest: Any) -> Tensor:
-    dtype = torch.bfloat16 if a_shard.dtype.itemsize == 1 else a_shard.dtype
-    return a_shard.new_empty(world * a_shard.shape[0], *a_shard.shape[1:-1], weight.shape[0], dtype=dtype)
+def _gathered_product(a_shard: Tensor, weight: Tensor, handle: int, world: int, *rest: Any) -> Tensor:
+    shape = world * a_shard.shape[0], *a_shard.shape[1:-1], weight.shape[0]
+    return a_shard.new_empty(shape, dtype=_product_dtype(a_shard))
 
 
 @matmul_reduce_scatter.register_fake
-def _(a: Tensor, weight: Tensor, handle: int, world: int, options: list[int]) -> Tensor:
-    return a.new_empty(a.shape[0] // world, *a.shape[1:-1], weight.shape[0])
+@scaled_matmul_reduce_scatter.register_fake
+def _(a: Tensor, weight: Tensor, handle: int, world: int, *rest: Any) -> Tensor:
+    return a.new_empty(a.shape[0] // world, *a.shape[1:-1], weight.shape[0], dtype=_product_dtype(a))
 
 
-@_times_gathered.register_fake
+@times_gathered.register_fake
 def _(left: Tensor, shard: Tensor, handle: int, world: int) -> Tensor:
     return left.new_empty(left.shape[-1], shard.shape[-1])
 
 
-@_scatter_gradients.register_fake
+@scatter_gradients.register_fake
 def _(grad: Tensor, a: Tensor, weight: Tensor, handle: int) -> tuple[Tensor, Tensor]:
     return a.new_empty(a.shape), weight.new_empty(weight.shape)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    """Only a shard of A is kept, and gathered again for the weight's gradient."""
-    ctx.save_for_backward(*inputs[:2])
-    ctx.peers = inputs[2:4]
+@all_gather_matmuls.register_fake
+def _(
+    a_shard: Tensor, weights: list[Tensor], handle: int, world: int, options: list[int], keep: bool, *scales: Any
+) -> list[Tensor]:
+    products = [_gathered_product(a_shard, weight, handle, world) for weight in weights]
+    return [*products, _gathered(a_shard, handle, world, "")] if keep else products
 
 
-def _gather_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    (a_shard, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
-    if a_shard.dtype.itemsize == 1:
-        raise BadInput("The FP8 operator has no backward pass. Call it under torch.no_grad().")
-    grad_a = matmul_reduce_scatter(grad, weight.T, *ctx.peers, []) if wanted[0] else None
-    grad_weight = _times_gathered(grad, a_shard, *ctx.peers) if wanted[1] else None
-    return grad_a, grad_weight, *_no_gradients(wanted[2:])
+@unfused_gather.register_fake
+def _gathered(shard: Tensor, handle: int, world: int, reason: str) -> Tensor:
+    return shard.new_empty(world * shard.shape[0], *shard.shape[1:])
 
 
-def _scatter_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    (a, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
-    # Under `create_graph` grad mode is on, and each gradient must come from an operator with a backward of its own.
-    if wanted[0] and wanted[1] and not torch.is_grad_enabled():
-        grad_a, grad_weight = _scatter_gradients(grad, a, weight, ctx.peers[0])
-    else:
-        grad_a = all_gather_matmul(grad, weight.T, *ctx.peers, []) if wanted[0] else None
-        grad_weight = _times_gathered(a, grad, *ctx.peers).T if wanted[1] else None
-    return grad_a, grad_weight, *_no_gradients(wanted[2:])
+@unfused_scatter.register_fake
+def _(partial_sums: Tensor, handle: int, world: int, reason: str) -> Tensor:
+    return partial_sums.new_empty(partial_sums.shape[0] // world, *partial_sums.shape[1:])
 
 
-def _times_gathered_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    (left, shard), wanted, weight = ctx.saved_tensors, ctx.needs_input_grad, grad.contiguous()
-    grad_left = all_gather_matmul(shard, weight, *ctx.peers, []) if wanted[0] else None
-    grad_shard = matmul_reduce_scatter(left, weight.T, *ctx.peers, []) if wanted[1] else None
-    return grad_left, grad_shard, None, None
+require_readable.register_fake(lambda weight, handle: None)
 
 
-def _no_gradients(wanted: tuple[Any, ...]) -> list[Any]:
-    """torch takes an empty list of options for a list of tensors, and wants one back."""
-    return [[] if isinstance(one, list) else None for one in wanted]
+def _flops(a: Sequence[int], n: int) -> int:
+    return 2 * math.prod(a) * n
 
 
-all_gather_matmul.register_autograd(_gather_backward, setup_context=_save)
-matmul_reduce_scatter.register_autograd(_scatter_backward, setup_context=_save)
-_times_gathered.register_autograd(_times_gathered_backward, setup_context=_save)
+_FLOPS_BY_SHAPES: dict[Any, Any] = {
+    all_gather_matmul: lambda a, weight, handle, world, *_, **__: world * _flops(a, weight[0]),
+    all_gather_matmuls: lambda a, weights, handle, world, *_, **__: world * _flops(a, sum(n for n, _ in weights)),
+    matmul_reduce_scatter: lambda a, weight, *_, **__: _flops(a, weight[0]),
+    scaled_matmul_reduce_scatter: lambda a, weight, *_, **__: _flops(a, weight[0]),
+    times_gathered: lambda left, shard, *_, **__: _flops(left, shard[-1]),
+    scatter_gradients: lambda grad, a, weight, *_, **__: 2 * _flops(a, weight[0]),
+}
+FORWARD_OPERATORS: tuple[Any, ...] = (
+    all_gather_matmul,
+    all_gather_matmuls,
+    matmul_reduce_scatter,
+    scaled_matmul_reduce_scatter,
+    unfused_gather,
+    unfused_scatter,
+)
+
+
+def count_flops(operator: Any, like: Any) -> None:
+    if formula := _FLOPS_BY_SHAPES.get(like):
+        register_flop_formula(operator._opoverload.overloadpacket)(formula)
+
+
+for _operator in (*FORWARD_OPERATORS, times_gathered, scatter_gradients, require_readable):
+    count_flops(_operator, like=_operator)
+    # Every rank must make every call, in one order, whether or not it uses the result.
+    _operator.register_effect(EffectType.ORDERED)

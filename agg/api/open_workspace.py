@@ -1,82 +1,73 @@
-"""An open workspace: what the public operators do with real tensors. Importing it defines the kernels."""
+"""What lies behind a workspace's handle: the buffers, and the calls that launch kernels on them."""
 
-import functools
-import zlib
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import warnings
+from collections.abc import Hashable, Sequence
+from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from agg.api.operands import as_rows, as_scales, flat, fresh, output_width
-from agg.comm.bootstrap import GivenUp
-from agg.comm.driver import bind_thread
-from agg.comm.ledger import Ledger
+from agg.api import turns
+from agg.api.operands import as_rows, flat, fresh, readable_copy, weight_refusal, why_unreadable
+from agg.api.turns import Prepared, Turns
+from agg.comm.bootstrap import START_GRACE_S, GivenUp, RefusedTogether
+from agg.comm.fabric import Fabric
 from agg.comm.out_of_memory import sharing_lack_of_memory
-from agg.comm.process_group import join_group, leave_group
+from agg.comm.process_group import leave_group
 from agg.config.options import KernelOptions
-from agg.errors import AggError, BadInput, OutOfStep, PeerTimeout
-from agg.kernels.launch import Launch
+from agg.errors import BadInput, PeerTimeout
 from agg.ops.ag_gemm.launch import prepare_all_gather_gemm
 from agg.ops.gather.launch import prepare_gather
 from agg.ops.gemm_rs.launch import prepare_gemm_reduce_scatter
+from agg.ops.operands import Scales
 from agg.ops.workspace import Workspace as Buffers
 
-# As the ledger knows the calls.
-_REFUSED, _GATHER_MATMUL, _MATMUL_SCATTER, _GATHER = range(4)
-_NAMES = (
-    "a call that it refused",
-    "all_gather_matmul",
-    "matmul_reduce_scatter",
-    "the gather for a weight's gradient",
-)
-
-
-class _Prepared(NamedTuple):
-    launch: Launch
-    out: Tensor
-    entry: tuple[Any, ...]  # for the ledger
-    held: object  # copies of operands: the launch has only their addresses
+_LEAST_GROWN_ROWS = 128  # per rank
+_FP8_NAN = 0x7F
+_COLLECTIVES = torch.ops._c10d_functional
 
 
 class OpenWorkspace:
-    def __init__(self, buffers: Buffers) -> None:
-        self.buffers, self._fabric = buffers, buffers.fabric
-        self._ledger = Ledger(self._fabric.bootstrap)
-        self._on_gpu = self._fabric.device.type == "cuda"
-        self._fault: AggError | None = None  # that has put the ranks out of step for good
+    def __init__(self, fabric: Fabric, buffers: Buffers | None, group_name: str = "") -> None:
+        """Without `buffers` it makes them as calls need them. Only unfused calls use the group."""
+        self.fabric, self.turns = fabric, Turns(fabric)
+        self._group_name = group_name
+        self._on_gpu = fabric.device.type == "cuda"
+        self._grows, self._all_buffers = buffers is None, [buffers] if buffers else []
+        if buffers:
+            self.buffers = buffers  # of the latest call
+        # Calls that have run fused as they were given, and so need no second look.
+        self.plain_calls: set[Hashable] = set()
+        self._agreed: set[Hashable] = set()
+        self._has_been_uneven = False
+        self._warnings: set[str] = set()
 
     @classmethod
     def open(
-        cls,
-        group: dist.ProcessGroup,
-        device: torch.device,
-        timeout_s: float,
-        *,
-        max_rows: int,
-        k: int,
-        n: int,
-        dtype: torch.dtype,
+        cls, fabric: Fabric, group_name: str, *, max_rows: int, k: int, n: int, dtype: torch.dtype
     ) -> "OpenWorkspace":
-        fabric = join_group(group, device, timeout_s, {"max_rows": max_rows, "k": k, "n": n, "dtype": str(dtype)})
         try:
-            with sharing_lack_of_memory(fabric.bootstrap):
-                return cls(Buffers(fabric, max_rows, k, dtype, n))
-        except GivenUp as reason:
+            return cls(fabric, _allocate(fabric, max_rows, k, n, dtype, "Lower max_rows"), group_name)
+        except torch.OutOfMemoryError:
             leave_group(fabric)
-            raise torch.OutOfMemoryError(
-                f"{reason} The workspace needs {max_rows} rows of {max(k, n)}. Lower max_rows."
-            ) from None
+            raise
 
     def check(self) -> None:
-        self._raise_fault()
-        self._fabric.synchronize()
+        self.turns.raise_fault()
+        try:
+            self.fabric.synchronize()
+        except PeerTimeout as error:
+            raise self.turns.explained(error) from None
 
     def close(self) -> None:
-        self._raise_fault()
+        self.check()
         self.buffers.close()
-        leave_group(self._fabric)
+        leave_group(self.fabric)
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            warnings.warn(f"agg: {message}", stacklevel=2)
 
     def gather_matmul(
         self,
@@ -86,36 +77,73 @@ class OpenWorkspace:
         scale_a: Tensor | None = None,
         scale_weight: Tensor | None = None,
     ) -> Tensor:
-        def prepare() -> _Prepared:
-            shard, shape = as_rows("a_shard", a_shard), a_shard.shape
-            n, scales = output_width(weight, shape[-1]), as_scales(a_shard, weight, scale_a, scale_weight)
-            out = fresh((self._fabric.world * shape[0], *shape[1:-1], n), self.buffers.out_dtype, self._on_gpu)
-            launch = prepare_all_gather_gemm(shard, weight, flat(out), self.buffers, options, scales)
-            return _Prepared(launch, out, (_GATHER_MATMUL, shape, n), (shard, scales))
+        def prepare() -> Prepared:
+            shard, readable, scales = (
+                as_rows(a_shard),
+                self._readable(weight, shape),
+                _scales(scale_a, scale_weight),
+            )
+            n, world = weight.shape[0], self.fabric.world
+            buffers = self._room(world * len(shard), shape[-1], shard.dtype) if self._grows else self.buffers
+            out = fresh((world * shape[0], *shape[1:-1], n), buffers.out_dtype, self._on_gpu)
+            launch = prepare_all_gather_gemm(shard, readable, flat(out), buffers, options, scales)
+            return Prepared(launch, out, (shape, n), (shard, readable, scales))
 
-        return self._run(prepare)
+        return self.turns.take(turns.GATHER_MATMUL, shape := a_shard.shape, prepare)
 
-    def matmul_scatter(self, a: Tensor, weight: Tensor, options: KernelOptions) -> Tensor:
-        def prepare() -> _Prepared:
-            rows, shape, world = as_rows("a", a), a.shape, self._fabric.world
+    def gather_matmuls(
+        self,
+        a_shard: Tensor,
+        weights: Sequence[Tensor],
+        options: KernelOptions,
+        keep: bool,
+        scale_a: Tensor | None = None,
+        scale_weight: Tensor | None = None,
+    ) -> list[Tensor]:
+        """A product for each weight and, with `keep`, a copy of the gathered A. Scales go with one weight only.
+
+        The gather hides behind the widest product. The others read the rows that it left in the workspace.
+        """
+
+        def work() -> list[Tensor]:
+            widest = max(range(len(weights)), key=lambda index: len(weights[index]))
+            fused = self.gather_matmul(a_shard, weights[widest], options, scale_a, scale_weight)
+            rows = self.gathered(a_shard).view(*fused.shape[:-1], -1)
+            products = [fused if index == widest else rows @ weight.T for index, weight in enumerate(weights)]
+            return [*products, rows.clone()] if keep else products
+
+        return self.turns.alone(work)
+
+    def matmul_scatter(
+        self,
+        a: Tensor,
+        weight: Tensor,
+        options: KernelOptions,
+        scale_a: Tensor | None = None,
+        scale_weight: Tensor | None = None,
+    ) -> Tensor:
+        def prepare() -> Prepared:
+            rows, readable, world = as_rows(a), self._readable(weight, shape), self.fabric.world
             if shape[0] % world:
                 raise BadInput(f"a has shape {tuple(shape)}. Its first dimension must divide among {world} ranks.")
-            n = output_width(weight, shape[-1])
-            out = fresh((shape[0] // world, *shape[1:-1], n), self.buffers.out_dtype, self._on_gpu)
-            launch = prepare_gemm_reduce_scatter(rows, weight, flat(out), self.buffers, options)
-            # Here the ranks' tiles must be alike too.
-            return _Prepared(launch, out, (_MATMUL_SCATTER, shape, n, _digest(options)), rows)
+            n, scales = weight.shape[0], _scales(scale_a, scale_weight)
+            buffers = self._room(len(rows), n, rows.dtype) if self._grows else self.buffers
+            out = fresh((shape[0] // world, *shape[1:-1], n), buffers.out_dtype, self._on_gpu)
+            launch = prepare_gemm_reduce_scatter(rows, readable, flat(out), buffers, options, scales)
+            return Prepared(launch, out, (shape, n), (rows, readable, scales))
 
-        return self._run(prepare)
+        return self.turns.take(turns.MATMUL_SCATTER, shape := a.shape, prepare)
 
     def gather(self, shard: Tensor) -> Tensor:
         """As `gathered`."""
 
-        def prepare() -> _Prepared:
-            rows = as_rows("shard", shard)
-            return _Prepared(prepare_gather(rows, self.buffers), shard, (_GATHER, shard.shape), rows)
+        def prepare() -> Prepared:
+            rows = as_rows(shard)
+            if self._grows:
+                self._room(self.fabric.world * len(rows), rows.shape[1], rows.dtype)
+            return Prepared(prepare_gather(rows, self.buffers), None, shard.shape, rows)
 
-        self._run(prepare)
+        self.turns.take(turns.GATHER, shard.shape, prepare)
         return self.gathered(shard)
 
     def gathered(self, shard: Tensor) -> Tensor:
@@ -123,43 +151,121 @@ class OpenWorkspace:
 
         If a wait has expired, one of them is NaN, which spoils every sum over the rows.
         """
-        rows = self.buffers.gathered(self._fabric.world * shard.shape[:-1].numel(), shard.shape[-1])
-        rows[0].masked_fill_(self._fabric.abort_flag.is_raised(), torch.nan)
+        rows = self.buffers.gathered(self.fabric.world * shard.shape[:-1].numel(), shard.shape[-1])
+        first, nan = (rows[0].view(torch.uint8), _FP8_NAN) if rows.dtype.itemsize == 1 else (rows[0], torch.nan)
+        first.masked_fill_(self.fabric.abort_flag.is_raised(), nan)
         return rows
 
-    def count_refusal(self) -> None:
-        """A call that did not launch still counts, or this rank's next call would pair with its peers' last."""
-        self._enter((_REFUSED,))
+    def unfused_gather(self, shard: Tensor) -> Tensor:
+        """Along the first dimension, by the process group. It moves bytes, since gloo knows no FP8."""
+        self._enter_unfused(turns.UNFUSED_GATHER, "all-gather", shard)
+        shape = (self.fabric.world * len(shard), *shard.shape[1:])
+        if not shard.numel():
+            return shard.new_empty(shape)
+        own = shard.contiguous().flatten().view(torch.uint8)
+        pending = _COLLECTIVES.all_gather_into_tensor(own, self.fabric.world, self._group_name)
+        return _COLLECTIVES.wait_tensor(pending).view(shard.dtype).view(shape)
 
-    def _run(self, prepare: Callable[[], _Prepared]) -> Tensor:
-        self._raise_fault()
-        try:
-            if self._on_gpu:
-                bind_thread(self._fabric.device)
-            prepared = prepare()
-        except BaseException as error:
-            self.count_refusal()
-            if isinstance(error, PeerTimeout):
-                self._fault = error
-            raise
-        self._enter(prepared.entry)
-        self._raise_fault()
-        prepared.launch()
-        return prepared.out
+    def unfused_scatter(self, partial_sums: Tensor) -> Tensor:
+        self._enter_unfused(turns.UNFUSED_SCATTER, "reduce-scatter", partial_sums)
+        world = self.fabric.world
+        if not partial_sums.numel():
+            return partial_sums.new_empty(len(partial_sums) // world, *partial_sums.shape[1:])
+        pending = _COLLECTIVES.reduce_scatter_tensor(partial_sums.contiguous(), "sum", world, self._group_name)
+        return _COLLECTIVES.wait_tensor(pending)
 
-    def _enter(self, entry: tuple[Any, ...]) -> None:
-        if (peer := self._ledger.enter(entry)) is not None and not self._fault:
-            call = _NAMES[entry[0]] + (f" of shape {tuple(entry[1])}" if entry[1:] else "")
-            self._fault = OutOfStep(
-                f"Ranks {self._fabric.rank} and {peer} differ in their calls by number {self._ledger.calls}, which "
-                f"here is {call}. Make the same calls on every rank, in a new workspace."
-            )
+    def _enter_unfused(self, kind: int, collective: str, operand: Tensor) -> None:
+        """The hosts meet on a new shape, as for a kernel. A collective that ranks differ in would hang or abort."""
 
-    def _raise_fault(self) -> None:
-        if self._fault:
-            raise type(self._fault)(*self._fault.args)
+        def prepare() -> Prepared:
+            self.fabric.abort_flag.check()
+            if (case := (kind, operand.shape, operand.dtype)) not in self._agreed:
+                call = {"the operator": f"an unfused {collective}", "its input": f"{tuple(case[1])} in {case[2]}"}
+                self.fabric.bootstrap.require_same(call, "calls")
+                self._agreed.add(case)
+            return Prepared(lambda: None, None, (operand.shape, operand.dtype.itemsize))
+
+        self.turns.take(kind, operand.shape, prepare)
+
+    def extents(self, shape: torch.Size, dim: int) -> list[int]:
+        """How long each rank's shard is along `dim`, given this rank's shape.
+
+        The hosts meet to find out, except on a shape that all have had before. Once their shards have differed, a
+        known shape proves nothing, and they meet on every call.
+        """
+        if (shape, dim) in self._agreed and not self._has_been_uneven:
+            return [shape[dim]] * self.fabric.world
+        found: list[int] = []
+        self.turns.take(
+            turns.MEETING, shape, lambda: Prepared(lambda: found.extend(self._meet(shape, dim)), None, 0)
+        )
+        if len(set(found)) > 1:
+            self._has_been_uneven = True
+            self.plain_calls.clear()
+        elif shape.numel():
+            self._agreed.add((shape, dim))
+        return found
+
+    def _meet(self, shape: torch.Size, dim: int) -> list[int]:
+        own = {"the operator": "all_gather_matmul", "shape": list(shape), "dim": dim}
+        calls = self.fabric.bootstrap.exchange(own, "report its shard's shape", START_GRACE_S)
+        for rank, call in enumerate(calls):
+            if not isinstance(call, dict) or "shape" not in call:
+                raise BadInput(f"Rank {rank} is in another call than this one. Make the same calls on every rank.")
+            if _across(call) != _across(calls[0]):
+                shapes = (f"{tuple(one['shape'])} along dimension {one['dim']}" for one in (calls[0], call))
+                raise RefusedTogether(
+                    f"Rank 0 gathers {next(shapes)}, and rank {rank} {next(shapes)}. "
+                    "The shards may differ in that one dimension only."
+                )
+        return [call["shape"][dim] for call in calls]
+
+    def remember_plain(self, call: Hashable) -> None:
+        if not self._has_been_uneven:
+            self.plain_calls.add(call)
+
+    def _readable(self, weight: Tensor, shape: torch.Size) -> Tensor:
+        """The call stays fused: alignment can differ between ranks, which must all take the same path."""
+        if refusal := weight_refusal(weight, shape[-1]):
+            raise BadInput(refusal)
+        if reason := why_unreadable(weight):
+            self.warn_once(f"{reason}, so every call copies it. Store it contiguous and aligned.")
+            return readable_copy(weight)
+        return weight
+
+    def _room(self, rows: int, width: int, dtype: torch.dtype) -> Buffers:
+        """The oldest buffers that fit, so that a shape never moves. None is freed, as a CUDA graph may use it."""
+        for buffers in self._all_buffers:
+            if rows <= buffers.max_rows and width == buffers.k and dtype == buffers.dtype:
+                break
+        else:
+            world = self.fabric.world
+            max_rows = world * max(_LEAST_GROWN_ROWS, 1 << (rows // world - 1).bit_length())
+            call = {"the number of rows": rows, "their width": width, "the dtype": str(dtype)}
+            self.fabric.bootstrap.require_same(call, "calls")
+            with torch.device("cpu"), torch.inference_mode(False):
+                buffers = _allocate(self.fabric, max_rows, width, width, dtype, "Use fewer tokens in a call")
+            self._all_buffers.append(buffers)
+        self.buffers = buffers
+        return buffers
 
 
-@functools.lru_cache(maxsize=1024)
-def _digest(options: KernelOptions) -> int:
-    return zlib.crc32(repr(options).encode())
+def _allocate(fabric: Fabric, max_rows: int, k: int, n: int, dtype: torch.dtype, remedy: str) -> Buffers:
+    try:
+        with sharing_lack_of_memory(fabric.bootstrap):
+            return Buffers(fabric, max_rows, k, dtype, n, scatters_fp8=True)
+    except GivenUp as reason:
+        raise torch.OutOfMemoryError(
+            f"{reason} The workspace needs {max_rows} rows of {max(k, n)}. {remedy}."
+        ) from None
+
+
+def _scales(scale_a: Tensor | None, scale_weight: Tensor | None) -> Scales | None:
+    if scale_a is None or scale_weight is None:
+        return None
+    return Scales(scale_a.contiguous(), scale_weight.contiguous())
+
+
+def _across(call: dict[str, Any]) -> tuple[list[int], list[int]]:
+    """A shard's extents before and after the one that is gathered."""
+    return call["shape"][: call["dim"]], call["shape"][call["dim"] + 1 :]

@@ -1,63 +1,100 @@
 """The memory and the peers that the operators need, over the user's own process group."""
 
 import itertools
+import weakref
 from types import TracebackType
 from typing import TYPE_CHECKING, NoReturn, Self
 
 import torch
 import torch.distributed as dist
-from torch.distributed.distributed_c10d import _get_default_group
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.distributed_c10d import _get_default_group, _resolve_process_group
 
+from agg.comm.process_group import join_group, meet_group
 from agg.config.names import MAX_WORLD, check_timeout
 from agg.errors import BadInput
 
 if TYPE_CHECKING:
     from agg.api.open_workspace import OpenWorkspace
 
-_DTYPES = (torch.bfloat16, torch.float16, torch.float8_e4m3fn)
+KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float8_e4m3fn)
+_TIMEOUT_S = 60.0
+# As NCCL's: in a training job one rank may compile or write a checkpoint for minutes.
+_GROUP_TIMEOUT_S = 600.0
 # By handle, since a custom operator takes no objects. A workspace stays here until it is closed: freeing it is
 # collective, and so no task for the garbage collector.
 _OPEN: dict[int, "OpenWorkspace"] = {}
 _HANDLES = itertools.count()
 
 
-class Workspace:
+class BaseWorkspace:
+    """What the operators read of a workspace. torch.compile traces these, and nothing behind the handle."""
+
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
+        if not dist.is_initialized():
+            raise BadInput("There is no process group. Call torch.distributed.init_process_group first.")
+        self.world_size, self.rank = dist.get_world_size(group), dist.get_rank(group)
+        if not 1 <= self.world_size <= MAX_WORLD:
+            raise BadInput(f"This rank is not in the group, or it has over {MAX_WORLD} ranks. Use another group.")
+        group = group or _get_default_group()
+        self._ranks, self._group_name = tuple(dist.get_process_group_ranks(group)), group.group_name
+
+    @property
+    def _group(self) -> dist.ProcessGroup:
+        """By its name: a group that is held here could not be destroyed."""
+        return _resolve_process_group(self._group_name)
+
+    def _register(self, opened: "OpenWorkspace") -> None:
+        self._arch, self._nodes, self._handle = opened.fabric.spec.arch, opened.fabric.nodes, next(_HANDLES)
+        _OPEN[self._handle] = opened
+
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        """A copy of a model shares the workspace."""
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A workspace is tied to its processes and cannot be pickled. Save the state_dict().")
+
+
+class Workspace(BaseWorkspace):
     """Serves calls with up to `max_rows` rows over all ranks, in which the rows that travel are `k` or `n` wide.
 
-    Making and closing it are collective over `group`, by default the whole world. It serves one call at a time.
-    `device` is by default the current GPU, or without one the CPU, where the kernels are interpreted. `timeout`
-    bounds each wait on a peer, in seconds.
+    Making and closing it are collective over `group`, a process group or a mesh of one dimension, and by default
+    the whole world. It serves one call at a time. `device` is by default the current GPU, or without one the CPU,
+    where the kernels are interpreted. `timeout` bounds each wait on a peer, in seconds.
     """
 
     def __init__(
         self,
-        group: dist.ProcessGroup | None = None,
+        group: dist.ProcessGroup | DeviceMesh | None = None,
         *,
         max_rows: int,
         k: int,
         n: int | None = None,
         dtype: torch.dtype = torch.bfloat16,
         device: torch.device | str | int | None = None,
-        timeout: float = 60.0,
+        timeout: float = _TIMEOUT_S,
     ) -> None:
-        if not dist.is_initialized():
-            raise BadInput("There is no process group. Call torch.distributed.init_process_group first.")
-        self.world_size, self.rank = dist.get_world_size(group), dist.get_rank(group)
+        self._mesh = group if isinstance(group, DeviceMesh) else None
+        group = group_of(group) if isinstance(group, DeviceMesh) else group
+        super().__init__(group)
         self.max_rows, self.k, self.n, self.dtype = max_rows, k, k if n is None else n, dtype
-        self.device = _chosen_device(device)
-        self._check_arguments(timeout)
+        group = group or _get_default_group()
+        bootstrap = meet_group(group, _TIMEOUT_S)
+        with bootstrap.together("check its workspace's arguments"):
+            check_timeout(timeout)
+            bootstrap.timeout_s = timeout
+            self._check_arguments()
+            self.device = _chosen_device(device)
+            kind = _import_open_workspace(self.device)
+        sizes = {"max_rows": max_rows, "k": k, "n": self.n, "dtype": str(dtype)}
         with torch.device("cpu"):  # whatever the default device, tensors that name none are for the host
-            opened = _import_open_workspace(self.device).open(
-                group or _get_default_group(), self.device, timeout, max_rows=max_rows, k=k, n=self.n, dtype=dtype
-            )
-        self._arch, self._handle = opened.buffers.fabric.spec.arch, next(_HANDLES)
-        _OPEN[self._handle] = opened
+            fabric = join_group(group, bootstrap, self.device, sizes)
+            self._register(kind.open(fabric, self._group_name, max_rows=max_rows, k=k, n=self.n, dtype=dtype))
 
-    def _check_arguments(self, timeout: float) -> None:
-        if not 1 <= self.world_size <= MAX_WORLD:
-            raise BadInput(f"This rank is not in the group, or it has over {MAX_WORLD} ranks. Use another group.")
-        if self.dtype not in _DTYPES:
-            raise BadInput(f"dtype cannot be {self.dtype}. Use one of {', '.join(map(str, _DTYPES))}.")
+    def _check_arguments(self) -> None:
+        if self.dtype not in KERNEL_DTYPES:
+            raise BadInput(f"dtype cannot be {self.dtype}. Use one of {', '.join(map(str, KERNEL_DTYPES))}.")
         if type(self.max_rows) is not int or not self.world_size <= self.max_rows <= 2**30:
             raise BadInput(
                 f"max_rows cannot be {self.max_rows!r}. Use {self.world_size} to {2**30}, over all ranks."
@@ -65,7 +102,6 @@ class Workspace:
         for name, width, unit in (("k", self.k, 16 // self.dtype.itemsize), ("n", self.n, 8)):
             if type(width) is not int or not 0 < width <= 2**30 or width % unit:
                 raise BadInput(f"{name} cannot be {width!r}. Use a multiple of {unit}, which makes 16-byte rows.")
-        check_timeout(timeout)
 
     def check(self) -> None:
         """Wait for the calls on the current stream, and raise if a wait has expired or the ranks differ."""
@@ -76,13 +112,6 @@ class Workspace:
         if opened := _OPEN.pop(self._handle, None):
             opened.close()
 
-    def __deepcopy__(self, memo: dict[int, object]) -> Self:
-        """A copy of a model shares the workspace."""
-        return self
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("A workspace is tied to its processes and cannot be pickled. Save the state_dict().")
-
     def __enter__(self) -> Self:
         return self
 
@@ -92,8 +121,40 @@ class Workspace:
             self.close()
 
 
+class GroupWorkspace(BaseWorkspace):
+    """The one that agg keeps for a group. It grows to fit each call, and lasts as long as the process."""
+
+    def __init__(self, group: dist.ProcessGroup, device_type: str) -> None:
+        super().__init__(group)
+        self.sequence_dim = -2  # along which a style last gathered, counted from the end
+        bootstrap = meet_group(group, _GROUP_TIMEOUT_S)
+        with bootstrap.together("choose its device"):
+            self.device = _chosen_device(device_type)
+            kind = _import_open_workspace(self.device)
+        with torch.device("cpu"), torch.inference_mode(False):
+            self._register(kind(join_group(group, bootstrap, self.device, {}), None, self._group_name))
+
+
+_OF_GROUPS: weakref.WeakKeyDictionary[dist.ProcessGroup, GroupWorkspace] = weakref.WeakKeyDictionary()
+
+
+def workspace_of(group: dist.ProcessGroup, device_type: str) -> GroupWorkspace:
+    """Collective the first time."""
+    if group not in _OF_GROUPS:
+        _OF_GROUPS[group] = GroupWorkspace(group, device_type)
+    return _OF_GROUPS[group]
+
+
+def group_of(mesh: object) -> dist.ProcessGroup:
+    if not isinstance(mesh, DeviceMesh):
+        raise BadInput(f"mesh is a {type(mesh).__name__}. Pass a DeviceMesh, as from init_device_mesh.")
+    if mesh.ndim != 1:
+        raise BadInput(f'The mesh has {mesh.ndim} dimensions. Pass the tensor-parallel one, as in mesh["tp"].')
+    return mesh.get_group()
+
+
 def check_is_workspace(given: object) -> None:
-    if not isinstance(given, Workspace):
+    if not isinstance(given, BaseWorkspace):
         raise BadInput(f"workspace is a {type(given).__name__}. Pass an agg.Workspace.")
 
 

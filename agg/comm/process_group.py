@@ -27,11 +27,17 @@ class _Nvshmem:
 _NVSHMEM = _Nvshmem()
 
 
-def join_group(group: dist.ProcessGroup, device: torch.device, timeout_s: float, sizes: dict[str, Any]) -> Fabric:
-    """Collective. The ranks must agree in `sizes`."""
+def meet_group(group: dist.ProcessGroup, timeout_s: float) -> Bootstrap:
+    """The ranks' attempts at a workspace pair up by number, so one that will be refused must come here too."""
     store, rank = dist.distributed_c10d._get_process_group_store(group), dist.get_rank(group)
     prefix = f"agg/workspace/{store.add(f'agg/workspaces/{rank}', 1)}"
-    bootstrap = Bootstrap(rank, dist.get_world_size(group), timeout_s, dist.PrefixStore(prefix, store))
+    return Bootstrap(rank, dist.get_world_size(group), timeout_s, dist.PrefixStore(prefix, store))
+
+
+def join_group(
+    group: dist.ProcessGroup, bootstrap: Bootstrap, device: torch.device, sizes: dict[str, Any]
+) -> Fabric:
+    """Collective. The ranks must agree in `sizes`."""
     bootstrap.require_same(sizes | {"device": device.type}, "workspaces")
     if device.type == "cpu":
         return InterpretingFabric(bootstrap, Link("none"))

@@ -33,6 +33,8 @@ def same(got, expected):
 
 with pytest.raises(ValueError, match="max_rows is 8 on rank 0 and 10 on rank 1"):
     agg.Workspace(group, max_rows=8 + 2 * rank, k=8)
+with pytest.raises(ValueError, match="k cannot be 63"):  # on both ranks, whose next attempts then pair up
+    agg.Workspace(group, max_rows=8, k=64 - rank)
 
 with agg.Workspace(group, max_rows=24, k=16, n=40) as workspace:
     for rows in (4, 1):
@@ -51,7 +53,9 @@ with agg.Workspace(group, max_rows=24, k=16, n=40) as workspace:
     same(compiled(a[rank], weights[rank]), total.chunk(2)[rank])
     assert by_handle(workspace._handle).buffers.launched().comm_ctas == 3
     with pytest.raises(ValueError, match="M is 4 on rank 0 and 6 on rank 1"):
-        agg.all_gather_matmul(integers(2 + rank, 16), weights[0, :, :16].contiguous(), workspace)
+        agg.matmul_reduce_scatter(integers(4 + 2 * rank, 24), weights[rank], workspace)
+    with pytest.raises(ValueError, match=r"Rank 0 gathers \(2, 1, 16\) along dimension 0, and rank 1 \(2, 2, 16\)"):
+        agg.all_gather_matmul(integers(2, 1 + rank, 16), integers(8, 16), workspace)
     with pytest.raises(ValueError, match="N is 8 on rank 0 and 16 on rank 1"):
         agg.all_gather_matmul(integers(2, 16), integers(8 + 8 * rank, 16), workspace)
 

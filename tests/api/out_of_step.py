@@ -46,6 +46,20 @@ def other_shapes(operator):
         stays_refused(lambda: operator(ones(4), ones(8), workspace), workspace)
 
 
+def other_rows_after_equal_ones():
+    workspace = used_workspace(agg.all_gather_matmul)
+    if rank == 0:
+        assert agg.all_gather_matmul(ones(4), ones(8), workspace).isnan().any()
+    dist.barrier()
+    if rank == 1:
+        with pytest.raises(ValueError, match=r"3 rows of 8, and there all_gather_matmul on 4 rows.*DTensor"):
+            agg.all_gather_matmul(ones(3), ones(8), workspace)
+    dist.barrier()
+    if rank == 0:
+        with pytest.raises(agg.PeerTimeout, match="4 rows of 8, and there all_gather_matmul on 3 rows"):
+            workspace.check()
+
+
 def refused_on_one_rank(operator):
     workspace = used_workspace(operator)
     with pytest.raises(ValueError, match="float32"):
@@ -72,6 +86,7 @@ def backward_on_one_rank(operator):
 
 other_shapes(agg.all_gather_matmul)
 other_shapes(agg.matmul_reduce_scatter)
+other_rows_after_equal_ones()
 refused_on_one_rank(agg.all_gather_matmul)
 backward_on_one_rank(agg.all_gather_matmul)
 dist.destroy_process_group()

@@ -84,18 +84,80 @@ def test_they_replay_in_a_cuda_graph(workspace):
         (agg.all_gather_matmul, integers(4, 32), integers(8, 32), "32 columns, and the workspace is for 16 or 24"),
         (agg.all_gather_matmul, integers(4, 16), integers(8, 24), r"weight has shape \(8, 24\)"),
         (agg.all_gather_matmul, integers(4, 16), integers(16, 24), "Pass weight.T"),
-        (agg.all_gather_matmul, integers(4, 16), integers(12, 16), "weight has 12 rows"),
         (agg.all_gather_matmul, integers(4, 16)[0], integers(8, 16), "two or more dimensions"),
         (agg.all_gather_matmul, integers(4, 16), [[1]], "weight is a list"),
         (agg.matmul_reduce_scatter, integers(17, 8), integers(16, 8), "max_rows = 16"),
         (agg.matmul_reduce_scatter, integers(4, 8), integers(32, 8), "weight has 32 rows"),
-        (agg.matmul_reduce_scatter, integers(4, 12), integers(16, 12), "16-byte rows"),
         (agg.matmul_reduce_scatter, integers(4, 8), integers(16, 8, torch.float16), "weight is torch.float16"),
     ],
 )
 def test_a_wrong_operand_is_refused_by_name(workspace, operator, a, weight, said):
     with pytest.raises(ValueError, match=said):
         operator(a, weight, workspace)
+
+
+@pytest.mark.parametrize("operator", [agg.all_gather_matmul, agg.matmul_reduce_scatter])
+@pytest.mark.parametrize("recorded", [False, True])
+@pytest.mark.parametrize(
+    ("a", "weight", "said"),
+    [
+        (integers(4, 16), integers(12, 16), "weight has 12 rows"),
+        (integers(4, 12), integers(16, 12), "12 columns"),
+        (integers(4, 16, torch.float32), integers(16, 16, torch.float32), "torch.float32"),
+        (integers(4, 16), integers(1, 257).flatten()[1:].view(16, 16), "multiple of 16 bytes"),
+        (integers(4, 16), integers(16, 32)[:, :16], "neither contiguous"),
+    ],
+)
+def test_what_the_kernels_cannot_take_warns_once_or_is_refused(workspace, operator, recorded, a, weight, said):
+    a = a.clone().requires_grad_(recorded)
+    with pytest.warns(UserWarning, match=said) as caught:
+        for _ in range(2):
+            assert torch.equal(operator(a, weight, workspace), a @ weight.T)
+    assert len(caught) == 1
+    with pytest.raises(ValueError, match=f"{said}.*strict=True"):
+        operator(a, weight, workspace, strict=True)
+
+
+@pytest.mark.slow
+def test_a_compiled_call_says_that_it_is_unfused(workspace):
+    a, weight = integers(4, 16, torch.float32), integers(16, 16, torch.float32)
+    compiled = torch.compile(
+        lambda: agg.all_gather_matmul(a, weight, workspace), fullgraph=True, backend="aot_eager"
+    )
+    with pytest.warns(UserWarning, match="run unfused"):
+        assert torch.equal(compiled(), a @ weight.T)
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        ({"gather_dim": 2}, "gather_dim cannot be 2"),
+        ({"gather_dim": None}, "gather_dim cannot be None"),
+        ({"bias": integers(1, 8)}, r"bias has shape \(1, 8\)"),
+        ({"bias": 1.0}, "bias is a float"),
+        ({"weight": []}, "empty list"),
+        ({"weight": [integers(8, 16)] * 2, "bias": integers(1, 8)[0]}, "bias does not match the 2 weights"),
+        ({"scale_a": torch.ones(())}, "go together"),
+        ({"options": {}}, "options is a dict"),
+    ],
+)
+def test_a_wrong_argument_is_refused_by_name_on_a_known_shape_too(workspace, change, said):
+    arguments = {"a_shard": integers(4, 16), "weight": integers(8, 16), "workspace": workspace}
+    agg.all_gather_matmul(**arguments)
+    with pytest.raises(ValueError, match=said):
+        agg.all_gather_matmul(**arguments | change)
+
+
+@pytest.mark.gpu
+def test_calls_on_two_streams_take_turns(workspace):
+    inputs, weight, outs = [integers(16, 16) for _ in range(40)], integers(16, 16), []
+    streams = torch.cuda.Stream(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    for call, a in enumerate(inputs):
+        with torch.cuda.stream(streams[call % 2]):
+            outs.append(agg.all_gather_matmul(a, weight, workspace))
+    torch.cuda.synchronize()
+    assert all(torch.equal(out, a @ weight.T) for out, a in zip(outs, inputs, strict=True))
 
 
 @pytest.mark.parametrize("scale", [1.0, [1.0]])

@@ -52,7 +52,7 @@ def test_a_reduce_scatters_two_gradients_take_one_gather(workspace):
 
 
 @pytest.mark.parametrize("operator", OPERATORS)
-@pytest.mark.parametrize("way", ["eager", "compiled", "checkpointed"])
+@pytest.mark.parametrize("way", ["eager", "compiled", "checkpointed", "both"])
 @pytest.mark.slow
 def test_under_autocast_float32_weights_train_as_they_do_in_linear(workspace, operator, way):
     a, weight = (integers(rows, 16, torch.float32).requires_grad_() for rows in (4, 24))
@@ -60,10 +60,14 @@ def test_under_autocast_float32_weights_train_as_they_do_in_linear(workspace, op
     def eager(a, weight):
         return operator(a, weight, workspace)
 
+    def checkpointed(a, weight):
+        return checkpoint(eager, a, weight, use_reentrant=False)
+
     ours = {
         "eager": eager,
         "compiled": torch.compile(eager, fullgraph=True, backend="aot_eager"),
-        "checkpointed": lambda *operands: checkpoint(eager, *operands, use_reentrant=False),
+        "checkpointed": checkpointed,
+        "both": torch.compile(checkpointed, fullgraph=True, backend="aot_eager"),
     }[way]
     found = []
     for function in (ours, torch.nn.functional.linear):
@@ -84,8 +88,19 @@ def test_a_copy_of_a_layer_shares_its_workspace_and_pickling_names_the_remedy(wo
 
 
 def test_a_frozen_layer_stays_frozen(workspace):
-    frozen = torch.nn.Linear(8, 16, bias=False).requires_grad_(False)
+    frozen = torch.nn.Linear(8, 16, bias=False, dtype=torch.bfloat16).requires_grad_(False)
     assert not agg.RowParallelLinear.from_linear(frozen, workspace).weight.requires_grad
+
+
+def test_rounding_a_float32_layer_is_said(workspace):
+    with pytest.warns(UserWarning, match="float32 weight is rounded to the workspace's torch.bfloat16"):
+        agg.RowParallelLinear.from_linear(torch.nn.Linear(8, 16, bias=False), workspace)
+
+
+@pytest.mark.parametrize("parts", [2, [], [8, 4], [24, -8], ["8", 8]])
+def test_parts_that_do_not_make_the_layer_are_refused(workspace, parts):
+    with pytest.raises(ValueError, match=r"parts cannot be .* add up to 16"):
+        agg.ColumnParallelLinear(16, 16, workspace, parts=parts)
 
 
 def test_a_layer_on_an_fp8_workspace_is_refused(alone):

@@ -74,7 +74,7 @@ def test_workspaces_on_a_gpu_share_nvshmem_and_no_timeout_or_alarm(alone, monkey
         return StandIn(bootstrap, Link("none"))
 
     def join(group, timeout_s):
-        return users.join_group(group, torch.device("cuda"), timeout_s, {})
+        return users.join_group(group, users.meet_group(group, timeout_s), torch.device("cuda"), {})
 
     monkeypatch.setattr(users, "_on_gpus", start)
     monkeypatch.setattr(users, "_NVSHMEM", users._Nvshmem())

@@ -1,0 +1,105 @@
+"""The operators' gradients, registered on import. The gather's backward is the reduce-scatter, and the reverse."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from agg.api.library import (
+    all_gather_matmul,
+    all_gather_matmuls,
+    matmul_reduce_scatter,
+    scaled_matmul_reduce_scatter,
+    scatter_gradients,
+    times_gathered,
+    unfused_gather,
+    unfused_scatter,
+)
+from agg.api.operands import flat, joined
+from agg.errors import BadInput
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    """Only a shard of A is kept, and gathered again for the weight's gradient."""
+    ctx.save_for_backward(*inputs[:2])
+    ctx.peers = inputs[2:4]
+
+
+def _gather_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    (a_shard, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
+    _refuse_fp8(a_shard)
+    grad_a = matmul_reduce_scatter(grad, weight.T, *ctx.peers, []) if wanted[0] else None
+    grad_weight = times_gathered(grad, a_shard, *ctx.peers) if wanted[1] else None
+    return grad_a, grad_weight, *_no_gradients(wanted[2:])
+
+
+def _save_for_several(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    """A gathered A that the caller asked for is kept in place of the shard, which spares the second gather."""
+    a_shard, weights, *ctx.peers, _, ctx.keep = inputs[:6]
+    ctx.save_for_backward(output[-1] if ctx.keep else a_shard, *weights)
+    ctx.set_materialize_grads(False)
+
+
+def _several_backward(ctx: Any, grads: list[Tensor | None]) -> tuple[Any, ...]:
+    """Side by side, the products are one, whose gradient takes one reduce-scatter."""
+    (a, *weights), wanted = ctx.saved_tensors, ctx.needs_input_grad
+    _refuse_fp8(a)
+    leading = (a.shape[0] * (1 if ctx.keep else ctx.peers[1]), *a.shape[1:-1])
+    parts = [
+        a.new_zeros(*leading, len(one)) if grad is None else grad for grad, one in zip(grads, weights, strict=False)
+    ]
+    grad, grad_a, grad_weights = joined(parts, -1), None, [None] * len(weights)
+    if wanted[0]:
+        grad_a = matmul_reduce_scatter(grad, joined(weights, 0).T, *ctx.peers, [])
+        if ctx.keep and grads[-1] is not None:
+            grad_a = grad_a + unfused_scatter(grads[-1], *ctx.peers, "")
+    if any(wanted[1]):
+        whole = flat(grad).T @ flat(a) if ctx.keep else times_gathered(grad, a, *ctx.peers)
+        grad_weights = list(whole.split([len(weight) for weight in weights]))
+    return grad_a, grad_weights, *_no_gradients(wanted[2:])
+
+
+def _refuse_fp8(a: Tensor) -> None:
+    if a.dtype.itemsize == 1:
+        raise BadInput("The FP8 operator has no backward pass. Call it under torch.no_grad().")
+
+
+def _scatter_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    (a, weight), wanted = ctx.saved_tensors, ctx.needs_input_grad
+    _refuse_fp8(a)
+    # Under `create_graph` grad mode is on, and each gradient must come from an operator with a backward of its own.
+    if wanted[0] and wanted[1] and not torch.is_grad_enabled():
+        grad_a, grad_weight = scatter_gradients(grad, a, weight, ctx.peers[0])
+    else:
+        grad_a = all_gather_matmul(grad, weight.T, *ctx.peers, []) if wanted[0] else None
+        grad_weight = times_gathered(a, grad, *ctx.peers).T if wanted[1] else None
+    return grad_a, grad_weight, *_no_gradients(wanted[2:])
+
+
+def _times_gathered_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+    (left, shard), wanted, weight = ctx.saved_tensors, ctx.needs_input_grad, grad.contiguous()
+    grad_left = all_gather_matmul(shard, weight, *ctx.peers, []) if wanted[0] else None
+    grad_shard = matmul_reduce_scatter(left, weight.T, *ctx.peers, []) if wanted[1] else None
+    return grad_left, grad_shard, None, None
+
+
+def _save_peers(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.peers = inputs[1:3]
+
+
+def _no_gradients(wanted: tuple[Any, ...]) -> list[Any]:
+    """torch takes an empty list of options for a list of tensors, and wants one back."""
+    return [[] if isinstance(one, list) else None for one in wanted]
+
+
+all_gather_matmul.register_autograd(_gather_backward, setup_context=_save)
+matmul_reduce_scatter.register_autograd(_scatter_backward, setup_context=_save)
+scaled_matmul_reduce_scatter.register_autograd(_scatter_backward, setup_context=_save)
+times_gathered.register_autograd(_times_gathered_backward, setup_context=_save)
+all_gather_matmuls.register_autograd(_several_backward, setup_context=_save_for_several)
+unfused_gather.register_autograd(
+    lambda ctx, grad: (unfused_scatter(grad, *ctx.peers, ""), None, None, None), setup_context=_save_peers
+)
+unfused_scatter.register_autograd(
+    lambda ctx, grad: (unfused_gather(grad, *ctx.peers, ""), None, None, None), setup_context=_save_peers
+)

@@ -1,0 +1,1 @@
+"""The operators in `torch.nn` modules: layers, parallel styles, and whole models."""

@@ -1,0 +1,224 @@
+"""Sequence and tensor parallelism for the Llama-like models of `transformers`, which is itself never imported.
+
+Between blocks a rank holds an equal part of all the batch's tokens, as the rows of a matrix, with zeros after the
+last token. So nothing is transposed, and a batch of single tokens divides among the ranks as a long sequence does.
+"""
+
+from functools import partial
+from types import MethodType
+from typing import Any, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor import parallel as torch_styles
+
+from agg.api.dtensors import local_part, local_replica
+from agg.api.models.styles import (
+    ColwiseParallel,
+    Projections,
+    RowwiseParallel,
+    check_is_linear,
+    distributed,
+    project,
+)
+from agg.api.workspace import group_of
+from agg.errors import BadInput
+
+Model = TypeVar("Model", bound=nn.Module)
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+_FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+_ATTENTION, _MLP = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
+# The keyword under which the batch's size and length reach each block's attention.
+_TOKENS = "agg_tokens"
+
+
+def parallelize(model: Model, mesh: DeviceMesh, sequence_parallel: bool = True) -> Model:
+    """Shards `model` in place, from the weights of the mesh's first rank, and returns it. Collective.
+
+    It then takes the same inputs on every rank, and gives each the whole result.
+    """
+    if not sequence_parallel:
+        raise BadInput("sequence_parallel=False needs a fused all-reduce, which agg lacks. Leave it out.")
+    base = _checked_base(model, group_of(mesh).size())
+    _shard_ends(model, base, mesh)
+    for block in base.layers:
+        attention, mlp = block.self_attn, block.mlp
+        for parent, names in ((attention, _ATTENTION), (mlp, _MLP)):
+            torch_styles.parallelize_module(parent, mesh, {name: ColwiseParallel() for name in names})
+        for linear in (attention.o_proj, mlp.down_proj):
+            torch_styles.parallelize_module(linear, mesh, RowwiseParallel(output_layouts=Shard(0)))
+        for norm in _norms_of(block):
+            _replicate(norm, mesh, _norm_of_own_part)
+        attention.register_forward_pre_hook(_before_attention, with_kwargs=True)
+        attention.o_proj.register_forward_pre_hook(_before_o_proj)
+        mlp.register_forward_pre_hook(_before_mlp)
+    _replicate(base.norm, mesh, _last_norm)
+    base.register_forward_pre_hook(_before_model, with_kwargs=True)
+    base.layers[0].register_forward_pre_hook(partial(_before_blocks, mesh))
+    base.register_forward_hook(partial(_after_model, mesh), with_kwargs=True)
+    return model
+
+
+def _checked_base(model: Any, world: int) -> Any:
+    """The model without its head. All that can be refused is, before anything changes."""
+    family = getattr(getattr(model, "config", None), "model_type", None)
+    base: Any = getattr(model, "base_model", None)
+    if family not in _FAMILIES or not hasattr(base, "layers"):
+        raise BadInput(
+            f"agg.parallelize knows the {', '.join(_FAMILIES)} models of transformers, and not "
+            f"{type(model).__name__}. Use agg.ColwiseParallel and agg.RowwiseParallel with parallelize_module."
+        )
+    heads = model.config.num_attention_heads, model.config.num_key_value_heads
+    if any(count % world for count in heads):
+        fitting = [size for size in range(1, heads[1] + 1) if not any(count % size for count in heads)]
+        raise BadInput(
+            f"{heads[0]} heads and {heads[1]} key-value heads do not divide among {world} ranks. "
+            f"Use a mesh of {', '.join(map(str, fitting))} ranks."
+        )
+    linears, others = _heads_of(model, base), [base.embed_tokens, base.norm]
+    for block in base.layers:
+        linears += [getattr(block.self_attn, name) for name in (*_ATTENTION, "o_proj")]
+        linears += [getattr(block.mlp, name) for name in (*_MLP, "down_proj")]
+        others += _norms_of(block)
+    for linear in linears:
+        check_is_linear(linear)
+    known = {id(parameter) for module in (*linears, *others) for parameter in module.parameters(recurse=False)}
+    if unknown := [name for name, parameter in model.named_parameters() if id(parameter) not in known]:
+        raise BadInput(f"agg.parallelize cannot place {unknown[0]}. Use agg's styles with parallelize_module.")
+    return base
+
+
+def _heads_of(model: nn.Module, base: nn.Module) -> list[Any]:
+    return [] if model is base else [child for child in model.children() if isinstance(child, nn.Linear)]
+
+
+def _norms_of(block: Any) -> list[nn.Module]:
+    per_head = [getattr(block.self_attn, name) for name in ("q_norm", "k_norm") if hasattr(block.self_attn, name)]
+    return [block.input_layernorm, block.post_attention_layernorm, *per_head]
+
+
+def _shard_ends(model: nn.Module, base: Any, mesh: DeviceMesh) -> None:
+    """The embedding and the head, by vocabulary. Their collectives are the process group's."""
+    embedding, heads = base.embed_tokens, _heads_of(model, base)
+    tied = [head for head in heads if head.weight is embedding.weight]
+    embedding.weight, embedding.forward = (
+        distributed(embedding.weight, mesh, Shard(0)),
+        MethodType(_embed, embedding),
+    )
+    for head in heads:
+        torch_styles.parallelize_module(head, mesh, torch_styles.ColwiseParallel(use_local_output=False))
+        head.register_forward_hook(_after_head)
+    for head in tied:
+        head.weight = embedding.weight
+
+
+def _embed(embedding: Any, ids: Tensor) -> Tensor:
+    """PyTorch's style would hold the whole gradient on every rank, and embed an id that no rank has as zeros."""
+    mesh, rows, total = (
+        embedding.weight.device_mesh,
+        local_part(embedding.weight, Shard(0)),
+        embedding.num_embeddings,
+    )
+    start = mesh.get_local_rank() * -(-total // mesh.size())
+    elsewhere = (ids >= 0) & (ids < total) & ((ids < start) | (ids >= start + len(rows)))
+    padding = embedding.padding_idx
+    own_padding = padding - start if padding is not None and 0 <= padding - start < len(rows) else None
+    found = F.embedding((ids - start).masked_fill(elsewhere, 0), rows, own_padding).masked_fill(
+        elsewhere[..., None], 0
+    )
+    return _no_view(DTensor.from_local(found, mesh, [Partial()]).full_tensor())
+
+
+def _replicate(norm: Any, mesh: DeviceMesh, forward: Any) -> None:
+    norm.weight, norm.forward = distributed(norm.weight, mesh, Replicate()), MethodType(forward, norm)
+
+
+def _normed(x: Tensor, epsilon: float) -> Tensor:
+    return F.rms_norm(x.float(), x.shape[-1:], eps=epsilon).to(x.dtype)
+
+
+def _norm_of_own_part(norm: Any, x: Tensor) -> Tensor:
+    return local_replica(norm.weight) * _normed(x, norm.variance_epsilon)
+
+
+def _last_norm(norm: Any, x: Tensor) -> Tensor:
+    return _whole(_norm_of_own_part(norm, x), norm.weight.device_mesh, 0)
+
+
+def _whole(part: Tensor, mesh: DeviceMesh, dim: int) -> Tensor:
+    return DTensor.from_local(part.contiguous(), mesh, [Shard(dim)]).full_tensor()
+
+
+def _as_rows(x: Tensor, world: int) -> Tensor:
+    rows = x.flatten(0, 1)
+    missing = -rows.shape[0] % world
+    return F.pad(rows, (0, 0, 0, missing)) if missing else rows
+
+
+def _as_batch(rows: Tensor, tokens: tuple[int, int]) -> Tensor:
+    count = tokens[0] * tokens[1]
+    return (rows if rows.shape[0] == count else rows[:count]).unflatten(0, tokens)
+
+
+def _before_model(base: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    given = (*args[:1], kwargs.get("input_ids"), kwargs.get("inputs_embeds"), *args[4:5])
+    tokens = [(one.shape[0], one.shape[1]) for one in given if isinstance(one, Tensor)]
+    return args, {**kwargs, _TOKENS: tokens[0]} if tokens else kwargs
+
+
+def _before_blocks(mesh: DeviceMesh, block: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    rows = DTensor.from_local(_as_rows(args[0], mesh.size()), mesh, [Replicate()])
+    return local_part(rows, Shard(0)), *args[1:]
+
+
+def _before_attention(attention: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    if _TOKENS not in kwargs:
+        raise BadInput("A block of a parallelized model was called alone. Call the model.")
+    layers, x = [getattr(attention, name) for name in _ATTENTION], kwargs["hidden_states"]
+    results = [_as_batch(rows, kwargs[_TOKENS]) for rows in _project_equal_parts(layers, x)]
+    others = {name: value for name, value in kwargs.items() if name != _TOKENS}
+    return args, {**others, "hidden_states": Projections(layers, results, x)}
+
+
+def _before_o_proj(linear: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return (_as_rows(args[0], linear.workspace.world_size),)
+
+
+def _before_mlp(mlp: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    layers = [getattr(mlp, name) for name in _MLP]
+    return (Projections(layers, _project_equal_parts(layers, args[0]), args[0]),)
+
+
+def _project_equal_parts(layers: list[Any], x: Tensor) -> list[Tensor]:
+    return project(layers, x, layers[0].workspace.world_size * x.shape[0])
+
+
+def _after_model(mesh: DeviceMesh, base: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
+    """The last hidden state is whole already. The blocks' are this rank's rows, and the attentions its heads."""
+    tokens, last = kwargs[_TOKENS], output[0]
+
+    def restored(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(restored(one) for one in value)
+        if not isinstance(value, Tensor):
+            return value
+        if value.dim() == 4:
+            return _whole(value, mesh, 1)
+        return _as_batch(value if value is last else _whole(value, mesh, 0), tokens)
+
+    if isinstance(output, tuple):
+        return restored(output)
+    return type(output)(**{name: restored(value) for name, value in output.items()})
+
+
+def _after_head(head: nn.Module, args: tuple[Any, ...], output: DTensor) -> Tensor:
+    return _no_view(output.full_tensor())
+
+
+def _no_view(result: Tensor) -> Tensor:
+    """Users may change a result in place, which autograd and FSDP forbid on the view that `full_tensor` gives."""
+    return torch.ops.aten._unsafe_view(result.contiguous(), result.shape)

@@ -1,0 +1,13 @@
+"""The operators among the rest of PyTorch, on real ranks. The checks are in workers/."""
+
+import pytest
+
+from tests.commands import run, torchrun
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("worker", "ranks", "checks"), [("two_ranks", 2, 17), ("four_ranks", 4, 5)])
+def test_every_check_of_the_worker_passes(tmp_path, worker, ranks, checks):
+    command = [*torchrun(ranks), "-m", f"tests.api.workers.{worker}", tmp_path]
+    done = run(command, tmp_path, GLOO_SOCKET_IFNAME="lo", TESTS_INTERPRETED_SMS="4")
+    assert (done.returncode, done.stdout.count(" passed")) == (0, checks), done.stdout + done.stderr

@@ -1,0 +1,179 @@
+"""A torchrun worker, of four: small random models of `transformers`, against the unsharded ones.
+
+Each pair of ranks is a tensor-parallel group, and takes its half of the families.
+"""
+
+import copy
+import functools
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+import transformers
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+
+import agg
+from agg.api.workspace import by_handle
+from tests.api.workers.harness import DEVICE, run_checks, same, warns_once
+
+VOCABULARY = 37
+SIZES = {
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+}
+# What each family has that the others lack.
+FAMILIES = {
+    "Llama": {"attention_bias": True, "mlp_bias": True},
+    "Qwen2": {"tie_word_embeddings": True},
+    "Qwen3": {},
+    "Mistral": {"sliding_window": 3, "pad_token_id": 0},
+}
+
+
+@functools.cache
+def pairs():
+    return init_device_mesh(DEVICE, (2, 2), mesh_dim_names=("dp", "tp"))
+
+
+def small_model(family, blocks=1, head="ForCausalLM", **changes):
+    settings = SIZES | FAMILIES[family] | {"vocab_size": VOCABULARY, "num_hidden_layers": blocks} | changes
+    model = getattr(transformers, family + head)(getattr(transformers, family + "Config")(**settings))
+    for parameter in model.parameters():  # the norms and biases too, which start as ones and zeros
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    return model.to(DEVICE)
+
+
+def tokens(*size):
+    return torch.randint(VOCABULARY, size).to(DEVICE)
+
+
+def error(got, right):
+    got = got.full_tensor() if isinstance(got, DTensor) else got
+    assert got.shape == right.shape
+    return float((got.detach().float() - right.detach()).norm() / right.detach().norm())
+
+
+def check_against_whole(ours, whole, ids, tolerance):
+    """`whole` is in float32."""
+    got, right = (model(ids, labels=ids) for model in (ours, whole))
+    assert type(got.logits) is torch.Tensor and error(got.logits, right.logits) < tolerance
+    got.loss.backward()
+    right.loss.backward()
+    for (name, parameter), full in zip(ours.named_parameters(), whole.parameters(), strict=True):
+        assert parameter.grad.placements == parameter.placements, name
+        assert error(parameter.grad, full.grad) < tolerance, name
+
+
+def own_families():
+    return list(FAMILIES)[pairs()["dp"].get_local_rank() :: 2]
+
+
+def fused_models_have_the_logits_and_gradients_of_whole_ones():
+    for family, size in zip(own_families(), ((3, 5), (2, 4)), strict=True):
+        ours = small_model(family).bfloat16()
+        whole = copy.deepcopy(ours).float()
+        assert agg.parallelize(ours, pairs()["tp"]) is ours
+        # A few roundings to 8 bits lie on the way to each figure.
+        check_against_whole(ours, whole, ids := tokens(*size), 0.03)
+    ledger = by_handle(ours.model.layers[0].mlp.up_proj.workspace._handle).turns._ledger
+    before, loss = ledger.calls, ours(ids, labels=ids).loss
+    assert ledger.calls - before == 4
+    loss.backward()
+    assert ledger.calls - before == 8
+
+
+def float32_models_agree_closely_and_warn_once():
+    with warns_once("float32"):
+        for family in own_families():
+            whole = small_model(family, blocks=2, attn_implementation="eager")
+            ours = agg.parallelize(copy.deepcopy(whole), pairs()["tp"])
+            ours.gradient_checkpointing_enable()
+            check_against_whole(ours, whole, tokens(3, 5), 1e-5)
+    ours.eval(), whole.eval()
+    ids, mask = tokens(3, 5), torch.tensor([[0, 0, 1, 1, 1], [1] * 5, [1] * 5], device=DEVICE)
+    same(*(model.generate(ids, attention_mask=mask, max_new_tokens=3, do_sample=False) for model in (ours, whole)))
+    got, right = (model(ids, output_hidden_states=True, output_attentions=True) for model in (ours, whole))
+    for name in ("hidden_states", "attentions"):
+        assert all(error(*pair) < 1e-5 for pair in zip(got[name], right[name], strict=True))
+    whole = small_model("Mistral", head="ForSequenceClassification", num_labels=1)
+    assert error(agg.parallelize(copy.deepcopy(whole), pairs()["tp"])(ids).logits, whole(ids).logits) < 1e-5
+
+
+def ten_steps_with_fsdp_follow_the_whole_models_loss():
+    whole, ids, mesh = small_model("Qwen2"), tokens(4, 4), pairs()
+    ours, losses = agg.parallelize(copy.deepcopy(whole), mesh["tp"]), []
+    for module in (*ours.model.layers, ours):
+        fully_shard(module, mesh=mesh["dp"])
+    for model, batch in ((ours, ids.chunk(2)[mesh["dp"].get_local_rank()]), (whole, ids)):
+        optimizer, seen = torch.optim.AdamW(model.parameters(), lr=0.01), []
+        for _ in range(10):
+            with torch.autocast(DEVICE, torch.bfloat16):
+                loss = model(batch, labels=batch).loss
+            loss.backward()
+            norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            seen.append([loss.item(), float(norm.full_tensor() if model is ours else norm)])
+        losses.append(torch.tensor(seen))
+    dist.all_reduce(losses[0])
+    assert losses[1][-1, 0] < 0.5 * losses[1][0, 0]
+    torch.testing.assert_close(losses[0][:, 0] / 4, losses[1][:, 0], rtol=0.02, atol=0)
+    # The gradient's norm, before rounding has led the two models' weights apart.
+    torch.testing.assert_close(losses[0][0, 1] / 4, losses[1][0, 1], rtol=0.01, atol=0)
+
+
+def a_checkpoint_of_two_ranks_loads_on_four_and_on_one():
+    whole, pair = small_model("Qwen2", num_key_value_heads=4), pairs()["tp"]
+    if pairs()["dp"].get_local_rank() == 0:
+        state = agg.parallelize(copy.deepcopy(whole), pair).state_dict()
+        dcp.save(state, checkpoint_id=sys.argv[1], process_group=pair.get_group())
+    dist.barrier()
+    for mesh in (init_device_mesh(DEVICE, (4,)), None):
+        other = small_model("Qwen2", num_key_value_heads=4)
+        state = (agg.parallelize(other, mesh) if mesh else other).state_dict()
+        dcp.load(state, checkpoint_id=sys.argv[1], no_dist=not mesh)
+        loaded = get_model_state_dict(other, options=StateDictOptions(full_state_dict=True))
+        for name, value in whole.state_dict().items():
+            same(loaded[name], value)
+
+
+def what_cannot_be_sharded_is_refused_and_left_as_it_was():
+    model, adapted = small_model("Llama"), small_model("Llama")
+    adapted.model.layers[0].mlp.adapter = torch.nn.Linear(2, 2)
+    for given, mesh, said in (
+        (
+            model,
+            init_device_mesh(DEVICE, (4,)),
+            "2 key-value heads do not divide among 4 ranks. Use a mesh of 1, 2",
+        ),
+        (model, pairs(), r'mesh\["tp"\]'),
+        (model, dist.group.WORLD, "Pass a DeviceMesh"),
+        (torch.nn.Linear(2, 2), pairs()["tp"], "and not Linear"),
+        (adapted, pairs()["tp"], "cannot place model.layers.0.mlp.adapter.weight"),
+    ):
+        with pytest.raises(ValueError, match=said):
+            agg.parallelize(given, mesh)
+        assert not any(isinstance(parameter, DTensor) for parameter in given.parameters())
+    agg.parallelize(model, pairs()["tp"])
+    with pytest.raises(ValueError, match="sharded already"):
+        agg.parallelize(model, pairs()["tp"])
+    if DEVICE == "cpu":  # on a GPU this is an assertion in a kernel
+        with pytest.raises(IndexError):
+            model(torch.tensor([[VOCABULARY]]))
+
+
+run_checks(
+    fused_models_have_the_logits_and_gradients_of_whole_ones,
+    float32_models_agree_closely_and_warn_once,
+    ten_steps_with_fsdp_follow_the_whole_models_loss,
+    a_checkpoint_of_two_ranks_loads_on_four_and_on_one,
+    what_cannot_be_sharded_is_refused_and_left_as_it_was,
+)

@@ -1,0 +1,81 @@
+"""Checks of the parallel styles, on two ranks."""
+
+import copy
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor.parallel import parallelize_module
+from torch.utils.checkpoint import checkpoint
+
+import agg
+from agg.api.workspace import by_handle
+from tests.api.workers.harness import DEVICE, integers, leaf, own, same, warns_once
+
+
+class Mlp(nn.Module):
+    def __init__(self, inner=16):
+        super().__init__()
+        self.gate, self.up, self.down = nn.Linear(16, inner), nn.Linear(16, inner), nn.Linear(inner, 16)
+        for parameter in self.parameters():  # sparse, so that every sum is exact
+            parameter.data = integers(*parameter.shape) * (torch.rand(parameter.shape) < 0.3).to(DEVICE)
+
+    def forward(self, x):
+        return self.down(F.relu(self.gate(x)) + self.up(x))
+
+
+def check_styled(plan, x, dim, as_input=None, wrap=lambda module: module, inner=16):
+    whole, mesh, x = Mlp(inner), init_device_mesh(DEVICE, (2,)), leaf(x)
+    ours, shard, grad = parallelize_module(copy.deepcopy(whole), mesh, plan), leaf(own(x, dim)), integers(*x.shape)
+    if as_input:
+        shard = distribute_tensor(x.detach(), mesh, [as_input]).requires_grad_()
+    out, right = wrap(ours)(shard), whole(x)
+    out.backward(own(grad, dim))
+    right.backward(grad)
+    same(out, own(right, dim))
+    same(shard.grad.to_local() if as_input else shard.grad, own(x.grad, dim))
+    for parameter, full in zip(ours.parameters(), whole.parameters(), strict=True):
+        assert parameter.grad.placements == parameter.placements
+        same(parameter.grad.full_tensor(), full.grad)
+    return ours
+
+
+def one_gather():
+    return {"": agg.ColwiseParallel("gate", "up"), "down": agg.RowwiseParallel()}
+
+
+def the_styles_follow_their_inputs_layout():
+    each = {"gate": agg.ColwiseParallel(), "up": agg.ColwiseParallel(), "down": agg.RowwiseParallel()}
+    check_styled(each, integers(2, 4, 16), 1)
+    check_styled(one_gather(), integers(3, 2, 16), 0, as_input=Shard(0))
+    with warns_once("17 features do not divide"):
+        check_styled(one_gather(), integers(2, 4, 16), 1, inner=17)
+
+
+def the_styles_compile_with_activation_checkpoints():
+    def compiled(module):
+        return torch.compile(
+            lambda x: checkpoint(module, x, use_reentrant=False), fullgraph=True, backend="aot_eager"
+        )
+
+    check_styled(one_gather(), integers(2, 4, 16), 1, wrap=compiled)
+
+
+def the_workspace_grows_and_a_known_shape_stays_where_it_was():
+    whole = Mlp()
+    ours = parallelize_module(copy.deepcopy(whole), init_device_mesh(DEVICE, (2,)), one_gather())
+    opened, used = by_handle(ours.down.workspace._handle), []
+    for rows, mode in ((8, torch.no_grad), (258, torch.inference_mode), (8, torch.no_grad), (258, torch.no_grad)):
+        with mode():
+            same(ours(own(x := integers(rows, 16))), own(whole(x)))
+        used.append(opened.buffers)
+    assert [one.max_rows for one in used[:2]] == [256, 512] and used[2:] == used[:2]
+
+
+CHECKS = (
+    the_styles_follow_their_inputs_layout,
+    the_styles_compile_with_activation_checkpoints,
+    the_workspace_grows_and_a_known_shape_stays_where_it_was,
+)
