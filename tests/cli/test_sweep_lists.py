@@ -96,6 +96,11 @@ def test_two_models_of_one_family_stay_apart_and_a_path_may_hold_a_comma():
     assert (rows[3]["id"], rows[3]["same_as"]) == (rows[1]["id"] + "-2", rows[1]["id"])
 
 
+def test_a_models_name_that_is_not_valid_text_can_still_be_saved():
+    Path("a.json").write_text(json.dumps(LLAMA | {"model_type": "\ud800x"}))
+    assert solo("--model a.json --world 2")[0]["model"] == "?x"
+
+
 def test_each_operator_dtype_and_link_takes_what_is_meant_for_it():
     rows = solo(
         "--op ag-gemm,gemm-rs,gather --dtype bf16,fp8 --link hbm,nvlink4 --link-latency 1us --shapes 4k "

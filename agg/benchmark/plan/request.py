@@ -164,7 +164,8 @@ def _written_cases(written: Sequence[str], settings: Settings, world: int) -> li
 
 def _model_cases(settings: Settings, world: int) -> list[Case]:
     model = settings.model if isinstance(settings.model, Model) else load_model(str(settings.model))
-    op = str(settings.op)
+    # JSON can spell text that UTF-8 cannot, and a row with it could not be saved.
+    op, model = str(settings.op), replace(model, name=model.name.encode(errors="replace").decode())
     layers = model.row_parallel() if OPERATORS[op].divides == "k" else model.column_parallel()
     written = _not_empty(
         _DEFAULT_TOKENS if settings.tokens is None else settings.tokens, "tokens", "--tokens 4096,8192"

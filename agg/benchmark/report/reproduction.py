@@ -20,7 +20,9 @@ def print_reproduction(stored: Row, stored_environment: dict[str, Any], again: R
         )
     lines = [f"The {when} row failed: {r.error}" for when, r in (("stored", stored), ("new", row)) if r.error]
     launched = ", ".join(f"{name} {count}" for name, count in (row.launched or {}).items())
-    lines += _section("Launched", differences(stored.launched or {}, row.launched or {}), f"the same ({launched})")
+    if stored.launched or row.launched:
+        changed = differences(stored.launched or {}, row.launched or {})
+        lines += _section("Launched", changed, f"the same ({launched})")
     lines += _section("Options", differences(with_backend(stored.options), with_backend(row.options)))
     changes = environment_differences(stored_environment, again.environment)
     variables = [change.removeprefix("variables.") for change in changes if change.startswith("variables.")]

@@ -10,6 +10,7 @@ from agg.benchmark.plan.plugins import parse_plugins
 from agg.benchmark.plan.settings import Settings
 from agg.benchmark.plan.sweep import make_sweep
 from agg.benchmark.records import store
+from agg.benchmark.report.plots.marks import Series
 from agg.benchmark.sweep.repro import stored_job
 from tests.benchmark.records.samples import make_results, make_row
 from tests.benchmark.sweep.outcome import outcome
@@ -151,3 +152,8 @@ def test_one_that_keeps_ending_the_workers_is_left_out_of_the_rest():
     blames = [Blame(f"row {number}", "a", "hung") for number in range(MOST_ENDS)]
     assert (barred(blames[:-1], "other"), barred(blames, "row 0")) == ({}, {"a": "a hung."})
     assert list(barred(blames, "other")) == ["a"]
+
+
+def test_two_of_them_differ_in_a_plot():
+    rows = [make_row({"fused": 1.0, "a": 2.0, "b": 3.0})]
+    assert len({Series.of(impl, rows).colour for impl in rows[0].timings}) == 3

@@ -30,7 +30,7 @@ MECHANISM_STYLES = {
     WARPS: ("warps: spare warps of every SM", "#009E73", "s"),
 }
 PALETTE = list(dict.fromkeys(colour for colour, _ in _STYLES.values()))
-_OTHER_STYLE = ("#F0E442", "P")
+_OTHER_STYLES = (("#F0E442", "P"), ("#332288", "X"), ("#882255", "*"), ("#999933", "h"))
 _SLOT_WIDTH = 0.84
 
 
@@ -55,7 +55,9 @@ class Series(NamedTuple):
 
     @classmethod
     def of(cls, impl: str, rows: Sequence[Row]) -> "Series":
-        return cls(printable(impl), impl, rows, *_STYLES.get(impl, _OTHER_STYLE))
+        others = sorted({impl, *(name for row in rows for name in row.timings or {})} - _STYLES.keys())
+        style = _STYLES.get(impl) or _OTHER_STYLES[others.index(impl) % len(_OTHER_STYLES)]
+        return cls(printable(impl), impl, rows, *style)
 
 
 def draw_series(
