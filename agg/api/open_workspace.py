@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from agg.api import turns
-from agg.api.operands import as_rows, flat, fresh, readable_copy, weight_refusal, why_unreadable
+from agg.api.operands import as_rows, flat, fresh, readable_copy, why_unreadable
 from agg.api.turns import Prepared, Turns
 from agg.comm.bootstrap import START_GRACE_S, GivenUp, RefusedTogether
 from agg.comm.fabric import Fabric
@@ -78,16 +78,12 @@ class OpenWorkspace:
         scale_weight: Tensor | None = None,
     ) -> Tensor:
         def prepare() -> Prepared:
-            shard, readable, scales = (
-                as_rows(a_shard),
-                self._readable(weight, shape),
-                _scales(scale_a, scale_weight),
-            )
+            shard, readable, scales = as_rows(a_shard), self._readable(weight), _scales(scale_a, scale_weight)
             n, world = weight.shape[0], self.fabric.world
             buffers = self._room(world * len(shard), shape[-1], shard.dtype) if self._grows else self.buffers
             out = fresh((world * shape[0], *shape[1:-1], n), buffers.out_dtype, self._on_gpu)
             launch = prepare_all_gather_gemm(shard, readable, flat(out), buffers, options, scales)
-            return Prepared(launch, out, (shape, n), (shard, readable, scales))
+            return launch, out, (shape, n), (shard, readable, scales)
 
         return self.turns.take(turns.GATHER_MATMUL, shape := a_shard.shape, prepare)
 
@@ -123,14 +119,14 @@ class OpenWorkspace:
         scale_weight: Tensor | None = None,
     ) -> Tensor:
         def prepare() -> Prepared:
-            rows, readable, world = as_rows(a), self._readable(weight, shape), self.fabric.world
+            rows, readable, world = as_rows(a), self._readable(weight), self.fabric.world
             if shape[0] % world:
                 raise BadInput(f"a has shape {tuple(shape)}. Its first dimension must divide among {world} ranks.")
             n, scales = weight.shape[0], _scales(scale_a, scale_weight)
             buffers = self._room(len(rows), n, rows.dtype) if self._grows else self.buffers
             out = fresh((shape[0] // world, *shape[1:-1], n), buffers.out_dtype, self._on_gpu)
             launch = prepare_gemm_reduce_scatter(rows, readable, flat(out), buffers, options, scales)
-            return Prepared(launch, out, (shape, n), (rows, readable, scales))
+            return launch, out, (shape, n), (rows, readable, scales)
 
         return self.turns.take(turns.MATMUL_SCATTER, shape := a.shape, prepare)
 
@@ -141,7 +137,7 @@ class OpenWorkspace:
             rows = as_rows(shard)
             if self._grows:
                 self._room(self.fabric.world * len(rows), rows.shape[1], rows.dtype)
-            return Prepared(prepare_gather(rows, self.buffers), None, shard.shape, rows)
+            return prepare_gather(rows, self.buffers), None, shard.shape, rows
 
         self.turns.take(turns.GATHER, shard.shape, prepare)
         return self.gathered(shard)
@@ -183,7 +179,7 @@ class OpenWorkspace:
                 call = {"the operator": f"an unfused {collective}", "its input": f"{tuple(case[1])} in {case[2]}"}
                 self.fabric.bootstrap.require_same(call, "calls")
                 self._agreed.add(case)
-            return Prepared(lambda: None, None, (operand.shape, operand.dtype.itemsize))
+            return lambda: None, None, (operand.shape, operand.dtype.itemsize), None
 
         self.turns.take(kind, operand.shape, prepare)
 
@@ -196,9 +192,7 @@ class OpenWorkspace:
         if (shape, dim) in self._agreed and not self._has_been_uneven:
             return [shape[dim]] * self.fabric.world
         found: list[int] = []
-        self.turns.take(
-            turns.MEETING, shape, lambda: Prepared(lambda: found.extend(self._meet(shape, dim)), None, 0)
-        )
+        self.turns.take(turns.MEETING, shape, lambda: (lambda: found.extend(self._meet(shape, dim)), None, 0, None))
         if len(set(found)) > 1:
             self._has_been_uneven = True
             self.plain_calls.clear()
@@ -224,10 +218,8 @@ class OpenWorkspace:
         if not self._has_been_uneven:
             self.plain_calls.add(call)
 
-    def _readable(self, weight: Tensor, shape: torch.Size) -> Tensor:
+    def _readable(self, weight: Tensor) -> Tensor:
         """The call stays fused: alignment can differ between ranks, which must all take the same path."""
-        if refusal := weight_refusal(weight, shape[-1]):
-            raise BadInput(refusal)
         if reason := why_unreadable(weight):
             self.warn_once(f"{reason}, so every call copies it. Store it contiguous and aligned.")
             return readable_copy(weight)

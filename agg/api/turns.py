@@ -1,8 +1,9 @@
 """Keeping a workspace's calls in one order: between threads, between streams and between ranks."""
 
+import functools
 import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 
@@ -28,11 +29,9 @@ _EXTENT_BITS = 30
 _EXTENT_MASK = 2**_EXTENT_BITS - 1
 
 
-class Prepared(NamedTuple):
-    launch: Callable[[], object]
-    out: Any
-    entry: object  # integers in which the ranks must agree
-    held: object = None  # copies of operands: the launch has only their addresses
+# A launch, its result, the integers in which the ranks must agree, and any copies of operands, of which the launch
+# has only the addresses. A plain tuple, since a named one would cost each call a third of a microsecond.
+Prepared = tuple[Callable[[], object], Any, object, object]
 
 
 class Turns:
@@ -40,50 +39,54 @@ class Turns:
 
     def __init__(self, fabric: Fabric) -> None:
         self._fabric, self._ledger = fabric, Ledger(fabric.bootstrap)
-        self._on_gpu = fabric.device.type == "cuda"
+        self._on_gpu, self._gpu = fabric.device.type == "cuda", fabric.device.index
         self._fault: AggError | None = None  # that has put the ranks out of step for good
         self._lock = threading.RLock()
         self._stream: torch.cuda.Stream | None = None  # of the latest call
         self._raw_stream = -1
 
-    def alone(self, work: Callable[..., T], *arguments: Any) -> T:
-        """Refuses a second thread. If that waited its turn, ranks could run the two calls in different orders."""
+    def alone(self, work: Callable[[], T]) -> T:
+        """For work of several steps, between which no other thread may call."""
         if not self._lock.acquire(False):
-            self.count_refusal()
-            raise BadInput("Another thread is in a call on this workspace. Give each thread its own.")
+            self._refuse_thread()
         try:
-            return work(*arguments)
+            return work()
         finally:
             self._lock.release()
 
     def take(self, kind: int, shape: torch.Size, prepare: Callable[[], Prepared]) -> Any:
         """Prepares a call on an operand of `shape`, and launches it unless a neighbour has made another."""
-        return self.alone(self._take, kind, shape, prepare)
+        if self._fault:
+            self.raise_fault()
+        if not self._lock.acquire(False):
+            self._refuse_thread()
+        try:
+            try:
+                if self._on_gpu:
+                    bind_thread(self._fabric.device)
+                    if torch._C._cuda_getCurrentRawStream(self._gpu) != self._raw_stream:
+                        self._follow_stream()
+                launch, out, entry, _held = prepare()
+            except PeerTimeout:
+                self._ledger.enter((REFUSED,), _note(kind, shape))
+                raise
+            except BaseException:
+                self.count_refusal()
+                raise
+            if self._ledger.enter((kind, entry), _note(kind, shape)) is not None:
+                self._fault = OutOfStep(self._difference())
+                self.raise_fault()
+            launch()
+            return out
+        except PeerTimeout as error:
+            raise self.explained(error) from None
+        finally:
+            self._lock.release()
 
-    def _take(self, kind: int, shape: torch.Size, prepare: Callable[[], Prepared]) -> Any:
-        self.raise_fault()
-        width = shape[-1]
-        rows = shape.numel() // (width or 1)
-        note = (kind << _EXTENT_BITS | rows & _EXTENT_MASK) << _EXTENT_BITS | width & _EXTENT_MASK
-        try:
-            if self._on_gpu:
-                bind_thread(self._fabric.device)
-                if torch._C._cuda_getCurrentRawStream(self._fabric.device.index) != self._raw_stream:
-                    self._follow_stream()
-            prepared = prepare()
-        except PeerTimeout as error:
-            self._ledger.enter((REFUSED,), note)
-            raise self.explained(error) from None
-        except BaseException:
-            self._enter((REFUSED,), REFUSED)
-            raise
-        self._enter((kind, prepared.entry), note)
-        self.raise_fault()
-        try:
-            prepared.launch()
-        except PeerTimeout as error:
-            raise self.explained(error) from None
-        return prepared.out
+    def _refuse_thread(self) -> NoReturn:
+        """If it waited its turn, ranks could run the two threads' calls in different orders."""
+        self.count_refusal()
+        raise BadInput("Another thread is in a call on this workspace. Give each thread its own.")
 
     def _follow_stream(self) -> None:
         """Calls on two streams would share the buffers. A capture cannot wait for work outside it."""
@@ -96,11 +99,8 @@ class Turns:
     def count_refusal(self) -> None:
         """A call that did not launch still counts, or this rank's next call would pair with its peers' last."""
         with self._lock:
-            self._enter((REFUSED,), REFUSED)
-
-    def _enter(self, entry: tuple[Any, ...], note: int) -> None:
-        if self._ledger.enter(entry, note) is not None and not self._fault:
-            self._fault = OutOfStep(self._difference())
+            if self._ledger.enter((REFUSED,)) is not None and not self._fault:
+                self._fault = OutOfStep(self._difference())
 
     def explained(self, timeout: PeerTimeout) -> AggError:
         """A timeout ends the workspace's service. By then the ledger may show its cause."""
@@ -110,13 +110,10 @@ class Turns:
     def _difference(self) -> str:
         if not (found := self._ledger.first_difference()):
             return ""
-        uneven = {found.own_note >> 2 * _EXTENT_BITS, found.their_note >> 2 * _EXTENT_BITS} == {
-            MEETING,
-            GATHER_MATMUL,
-        }
-        remedy = (
-            "Pass rows that differ between ranks as a DTensor" if uneven else "Make the same calls on every rank"
-        )
+        kinds = {note >> 2 * _EXTENT_BITS for note in (found.own_note, found.their_note)}
+        remedy = "Make the same calls on every rank"
+        if kinds in ({MEETING, GATHER_MATMUL}, {MEETING, UNFUSED_GATHER}):
+            remedy = "Pass rows that differ between ranks as a DTensor"
         return (
             f"Ranks {self._fabric.rank} and {found.rank} differ in their calls at number {found.call}: here it is "
             f"{_described(found.own_note)}, and there {_described(found.their_note)}. {remedy}, in a new workspace."
@@ -125,6 +122,12 @@ class Turns:
     def raise_fault(self) -> None:
         if self._fault:
             raise type(self._fault)(*self._fault.args)
+
+
+@functools.lru_cache(maxsize=1024)
+def _note(kind: int, shape: torch.Size) -> int:
+    """A call in one word: its kind, and its operand's rows and their width."""
+    return (kind << _EXTENT_BITS | shape[:-1].numel() & _EXTENT_MASK) << _EXTENT_BITS | shape[-1] & _EXTENT_MASK
 
 
 def _described(note: int) -> str:
