@@ -40,8 +40,8 @@ def local_part(tensor: Tensor, placement: Placement) -> Tensor:
 
 def local_replica(tensor: Tensor) -> Tensor:
     """For what each rank applies to its own rows. The way back through `redistribute` adds up their gradients."""
-    if not isinstance(tensor, DTensor):
-        return tensor
+    if not (isinstance(tensor, DTensor) and tensor.requires_grad and torch.is_grad_enabled()):
+        return local_part(tensor, Replicate())
     return tensor.redistribute(placements=[Replicate()]).to_local(grad_placements=[Partial()])
 
 

@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
-from torch.distributed.tensor import parallel as torch_styles
+from torch.distributed.tensor.parallel import parallelize_module
 
-from agg.api.dtensors import local_part, local_replica
+from agg.api.dtensors import as_dtensor, local_part, local_replica
 from agg.api.models.styles import (
     ColwiseParallel,
     Projections,
@@ -48,9 +48,9 @@ def parallelize(model: Model, mesh: DeviceMesh, sequence_parallel: bool = True) 
     for block in base.layers:
         attention, mlp = block.self_attn, block.mlp
         for parent, names in ((attention, _ATTENTION), (mlp, _MLP)):
-            torch_styles.parallelize_module(parent, mesh, {name: ColwiseParallel() for name in names})
+            parallelize_module(parent, mesh, {name: ColwiseParallel() for name in names})
         for linear in (attention.o_proj, mlp.down_proj):
-            torch_styles.parallelize_module(linear, mesh, RowwiseParallel(output_layouts=Shard(0)))
+            parallelize_module(linear, mesh, RowwiseParallel(output_layouts=Shard(0)))
         for norm in _norms_of(block):
             _replicate(norm, mesh, _norm_of_own_part)
         attention.register_forward_pre_hook(_before_attention, with_kwargs=True)
@@ -110,8 +110,9 @@ def _shard_ends(model: nn.Module, base: Any, mesh: DeviceMesh) -> None:
         MethodType(_embed, embedding),
     )
     for head in heads:
-        torch_styles.parallelize_module(head, mesh, torch_styles.ColwiseParallel(use_local_output=False))
-        head.register_forward_hook(_after_head)
+        head.forward = MethodType(_whole_head, head)
+        for name, parameter in list(head.named_parameters()):
+            setattr(head, name, distributed(parameter, mesh, Shard(0)))
     for head in tied:
         head.weight = embedding.weight
 
@@ -131,6 +132,14 @@ def _embed(embedding: Any, ids: Tensor) -> Tensor:
         elsewhere[..., None], 0
     )
     return _no_view(DTensor.from_local(found, mesh, [Partial()]).full_tensor())
+
+
+def _whole_head(head: Any, x: Tensor) -> Tensor:
+    """On local tensors, since a DTensor's `linear` does not compile for a batch of any size."""
+    mesh, bias = head.weight.device_mesh, None if head.bias is None else local_part(head.bias, Shard(0))
+    x = local_replica(DTensor.from_local(x, mesh, [Replicate()]))
+    part = F.linear(x, local_part(head.weight, Shard(0)), bias)
+    return _no_view(as_dtensor(part, mesh, x.dim() - 1, head.out_features).full_tensor())
 
 
 def _replicate(norm: Any, mesh: DeviceMesh, forward: Any) -> None:
@@ -215,10 +224,8 @@ def _after_model(mesh: DeviceMesh, base: Any, args: tuple[Any, ...], kwargs: dic
     return type(output)(**{name: restored(value) for name, value in output.items()})
 
 
-def _after_head(head: nn.Module, args: tuple[Any, ...], output: DTensor) -> Tensor:
-    return _no_view(output.full_tensor())
-
-
 def _no_view(result: Tensor) -> Tensor:
     """Users may change a result in place, which autograd and FSDP forbid on the view that `full_tensor` gives."""
-    return torch.ops.aten._unsafe_view(result.contiguous(), result.shape)
+    return (
+        result if torch.compiler.is_compiling() else torch.ops.aten._unsafe_view(result.contiguous(), result.shape)
+    )

@@ -6,6 +6,7 @@ Each pair of ranks is a tensor-parallel group, and takes its half of the familie
 import copy
 import functools
 import sys
+import warnings
 
 import pytest
 import torch
@@ -100,34 +101,42 @@ def float32_models_agree_closely_and_warn_once():
     ours.eval(), whole.eval()
     ids, mask = tokens(3, 5), torch.tensor([[0, 0, 1, 1, 1], [1] * 5, [1] * 5], device=DEVICE)
     same(*(model.generate(ids, attention_mask=mask, max_new_tokens=3, do_sample=False) for model in (ours, whole)))
-    got, right = (model(ids, output_hidden_states=True, output_attentions=True) for model in (ours, whole))
+    with torch.inference_mode():
+        got, right = (model(ids, output_hidden_states=True, output_attentions=True) for model in (ours, whole))
     for name in ("hidden_states", "attentions"):
         assert all(error(*pair) < 1e-5 for pair in zip(got[name], right[name], strict=True))
     whole = small_model("Mistral", head="ForSequenceClassification", num_labels=1)
     assert error(agg.parallelize(copy.deepcopy(whole), pairs()["tp"])(ids).logits, whole(ids).logits) < 1e-5
 
 
-def ten_steps_with_fsdp_follow_the_whole_models_loss():
+def losses_and_norms(steps, fused):
+    """Of TP 2 × FSDP 2, and of the whole model. Under autocast the float32 weights' products are fused."""
     whole, ids, mesh = small_model("Qwen2"), tokens(4, 4), pairs()
-    ours, losses = agg.parallelize(copy.deepcopy(whole), mesh["tp"]), []
+    ours, found = agg.parallelize(copy.deepcopy(whole), mesh["tp"]), []
     for module in (*ours.model.layers, ours):
         fully_shard(module, mesh=mesh["dp"])
     for model, batch in ((ours, ids.chunk(2)[mesh["dp"].get_local_rank()]), (whole, ids)):
         optimizer, seen = torch.optim.AdamW(model.parameters(), lr=0.01), []
-        for _ in range(10):
-            with torch.autocast(DEVICE, torch.bfloat16):
+        for _ in range(steps):
+            with torch.autocast(DEVICE, torch.bfloat16, enabled=fused):
                 loss = model(batch, labels=batch).loss
             loss.backward()
             norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
             optimizer.zero_grad()
             seen.append([loss.item(), float(norm.full_tensor() if model is ours else norm)])
-        losses.append(torch.tensor(seen))
-    dist.all_reduce(losses[0])
-    assert losses[1][-1, 0] < 0.5 * losses[1][0, 0]
-    torch.testing.assert_close(losses[0][:, 0] / 4, losses[1][:, 0], rtol=0.02, atol=0)
-    # The gradient's norm, before rounding has led the two models' weights apart.
-    torch.testing.assert_close(losses[0][0, 1] / 4, losses[1][0, 1], rtol=0.01, atol=0)
+        found.append(torch.tensor(seen))
+    dist.all_reduce(found[0])
+    return found[0] / 4, found[1]
+
+
+def ten_steps_with_fsdp_follow_the_whole_models_loss():
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "agg: .*float32")
+        ours, whole = losses_and_norms(10, fused=False)
+    assert whole[-1, 0] < 0.5 * whole[0, 0]
+    torch.testing.assert_close(ours, whole, rtol=1e-3, atol=0)
+    torch.testing.assert_close(*losses_and_norms(2, fused=True), rtol=0.02, atol=0)
 
 
 def a_checkpoint_of_two_ranks_loads_on_four_and_on_one():
@@ -143,6 +152,22 @@ def a_checkpoint_of_two_ranks_loads_on_four_and_on_one():
         loaded = get_model_state_dict(other, options=StateDictOptions(full_state_dict=True))
         for name, value in whole.state_dict().items():
             same(loaded[name], value)
+
+
+def a_layer_under_fsdp_has_the_whole_weight_as_its_full_state():
+    mesh, whole = pairs(), torch.nn.Linear(16, 32, bias=False, device=DEVICE, dtype=torch.bfloat16)
+    for group in (mesh["tp"], mesh["tp"].get_group()):
+        with agg.Workspace(group, max_rows=2, k=16) as workspace:
+            saved, loaded = (
+                agg.ColumnParallelLinear.from_linear(whole, workspace),
+                agg.ColumnParallelLinear(16, 32, workspace),
+            )
+            for layer in (saved, loaded):
+                fully_shard(layer, mesh=mesh["dp"])
+            loaded.load_state_dict(saved.state_dict())
+            same(
+                get_model_state_dict(loaded, options=StateDictOptions(full_state_dict=True))["weight"], whole.weight
+            )
 
 
 def what_cannot_be_sharded_is_refused_and_left_as_it_was():
@@ -175,5 +200,6 @@ run_checks(
     float32_models_agree_closely_and_warn_once,
     ten_steps_with_fsdp_follow_the_whole_models_loss,
     a_checkpoint_of_two_ranks_loads_on_four_and_on_one,
+    a_layer_under_fsdp_has_the_whole_weight_as_its_full_state,
     what_cannot_be_sharded_is_refused_and_left_as_it_was,
 )

@@ -37,7 +37,8 @@ def check_styled(plan, x, dim, as_input=None, wrap=lambda module: module, inner=
     same(out, own(right, dim))
     same(shard.grad.to_local() if as_input else shard.grad, own(x.grad, dim))
     for parameter, full in zip(ours.parameters(), whole.parameters(), strict=True):
-        assert parameter.grad.placements == parameter.placements
+        # PyTorch 2.11 replicates the gradient of uneven columns.
+        assert parameter.grad.placements == parameter.placements or inner % 2
         same(parameter.grad.full_tensor(), full.grad)
     return ours
 
