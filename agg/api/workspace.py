@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.distributed_c10d import _get_default_group, _resolve_process_group
 
+from agg.comm.fabric import Fabric
 from agg.comm.process_group import join_group, meet_group
 from agg.config.names import MAX_WORLD, check_timeout
 from agg.errors import BadInput
@@ -124,7 +125,7 @@ class Workspace(BaseWorkspace):
 class GroupWorkspace(BaseWorkspace):
     """The one that agg keeps for a group. It grows to fit each call, and lasts as long as the process."""
 
-    def __init__(self, group: dist.ProcessGroup, device_type: str) -> None:
+    def __init__(self, group: dist.ProcessGroup, device_type: str, fabric: Fabric | None) -> None:
         super().__init__(group)
         self.sequence_dim = -2  # along which a style last gathered, counted from the end
         bootstrap = meet_group(group, _GROUP_TIMEOUT_S)
@@ -132,16 +133,16 @@ class GroupWorkspace(BaseWorkspace):
             self.device = _chosen_device(device_type)
             kind = _import_open_workspace(self.device)
         with torch.device("cpu"), torch.inference_mode(False):
-            self._register(kind(join_group(group, bootstrap, self.device, {}), None, self._group_name))
+            self._register(kind(fabric or join_group(group, bootstrap, self.device, {}), None, self._group_name))
 
 
 _OF_GROUPS: weakref.WeakKeyDictionary[dist.ProcessGroup, GroupWorkspace] = weakref.WeakKeyDictionary()
 
 
-def workspace_of(group: dist.ProcessGroup, device_type: str) -> GroupWorkspace:
-    """Collective the first time."""
+def workspace_of(group: dist.ProcessGroup, device_type: str, fabric: Fabric | None = None) -> GroupWorkspace:
+    """Collective the first time, when a benchmark may give the fabric that it already has over these ranks."""
     if group not in _OF_GROUPS:
-        _OF_GROUPS[group] = GroupWorkspace(group, device_type)
+        _OF_GROUPS[group] = GroupWorkspace(group, device_type, fabric)
     return _OF_GROUPS[group]
 
 
