@@ -156,7 +156,7 @@ def _caller(A: Tensor, Bs: Sequence[Tensor], group_name: str) -> Caller:
     if not isinstance(A, Tensor):
         raise BadInput(f"A is a {type(A).__name__}. Pass a Tensor.")
     handle = _handle_of(group_name, A.device.type)
-    caller = Caller(_BY_HANDLE[handle])
+    caller = Caller(_BY_HANDLE[handle], OPEN_OPTIONS, strict=False)
     check_types(caller, "A", A, Bs)
     if not Bs or any(B.dim() != 2 for B in Bs):
         caller.refuse(f"The Bs have shapes {[tuple(B.shape) for B in Bs]}. Pass one or more matrices of K × N.")

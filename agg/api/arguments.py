@@ -17,8 +17,8 @@ OPEN_OPTIONS = KernelOptions()
 
 class Caller(NamedTuple):
     workspace: BaseWorkspace
-    options: KernelOptions = OPEN_OPTIONS
-    strict: bool = False
+    options: KernelOptions
+    strict: bool
 
     def refuse(self, message: str) -> NoReturn:
         if not torch.compiler.is_compiling():
@@ -36,7 +36,9 @@ class Scales(NamedTuple):
 def make_caller(workspace: BaseWorkspace, options: KernelOptions | None, strict: bool) -> Caller:
     check_is_workspace(workspace)
     if options is not None and not isinstance(options, KernelOptions):
-        Caller(workspace).refuse(f"options is a {type(options).__name__}. Pass an agg.KernelOptions.")
+        Caller(workspace, OPEN_OPTIONS, strict).refuse(
+            f"options is a {type(options).__name__}. Pass an agg.KernelOptions."
+        )
     return Caller(workspace, OPEN_OPTIONS if options is None else options, strict)
 
 

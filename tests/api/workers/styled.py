@@ -1,8 +1,10 @@
 """Checks of the parallel styles, on two ranks."""
 
 import copy
+from types import SimpleNamespace
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -11,7 +13,8 @@ from torch.distributed.tensor.parallel import parallelize_module
 from torch.utils.checkpoint import checkpoint
 
 import agg
-from agg.api.workspace import by_handle
+from agg.api.workspace import by_handle, workspace_of
+from agg.benchmark.plan.job import Method
 from tests.api.workers.harness import DEVICE, integers, leaf, own, same, warns_once
 
 
@@ -75,8 +78,21 @@ def the_workspace_grows_and_a_known_shape_stays_where_it_was():
     assert [one.max_rows for one in used[:2]] == [256, 512] and used[2:] == used[:2]
 
 
+def the_llama_blocks_benchmark_times_what_it_can():
+    if DEVICE != "cpu":  # there it would compile three blocks
+        return
+    fabric = by_handle(workspace_of(dist.group.WORLD, DEVICE)._handle).fabric
+    from bench.llama_block_timing import time_block  # its kernels are interpreted only once a workspace has said so
+
+    sizes = {"tokens": 4, "hidden": 16, "intermediate": 16, "heads": 2, "kv_heads": 2}
+    method = Method(warmup=0, iters=1, check_calls=1, timeout_s=60)
+    results = time_block(SimpleNamespace(sizes=sizes, job=SimpleNamespace(method=method)), fabric)
+    assert (list(results["timings"]), list(results["skipped"])) == (["fused", "fused-apart"], ["async-tp"])
+
+
 CHECKS = (
     the_styles_follow_their_inputs_layout,
     the_styles_compile_with_activation_checkpoints,
     the_workspace_grows_and_a_known_shape_stays_where_it_was,
+    the_llama_blocks_benchmark_times_what_it_can,
 )
