@@ -17,6 +17,9 @@ from agg.config.device import DeviceLibrary, DeviceSpec
 from agg.config.links import Link
 from agg.errors import AggError, BadInput
 
+_EXTRA = "gpu-cu12" if str(torch.version.cuda).startswith("12.") else "gpu"
+_INSTALL = f"Install the {_EXTRA} extra, with pip install '.[{_EXTRA}]' in agg's folder."
+
 
 def find_bitcode(arch: int) -> str:
     """Beside the host library that is loaded, whose version it must have, or else in NVIDIA's wheel."""
@@ -27,10 +30,7 @@ def find_bitcode(arch: int) -> str:
         for name in (f"libnvshmem_device_sm_{arch}.bc", "libnvshmem_device.bc"):
             if (folder / name).is_file():
                 return str(folder / name)
-    raise BadInput(
-        "Puts between nodes need NVSHMEM's libnvshmem_device.bc, which was not found. Install the gpu extra, with "
-        "pip install '.[gpu]' in agg's folder."
-    )
+    raise BadInput(f"Puts between nodes need NVSHMEM's libnvshmem_device.bc, which was not found. {_INSTALL}")
 
 
 # NCCL too flushes after a network's writes only on older GPUs.
@@ -44,8 +44,8 @@ def import_nvshmem(placement: str) -> ModuleType:
         import nvshmem.core
     except ImportError as error:
         raise BadInput(
-            f"The {placement} placement needs nvshmem4py ({error}). Install the gpu extra, with "
-            "pip install '.[gpu]' in agg's folder. A sweep can do without it, on --placement solo."
+            f"The {placement} placement needs nvshmem4py ({error}). {_INSTALL} A sweep can do without it, on "
+            "--placement solo."
         ) from None
     return nvshmem.core
 

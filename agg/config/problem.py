@@ -13,6 +13,7 @@ from agg.config.names import ELEMENT_BYTES, operand_bytes
 from agg.config.options import LaunchOptions
 from agg.config.shape import Shape
 from agg.config.tiles import TILE_EDGES
+from agg.config.triton_releases import KNOWN, installed_triton, knows_triton
 from agg.errors import BadInput
 
 _LEAST_FP8_STEP = 32
@@ -64,6 +65,7 @@ class Problem(NamedTuple):
     placement: str
     link: Link
     device: DeviceSpec  # one rank's part
+    sm90_fault: str | None = None  # why Triton failed to build its Hopper kernel, if it has
 
     @property
     def op(self) -> str:
@@ -101,6 +103,10 @@ class Problem(NamedTuple):
             return f"needs sm_{SM90_ARCH}, and {self.device.name} is sm_{self.device.arch}"
         if self.link.nodes > 1:
             return f"works within one node, and these ranks are on {self.link.nodes}"
+        if not knows_triton():
+            return f"needs Triton {KNOWN}, and this one is {installed_triton()}"
+        if self.sm90_fault:
+            return f"is not usable here. {self.sm90_fault}"
         return None if SM90 in self.gemm.defaults else f"has no {self.operator.title}"
 
     def check_backend(self, options: Mapping[str, Any]) -> None:

@@ -8,8 +8,6 @@ import hashlib
 import json
 import os
 from collections.abc import Callable
-from contextlib import suppress
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +15,7 @@ from agg.config.backends import as_given, without_idle_count
 from agg.config.links import DEFAULT_LATENCY_US
 from agg.config.options import KernelOptions, given_for
 from agg.config.problem import Problem, Winner, fill_options
+from agg.config.triton_releases import installed_triton
 from agg.errors import AggError, BadInput
 from agg.files import read_text, write_atomically
 
@@ -32,10 +31,7 @@ def cache_folder() -> Path:
 @functools.cache
 def kernel_version() -> str:
     """Changes with the kernels' source and with Triton, after which an old winner says little."""
-    triton = "unknown"
-    with suppress(metadata.PackageNotFoundError):
-        triton = metadata.version("triton")
-    return f"{source_digest(Path(__file__).parents[1])}+triton-{triton}"
+    return f"{source_digest(Path(__file__).parents[1])}+triton-{installed_triton()}"
 
 
 def source_digest(package: Path) -> str:

@@ -1,7 +1,8 @@
 """Launching a kernel many times with the same arguments, at little cost to the host."""
 
-import dis
+import functools
 import io
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, redirect_stdout
 from types import SimpleNamespace
@@ -12,13 +13,16 @@ import triton
 
 from agg.config.chunks import STEP_BYTES, STEP_ROWS
 from agg.config.device import DeviceLibrary, DeviceSpec
+from agg.config.triton_releases import knows_triton
 from agg.errors import BadKernel
 from agg.kernels.protocol.instructions import INTERPRETED
 from agg.kernels.replay import Replay
+from agg.kernels.triton_differences import FP_FUSION, SHARED_MEMORY, can_borrow, settle_key
 
-# Triton 3.9 warns on every launch that leaves this to its default.
-FP_FUSION = {"enable_fp_fusion": True}
+OTHER_OPTIONS = ". Try other options."
 _MOST_COPY_STAGES = 7
+# The kernels in which this Triton cannot have the bulk copy. It would not remember a failure itself.
+_WITHOUT_BULK_COPY: set[int] = set()
 
 Launch = Callable[[], object]
 
@@ -35,6 +39,7 @@ class Constants(NamedTuple):
     """A kernel's `CONST`: each value makes a binary of its own. A kernel reads only the fields that it needs."""
 
     tma: bool
+    bulk_copy: bool
     copy_stages: int
     nvshmem: bool = False
     block_m: int = 0
@@ -49,7 +54,8 @@ class Constants(NamedTuple):
 def constants_for(spec: DeviceSpec, **fields: int) -> Constants:
     """The copy's buffers take over half an SM's shared memory, which keeps it to one CTA."""
     stages = min(_MOST_COPY_STAGES, spec.shared_bytes // (STEP_ROWS * STEP_BYTES) + 1)
-    return Constants(tma=spec.arch >= 90 and not INTERPRETED, copy_stages=stages, **fields)  # type: ignore[arg-type]
+    tma = spec.arch >= 90 and not INTERPRETED
+    return Constants(tma=tma, bulk_copy=tma and knows_triton(), copy_stages=stages, **fields)  # type: ignore[arg-type]
 
 
 def assembler(opt_level: int) -> dict[str, Any]:
@@ -91,6 +97,7 @@ def _address(argument: Any) -> Any:
 
 class KernelCall:
     """Arguments come in named groups, whose ints are run-time values. What is None is compiled out.
+    `Constants` come last.
 
     Tensor descriptors stay outside the groups: Triton 3.6's launcher expands them only at the top level. Nor does
     its compiler take a None in a group within a group.
@@ -105,8 +112,27 @@ class KernelCall:
     def compile(self) -> Any:
         """Triton's compiled kernel, for the active target."""
         settle_key(self._kernel)
-        pairs = zip(self._kernel.params, self._arguments, strict=True)
-        arguments = [given if parameter.is_constexpr else _map(_stand_in, given) for parameter, given in pairs]
+        constants = self._arguments[-1]
+        if not (isinstance(constants, Constants) and constants.bulk_copy):
+            return self._warm_up(self._arguments)
+        if id(self._kernel) not in _WITHOUT_BULK_COPY:
+            try:
+                if _has_room_for_bulk_copy(compiled := self._warm_up(self._arguments), constants.copy_stages):
+                    return compiled
+            except BadKernel as error:
+                if SHARED_MEMORY not in str(error.__cause__):
+                    raise
+            _WITHOUT_BULK_COPY.add(id(self._kernel))
+            warnings.warn(
+                f"Triton {triton.__version__} does not lay out shared memory as agg's bulk copy needs, so Triton's "
+                "own copy runs, which is slower.",
+                stacklevel=1,
+            )
+        return self._warm_up((*self._arguments[:-1], constants._replace(bulk_copy=False)))
+
+    def _warm_up(self, given: tuple[object, ...]) -> Any:
+        pairs = zip(self._kernel.params, given, strict=True)
+        arguments = [one if parameter.is_constexpr else _map(_stand_in, one) for parameter, one in pairs]
         with _refusing():
             return self._kernel.warmup(*arguments, grid=(self._ctas,), **self._settings)
 
@@ -128,27 +154,30 @@ def bind(kernel: Any, ctas: int, *arguments: object, **settings: Any) -> Launch:
     return KernelCall(kernel, ctas, *arguments, **settings).bind()
 
 
-def settle_key(function: Any) -> object:
-    """Hash its callees first. Triton 3.6's cache key otherwise depends on which kernels it has seen before."""
-    for instruction in () if function.hash else dis.get_instructions(function.fn):
-        callee = instruction.opname == "LOAD_GLOBAL" and function.fn.__globals__.get(instruction.argval)
-        if isinstance(callee, triton.JITFunction):
-            settle_key(callee)
-    return function.cache_key
+@functools.cache
+def _has_room_for_bulk_copy(compiled: Any, copy_stages: int) -> bool:
+    """It borrows the buffers of Triton's own copy."""
+    return can_borrow(compiled, (copy_stages - 1) * STEP_ROWS * STEP_BYTES)
 
 
 @contextmanager
 def _refusing() -> Iterator[None]:
     """Triton fails with many kinds of exception, and prints the whole kernel when the assembler does."""
+    quiet = redirect_stdout(io.StringIO()) if not triton.knobs.nvidia.dump_ptxas_log else nullcontext()
+    with as_bad_kernel(Exception), quiet:
+        yield
+
+
+@contextmanager
+def as_bad_kernel(*kinds: type[Exception]) -> Iterator[None]:
     try:
-        with redirect_stdout(io.StringIO()) if not triton.knobs.nvidia.dump_ptxas_log else nullcontext():
-            yield
-    except Exception as error:
+        yield
+    except kinds as error:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
         lines = [line.strip() for line in str(cause).partition("Repro command")[0].splitlines() if line.strip()]
         reason = (lines[-1] if lines else type(error).__name__).rstrip(".")
         raise BadKernel(
-            f"Triton {triton.__version__} could not build the kernel: {reason}. Try other options."
+            f"Triton {triton.__version__} could not build the kernel: {reason}{OTHER_OPTIONS}"
         ) from error

@@ -7,10 +7,13 @@ from dataclasses import asdict
 import torch
 
 from agg.comm.bootstrap import COMPILE_GRACE_S
+from agg.config.backends import SM90
 from agg.config.options import KernelOptions, LaunchOptions, given_for
 from agg.config.problem import Problem, choose_options
+from agg.config.triton_releases import unknown_triton_note
 from agg.config.tuning_cache import look_up
 from agg.kernels.launch import Launch
+from agg.ops.back_ends import fallback_note, why_not_built
 from agg.ops.buffer_turns import AlternatingCall
 from agg.ops.workspace import Workspace
 
@@ -42,6 +45,9 @@ def prepare(
     if case in workspace.agreed:
         return workspace.remember(key, call(workspace.agreed[case]).bind_to(buffer))
     agreed = _agree(workspace, options, problem, transposed)
+    if agreed.backend == SM90 and (fault := why_not_built(lambda: call(agreed), workspace.fabric.bootstrap)):
+        agreed = _agree(workspace, options, problem._replace(sm90_fault=fault), transposed)
+        warnings.warn(fallback_note(fault), stacklevel=1)
     with workspace.fabric.bootstrap.together("compile its kernel", COMPILE_GRACE_S):
         launch = call(agreed).bind_to(buffer)
     workspace.agreed[case] = agreed
@@ -57,9 +63,11 @@ def _agree(workspace: Workspace, options: KernelOptions, problem: Problem, trans
     call = {"the operator": problem.op, **dict(zip("MNK", problem.shape, strict=True)), "the dtype": problem.dtype}
     layout = "transposed" if transposed else "contiguous"
     bootstrap.require_same(call | {"the weight": layout, "options": repr(options)}, "calls")
-    winner = look_up(problem, warnings.warn)
+    winner = None if problem.sm90_fault else look_up(problem, warnings.warn)
     if workspace.fabric.device.type == "cpu":  # whatever GPU it stands in for, it needs the interpreter
         problem = problem._replace(placement="cpu")
+    elif note := unknown_triton_note(problem.device.arch):
+        warnings.warn(note, stacklevel=1)
     with bootstrap.together("choose its options"):
         own = choose_options(problem, given_for(options, problem.device.arch), winner)[0]
     return LaunchOptions(**bootstrap.from_rank_zero(lambda: asdict(own), "choose its options"))

@@ -1,115 +1,181 @@
-"""`python -m tests.kernels.compile_for ARCH SHARED_BYTES [NVSHMEM_BITCODE]` prints the compiled kernels."""
+"""`python -m tests.kernels.compile_for [NAME ...]` prints the portable kernels, compiled without a GPU."""
 
-import json
+import functools
 import re
 import subprocess
-import sys
 import tempfile
+import warnings
+from contextlib import suppress
 from dataclasses import replace
+from unittest import mock
 
 import torch
 import triton
+from triton.backends.nvidia.compiler import CUDABackend
 
+from agg.benchmark.measure.start_line import start_line_kernel
+from agg.benchmark.operators import pipelined, scatter_baselines
 from agg.benchmark.placements.solo import SoloFabric
 from agg.benchmark.tune.compiler import aim_at, small_trial
 from agg.comm.bootstrap import Bootstrap
-from agg.config.device import NOMINAL_H100, DeviceLibrary
+from agg.comm.nvshmem import find_bitcode
+from agg.config.device import NOMINAL_DEVICES, DeviceLibrary
 from agg.config.links import Link
-from agg.config.options import GatherOptions, LaunchOptions
-from agg.config.problem import fill_options
+from agg.config.options import GatherOptions
+from agg.config.problem import Problem, fill_options
 from agg.config.shape import Shape
-from agg.ops.ag_gemm import launch as all_gather_gemm
-from agg.ops.ag_gemm.defaults import default_options
+from agg.errors import BadInput
+from agg.kernels.launch import KernelCall, bind, constants_for
+from agg.ops.ag_gemm.launch import all_gather_gemm_call
 from agg.ops.ag_gemm.rules import AG_GEMM
 from agg.ops.buffer_turns import AlternatingCall
 from agg.ops.gather import launch as gather
 from agg.ops.gemm_rs.launch import gemm_reduce_scatter_call
 from agg.ops.gemm_rs.rules import ONLY_GATHERING
 from agg.ops.operands import Scales
+from agg.ops.parameters import abort_flag_of, signal_pad_of
 from agg.ops.workspace import Workspace
+from tests.kernels.tritons import print_kernels
+
+BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
+UNLIMITED, RATE_LIMITED = Link("hbm"), Link("nvlink4", 370e9, 2, 50e9)
 
 
 def describe(call):
+    """In place of `bind`: the launch that it returns gives the facts."""
     compiled = call.compile()
+    ptx = re.sub(r"//.*", "", compiled.asm["ptx"].partition(".section")[0])
+    facts = {"binary": compiled.hash, "shared": compiled.metadata.shared, "ptx": ptx, "triton": triton.__version__}
+    return lambda: facts | {"sass": disassemble(compiled.asm["cubin"]) if "wgmma" in ptx else ""}
+
+
+@functools.cache
+def disassemble(binary):
     with tempfile.NamedTemporaryFile() as cubin:
-        cubin.write(compiled.asm["cubin"])
+        cubin.write(binary)
         cubin.flush()
         dump = [triton.knobs.nvidia.cuobjdump.path, "-sass", cubin.name]
-        sass = subprocess.run(dump, capture_output=True, text=True).stdout
-    ptx = re.sub(r"//.*", "", compiled.asm["ptx"].partition(".section")[0])
-    facts = {"binary": compiled.hash, "shared": compiled.metadata.shared, "ptx": ptx, "sass": sass}
-    return lambda: facts
+        return subprocess.run(dump, capture_output=True, text=True, check=True).stdout
 
 
-def fused_on(link, world, spec, options, rows, n, k):
-    workspace = Workspace(
-        SoloFabric(Bootstrap.alone(1), world, link, torch.device("cpu"), spec), world * rows, k, torch.bfloat16
-    )
-    operands = (torch.zeros(shape, dtype=torch.bfloat16) for shape in ((rows, k), (n, k), (world * rows, n)))
-    return all_gather_gemm.all_gather_gemm_call(*operands, workspace, options).bind()()
-
-
-def main(arch, shared_bytes, bitcode=None):
+def workspace_on(arch=90, link=None, world=2, rows=32, k=64, dtype=BF16):
+    """Without a link the peers are real, which a kernel tells from emulated ones when it is compiled."""
     aim_at(arch)
-    AlternatingCall.bind = describe
-    spec = replace(NOMINAL_H100, arch=arch, shared_bytes=shared_bytes)
-    workspace = Workspace(
-        SoloFabric(Bootstrap.alone(1), 2, Link("hbm"), torch.device("cpu"), spec), 64, 64, torch.bfloat16
-    )
-    shard, weight, out = (torch.zeros(rows, 64, dtype=torch.bfloat16) for rows in (32, 64, 64))
-    options = LaunchOptions(
-        **default_options(Shape(32768, 4096, 32768), 8, Link("p2p"), spec, {}) | {"split_tiles": 0}
-    )
-    kernels = {"fused": all_gather_gemm.all_gather_gemm_call(shard, weight, out, workspace, options).bind()()}
-    if arch in (89, 90):
-        wide = Workspace(workspace.fabric, 64, 64, torch.bfloat16, 64)
-        scatter = replace(options, **ONLY_GATHERING)
-        kernels["scatter"] = gemm_reduce_scatter_call(out, weight.T, shard, wide, scatter).bind()()
-    if arch == 90:
-        kernels["gather"] = gather.prepare_all_gather(shard, workspace, GatherOptions(8, 64))()
-        kernels["rows"] = gather.prepare_gather_rows(shard, out, workspace, GatherOptions(8, 64))()
-        fabric = SoloFabric(Bootstrap.alone(1), 2, Link("hbm", nodes=2), torch.device("cpu"), spec)
-        if bitcode:
-            fabric.library = DeviceLibrary(bitcode, None)
-        inter_node = Workspace(fabric, 64, 64, torch.bfloat16)
-        kernels["nodes"] = all_gather_gemm.all_gather_gemm_call(shard, weight, out, inter_node, options).bind()()
-        narrow, scale = Workspace(workspace.fabric, 64, 64, torch.float8_e4m3fn), torch.ones(1)
-        problem = narrow.problem(AG_GEMM, Shape(32768, 4096, 32768))
-        for name, fast_accum in (("fp8", False), ("fp8-fast", True)):
-            fp8 = fill_options(problem, {"backend": "portable", "split_tiles": 0, "fast_accum": fast_accum})
-            operands = shard.to(narrow.dtype), weight.to(narrow.dtype), out, narrow, fp8
-            kernels[name] = all_gather_gemm.all_gather_gemm_call(*operands, None, Scales(scale, scale)).bind()()
-        fp8 = replace(fp8, **ONLY_GATHERING)
-        wide = Workspace(workspace.fabric, 64, 64, narrow.dtype, 64, scatters_fp8=True)
-        for name, fast_accum in (("fp8-scatter", False), ("fp8-scatter-fast", True)):
-            operands = (
-                out.to(narrow.dtype),
-                weight.to(narrow.dtype),
-                shard,
-                wide,
-                replace(fp8, fast_accum=fast_accum),
-            )
-            kernels[name] = gemm_reduce_scatter_call(*operands, None, Scales(scale, scale)).bind()()
-        # Real peers, which a kernel tells from emulated ones when it is compiled.
-        for name, real in (
-            ("real", workspace),
-            ("real-scatter", Workspace(workspace.fabric, 64, 64, out.dtype, 64)),
-        ):
-            real.buffer = replace(real.buffer, emulated=None)
-            call, operands = (
-                (gemm_reduce_scatter_call, (out, weight, shard, real, scatter))
-                if real.scatters
-                else (all_gather_gemm.all_gather_gemm_call, (shard, weight, out, real, options))
-            )
-            kernels[name] = call(*operands).bind()()
-        kernels["ones"] = fused_on(Link("hbm"), 16, spec, replace(options, group_m=1, num_comm_sms=16), 1, 8, 8)
-        kernels["odd"] = fused_on(Link("hbm"), 3, spec, replace(options, group_m=3, rejoin=False), 27, 40, 72)
-        link = Link("nvlink4", 370e9, 2, 50e9)
-        kernels["rate-limited"] = fused_on(link, 4, spec, options, 32, 64, 64)
-        problem = workspace.problem(AG_GEMM, Shape(32768, 4096, 32768))._replace(link=link)
-        kernels["compiled ahead"] = small_trial(problem, options).fused_call(options).bind()()
-    print(json.dumps(kernels))
+    triton.runtime.driver.active.get_current_device = lambda: arch  # Triton remembers each device's target
+    fabric = SoloFabric(Bootstrap.alone(1), world, link or UNLIMITED, torch.device("cpu"), NOMINAL_DEVICES[arch])
+    workspace = Workspace(fabric, world * rows, k, dtype, 64, scatters_fp8=True)
+    if not link:
+        workspace.buffer = replace(workspace.buffer, emulated=None)
+    return workspace
 
+
+def largest_problem(workspace):
+    dtype = "fp8" if workspace.is_fp8 else "bf16"
+    return Problem(AG_GEMM, Shape(32768, 4096, 32768), dtype, 8, "gpus", Link("p2p"), workspace.fabric.spec)
+
+
+def options_for(workspace, **changes):
+    given = {"backend": "portable", "split_tiles": 0, "fast_accum": changes.pop("fast_accum", False)}
+    return replace(fill_options(largest_problem(workspace), given), **changes)
+
+
+def scales_for(workspace):
+    return Scales(torch.ones(1), torch.ones(1)) if workspace.is_fp8 else None
+
+
+def fused(workspace, n=64, **changes):
+    m, k = workspace.max_rows, workspace.k
+    shard, weight = (torch.zeros(rows, k, dtype=workspace.dtype) for rows in (m // workspace.fabric.world, n))
+    operands = shard, weight, torch.zeros(m, n, dtype=BF16), workspace, options_for(workspace, **changes)
+    return describe(all_gather_gemm_call(*operands, None, scales_for(workspace)))()
+
+
+def scatter(workspace, transposed=False, **changes):
+    a, options = torch.zeros(64, 64, dtype=workspace.dtype), options_for(workspace, **ONLY_GATHERING, **changes)
+    operands = a, a.T if transposed else a, torch.zeros(32, 64, dtype=BF16), workspace, options
+    return describe(gemm_reduce_scatter_call(*operands, None, scales_for(workspace)))()
+
+
+def inter_node():
+    """Linked with NVSHMEM, where that is installed."""
+    workspace = workspace_on(link=Link("hbm", nodes=2))
+    with suppress(BadInput):
+        workspace.fabric.library = DeviceLibrary(find_bitcode(90), None)
+    return fused(workspace, num_intra_comm_sms=1, num_comm_sms=2)
+
+
+def compiled_ahead():
+    workspace = workspace_on()
+    problem, options = (
+        largest_problem(workspace)._replace(placement="solo", link=RATE_LIMITED),
+        options_for(workspace),
+    )
+    return describe(small_trial(problem, options).fused_call(options))()
+
+
+def gather_alone(arch=90):
+    return gather.prepare_all_gather(torch.zeros(32, 64, dtype=BF16), workspace_on(arch), GatherOptions(8, 64))()
+
+
+def gather_rows():
+    shard, out = torch.zeros(32, 64, dtype=BF16), torch.zeros(64, 64, dtype=BF16)
+    return gather.prepare_gather_rows(shard, out, workspace_on(link=UNLIMITED), GatherOptions(8, 64))()
+
+
+def of_the_benchmark():
+    """The kernels of the baselines and of the stopwatch, as one."""
+    workspace, matrix = workspace_on(link=Link("nvlink4", 370e9)), torch.zeros(64, 64, dtype=BF16)
+    fabric, word = workspace.fabric, torch.zeros(1, dtype=torch.int32)
+    start = signal_pad_of(workspace.signal_pad), abort_flag_of(fabric), None, word, 1, constants_for(fabric.spec)
+    launches = [
+        bind(start_line_kernel, 1, *start),
+        pipelined.prepare_barrier(workspace),
+        pipelined.prepare_arrivals(16, workspace, 1)[0],
+        scatter_baselines._prepare_sum([0, 0], matrix, workspace, on_link=True),
+        fabric._bind_rate_limited_gather(matrix, matrix[:32], matrix),
+    ]
+    return {"ptx": "".join(launch()["ptx"] for launch in launches)}
+
+
+def with_shared_memory_renamed():
+    """As by a later Triton, which would leave the name in agg's inline PTX as it is."""
+    make_ptx = CUDABackend.make_ptx
+
+    def renaming(*arguments):
+        return re.sub("(?<!buffer, )global_smem", "shared_pool", make_ptx(*arguments))
+
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        mock.patch.dict("os.environ", TRITON_CACHE_DIR=cache),
+        mock.patch.object(CUDABackend, "make_ptx", renaming),
+        warnings.catch_warnings(record=True) as said,
+    ):
+        warnings.simplefilter("always")
+        gather_alone(120)
+        return gather_alone(120) | {"warnings": [str(one.message) for one in said]}
+
+
+KERNELS = {
+    "fused": lambda: fused(workspace_on()),
+    "scatter": lambda: scatter(workspace_on()),
+    "gather": gather_alone,
+    "rows": gather_rows,
+    "benchmark": of_the_benchmark,
+    "nodes": inter_node,
+    "fp8": lambda: fused(workspace_on(dtype=FP8)),
+    "fp8-fast": lambda: fused(workspace_on(dtype=FP8), fast_accum=True),
+    "fp8-scatter": lambda: scatter(workspace_on(dtype=FP8, link=UNLIMITED)),
+    "fp8-scatter-fast": lambda: scatter(workspace_on(dtype=FP8), fast_accum=True),
+    "ones": lambda: fused(workspace_on(world=16, rows=1, k=8), n=8, group_m=1, num_comm_sms=16),
+    "odd": lambda: fused(workspace_on(world=3, rows=27, k=72), n=40, group_m=3, rejoin=False),
+    "rate-limited": lambda: fused(workspace_on(link=RATE_LIMITED, world=4)),
+    "compiled ahead": compiled_ahead,
+    "sm_80": lambda: fused(workspace_on(80)),
+    "sm_89": lambda: scatter(workspace_on(89), transposed=True),
+    "sm_100": lambda: fused(workspace_on(100)),
+    "renamed": with_shared_memory_renamed,  # last, since the gather then does without the bulk copy
+}
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:3]), *sys.argv[3:])
+    AlternatingCall.bind = KernelCall.bind = describe
+    print_kernels(KERNELS)

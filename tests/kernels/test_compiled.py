@@ -1,74 +1,77 @@
 """What the compiler makes of the kernels: the facts that the interpreter cannot show."""
 
-import json
 import re
 import sys
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 
 import pytest
-import triton
 
-from agg.comm.nvshmem import find_bitcode
-from agg.errors import BadInput
+from agg.config.triton_releases import OLDEST
 from tests.commands import ROOT, run
+from tests.kernels import tritons
+from tests.kernels.tritons import compile_kernels, on_both
 
-SHARED_BYTES = {80: 166_912, 89: 101_376, 90: 232_448, 100: 232_448}
 # What the bulk copy takes for its buffers, outside Triton's own accounting.
 BULK_COPY_BYTES = 6 * 32 * 1024
-PIPELINED = ["fused", "real", "nodes", "scatter", "real-scatter", "fp8-fast", "fp8-scatter-fast"]
+MAIN = ["fused", "scatter", "gather", "rows", "benchmark", "fp8"]
+PIPELINED = [*on_both(["fused", "scatter"]), "nodes", "fp8-fast", "fp8-scatter-fast"]
 
 
 @pytest.fixture(scope="module")
 def compiled():
-    def compile_for(arch):
-        command = [sys.executable, "-m", "tests.kernels.compile_for", arch, SHARED_BYTES[arch]]
-        # Where NVSHMEM is installed, the kernel for several nodes is linked with it.
-        with suppress(BadInput):
-            command.append(find_bitcode(arch))
-        done = run(command, ROOT, TRITON_INTERPRET="0")
-        assert done.returncode == 0, done.stderr
-        return json.loads(done.stdout)
-
-    with ThreadPoolExecutor(2) as pool:
-        slowest_first = (90, 89, 80, 100)
-        return dict(zip(slowest_first, pool.map(compile_for, slowest_first), strict=True))
+    return compile_kernels("tests.kernels.compile_for", MAIN)
 
 
-@pytest.mark.parametrize(("arch", "instruction"), [(80, "mma.sync"), (90, "wgmma.mma_async"), (100, "tcgen05.mma")])
-def test_the_default_tile_fits_each_architecture_and_uses_its_tensor_cores(compiled, arch, instruction):
-    assert compiled[arch]["fused"]["shared"] <= SHARED_BYTES[arch]
-    assert instruction in compiled[arch]["fused"]["ptx"]
+@pytest.mark.skipif(not tritons.OLDEST, reason="needs the Triton that .ci/run installs")
+def test_two_tritons_have_compiled(compiled):
+    oldest, installed = (compiled[name]["triton"] for name in on_both(["fused"]))
+    assert oldest.startswith("{}.{}.".format(*OLDEST)) and oldest != installed
 
 
-@pytest.mark.parametrize("arch", [89, 90])
-def test_the_reduces_loads_fit_the_shared_memory(compiled, arch):
-    assert compiled[arch]["scatter"]["shared"] <= SHARED_BYTES[arch]
+@pytest.mark.parametrize(
+    ("kernel", "shared_bytes", "instruction"),
+    [
+        *((name, 232_448, "wgmma.mma_async") for name in on_both(["fused", "scatter"])),
+        ("sm_80", 166_912, "mma.sync"),
+        ("sm_89", 101_376, "mma.sync"),
+        ("sm_100", 232_448, "tcgen05.mma"),
+    ],
+)
+def test_the_default_tile_fits_each_architecture_and_uses_its_tensor_cores(
+    compiled, kernel, shared_bytes, instruction
+):
+    assert compiled[kernel]["shared"] <= shared_bytes
+    assert instruction in compiled[kernel]["ptx"]
+
+
+@pytest.mark.parametrize("kernel", on_both(["benchmark"]))
+def test_the_benchmarks_own_kernels_compile(compiled, kernel):
+    assert len(set(re.findall(r"\.entry (\w+)", compiled[kernel]["ptx"]))) == 5
 
 
 @pytest.mark.parametrize("kernel", PIPELINED)
 def test_wgmma_is_not_serialised(compiled, kernel):
     """Without fast_accum, FP8 has to wait for each sum that it promotes."""
-    assert "WARPGROUP.DEPBAR.LE gsb0, 0x1" in compiled[90][kernel]["sass"]
+    assert "WARPGROUP.DEPBAR.LE gsb0, 0x1" in compiled[kernel]["sass"]
 
 
 @pytest.mark.parametrize("kernel", PIPELINED)
 def test_the_default_kernels_spill_nothing_on_hopper(compiled, kernel):
     """Beside FP8's banked sums, Tritons after 3.6 may keep a few scalars on the stack between tiles."""
-    sass = compiled[90][kernel]["sass"]
+    sass = compiled[kernel]["sass"]
     assert "GMMA" in sass
-    if kernel == "fp8-fast" and not triton.__version__.startswith("3.6."):
+    if kernel == "fp8-fast" and not compiled[kernel]["triton"].startswith("3.6."):
         sass = sass[sass.rindex("SYNCS.PHASECHK", 0, sass.index("GMMA")) : sass.rindex("UTMALDG")]
     assert not re.search(r"\b(STL|LDL)\b", sass)
 
 
-def test_promoted_fp8_spills_nothing_in_its_steps_and_waits_once_in_each(compiled):
+@pytest.mark.parametrize("kernel", on_both(["fp8"]))
+def test_promoted_fp8_spills_nothing_in_its_steps_and_waits_once_in_each(compiled, kernel):
     """Its sums take 192 registers, and Tritons after 3.6 may keep a few scalars on the stack between tiles."""
-    sass = compiled[90]["fp8"]["sass"]
+    sass = compiled[kernel]["sass"]
     begin = sass.rindex("SYNCS.PHASECHK", 0, sass.index("GMMA"))
     step = sass[begin : sass.rindex("UTMALDG")]
     assert (step.count("GMMA"), step.count("WARPGROUP.DEPBAR")) == (8, 1)
-    assert not re.search(r"\b(STL|LDL)\b", sass if triton.__version__.startswith("3.6.") else step)
+    assert not re.search(r"\b(STL|LDL)\b", sass if compiled[kernel]["triton"].startswith("3.6.") else step)
 
 
 def test_a_kernels_key_in_tritons_cache_does_not_depend_on_what_was_compiled_before():
@@ -87,22 +90,22 @@ def test_a_kernels_key_in_tritons_cache_does_not_depend_on_what_was_compiled_bef
     assert alone == second != ""
 
 
-@pytest.mark.parametrize("arch", [90, 100])
-def test_a_proxy_fence_stands_between_the_acquire_of_rows_and_their_tma_load(compiled, arch):
-    before_load = compiled[arch]["fused"]["ptx"].partition("cp.async.bulk.tensor")[0]
+@pytest.mark.parametrize("kernel", [*on_both(["fused"]), "sm_100"])
+def test_a_proxy_fence_stands_between_the_acquire_of_rows_and_their_tma_load(compiled, kernel):
+    before_load = compiled[kernel]["ptx"].partition("cp.async.bulk.tensor")[0]
     assert "fence.proxy.async.global" in before_load.rpartition("ld.acquire.sys")[2]
 
 
-@pytest.mark.parametrize("arch", SHARED_BYTES)
-def test_flags_between_gpus_have_system_scope(compiled, arch):
-    assert "st.release.sys" in compiled[arch]["fused"]["ptx"]
-    assert "ld.acquire.sys" in compiled[arch]["fused"]["ptx"]
+@pytest.mark.parametrize("kernel", ["sm_80", "sm_89", "sm_100"])
+def test_flags_between_gpus_have_system_scope(compiled, kernel):
+    assert "st.release.sys" in compiled[kernel]["ptx"]
+    assert "ld.acquire.sys" in compiled[kernel]["ptx"]
 
 
-@pytest.mark.parametrize("kernel", ["real", "real-scatter", "gather", "rows", "nodes"])
+@pytest.mark.parametrize("kernel", [*on_both(["fused", "scatter", "gather", "rows"]), "nodes"])
 def test_every_flag_has_system_scope_and_no_atomic_is_remote(compiled, kernel):
     """A peer's address can only have been loaded from a table. An atomic's must come from a parameter."""
-    ptx = compiled[90][kernel]["ptx"].partition(".entry")[2].partition("\n}\n")[0]
+    ptx = compiled[kernel]["ptx"].partition(".entry")[2].partition("\n}\n")[0]
     assert set(re.findall(r"st\.release\.(\w+)", ptx)) == {"sys"}
     assert "ld.acquire.sys" in ptx
     addresses = loaded_addresses(ptx)
@@ -123,29 +126,34 @@ def loaded_addresses(ptx):
     return loaded
 
 
-@pytest.mark.parametrize(("arch", "kernel"), [(90, "fused"), (90, "gather"), (90, "rows"), (100, "fused")])
-def test_a_kernel_has_the_shared_memory_that_the_bulk_copy_borrows(compiled, arch, kernel):
-    assert "cp.async.bulk.global.shared" in compiled[arch][kernel]["ptx"]
-    assert compiled[arch][kernel]["shared"] >= BULK_COPY_BYTES
+@pytest.mark.parametrize("kernel", [*on_both(["fused", "gather", "rows"]), "sm_100"])
+def test_a_kernel_has_the_shared_memory_that_the_bulk_copy_borrows(compiled, kernel):
+    assert "cp.async.bulk.global.shared" in compiled[kernel]["ptx"]
+    assert compiled[kernel]["shared"] >= BULK_COPY_BYTES
+
+
+def test_tritons_own_copy_runs_where_shared_memory_has_another_name(compiled):
+    [warning] = compiled["renamed"]["warnings"]
+    assert "Triton's own copy runs" in warning
+    assert "cp.async.bulk" not in compiled["renamed"]["ptx"] and "cp.async.cg" in compiled["renamed"]["ptx"]
 
 
 def test_tracing_is_compiled_out_when_off(compiled):
     """The other 64-bit stores are the epoch and the abort flag's report, which follows the flag's exchange."""
-    ptx = compiled[90]["fused"]["ptx"]
+    ptx = compiled["fused"]["ptx"]
     assert len(re.findall(r"st\.global\.b64", ptx)) - 1 == len(re.findall(r"atom\S*\.exch", ptx)) > 0
 
 
 def test_one_binary_serves_sizes_of_one_multiples_of_sixteen_and_odd_ones(compiled):
-    assert compiled[90]["ones"]["binary"] == compiled[90]["odd"]["binary"] == compiled[90]["fused"]["binary"]
+    assert compiled["ones"]["binary"] == compiled["odd"]["binary"] == compiled["fused"]["binary"]
 
 
 def test_the_emulated_link_and_network_are_compiled_out_unless_rate_limited(compiled):
     """Booking one of them is the only atomic maximum."""
-    bookings = {
-        name: len(re.findall(r"(atom|red)\S*\.max", kernel["ptx"])) for name, kernel in compiled[90].items()
-    }
-    assert {name for name, count in bookings.items() if count} == {"rate-limited", "compiled ahead"}
+    bookings = {name: len(re.findall(r"(atom|red)\S*\.max", kernel["ptx"])) for name, kernel in compiled.items()}
+    booking = {name for name, count in bookings.items() if count}
+    assert booking == {"rate-limited", "compiled ahead", *on_both(["benchmark"])}
 
 
 def test_the_tuner_compiles_ahead_the_binary_that_a_rate_limited_link_runs(compiled):
-    assert compiled[90]["compiled ahead"]["binary"] == compiled[90]["rate-limited"]["binary"]
+    assert compiled["compiled ahead"]["binary"] == compiled["rate-limited"]["binary"]

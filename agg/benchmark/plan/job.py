@@ -89,6 +89,7 @@ class Job:
     tuned: bool = False  # whether the tuning cache has a say
     energy: bool = True  # whether the calls also run alone for that
     plugins: tuple[Plugin, ...] = ()  # their names are among `impls`
+    sm90_fault: str | None = None  # see `Problem`
 
     @property
     def operator(self) -> Operator:
@@ -109,7 +110,8 @@ class Job:
         return self.link.at(self.operator.travelling_bytes(shape, self.dtype))
 
     def problem(self, shape: Shape, device: DeviceSpec) -> Problem:
-        return Problem(self.operator, shape, self.dtype, self.world, self.placement, self.link_for(shape), device)
+        link = self.link_for(shape)
+        return Problem(self.operator, shape, self.dtype, self.world, self.placement, link, device, self.sm90_fault)
 
     @property
     def processes(self) -> int:

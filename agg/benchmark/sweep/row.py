@@ -28,6 +28,7 @@ from agg.benchmark.records.flags import find_flags
 from agg.benchmark.records.planned import planned_record
 from agg.benchmark.records.results import Memory, Row
 from agg.benchmark.records.trace import Span
+from agg.benchmark.sweep.fallback import instead_of
 from agg.comm.bootstrap import GivenUp
 from agg.comm.fabric import Fabric
 from agg.comm.out_of_memory import sharing_lack_of_memory
@@ -83,9 +84,13 @@ def _check_and_time(
     own = impls_of(job.operator)[0]
     announce("compiling")
     trial: Trial = TRIALS[job.op](row, workspace)
+    measured: dict[str, Any] = {}
+    if instead := instead_of(row, job, trial):
+        del trial  # and its operands
+        row, trial = instead, TRIALS[job.op](instead, workspace)
+        measured = planned_record(job, row).model_dump(include={"options", "option_sources"})
     trial.bind(tuple(name for name in dict.fromkeys((*job.impls, own)) if name not in job.guests))
     guests = Guests(job, trial, turns, barred(blames, row.id))
-    measured: dict[str, Any] = {}
     spans = None
     announce("checking")
     verdicts = {"before timing": check_impls(trial, own)}

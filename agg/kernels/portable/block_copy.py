@@ -15,7 +15,7 @@ _MOST_PIECE_BYTES = tl.constexpr(4096)
 
 # $1 source, $2 target, $3 pitch, $4 rows, $5 width, $6 bytes per piece, $7 pieces per row,
 # $8 bytes for buffers, $9 bytes reserved before them.
-# A lane moves one piece of one row at a time. `global_smem` is Triton's name for a kernel's shared memory.
+# A lane moves one piece of one row at a time. `global_smem` is internal to Triton: see `can_borrow`.
 _PTX = tl.constexpr("""{
     .reg .pred done, busy, landed;
     .reg .b32 lane, warp, warps, lanes, stride, first, piece, buffer, barrier, phase, row, column, size;
@@ -132,7 +132,7 @@ def copy_block(
     """Copy `rows` by `vectors` between two addresses. A vector is 16 bytes, and a row `row_vectors` long."""
     pitch = row_vectors.to(tl.int64)
     portable = tl.full((), True, tl.int1)
-    if CONST.tma:
+    if CONST.bulk_copy:
         portable = vectors < _FEWEST_BULK_VECTORS
         if not portable:
             # Borrows the portable copy's buffers.

@@ -1,4 +1,4 @@
-"""What one thread or one warp does, and Gluon's names that differ between releases of Triton.
+"""What one thread or one warp does.
 
 Gluon's scalars are the same in all threads of a partition. These are not, so each warp can go its own way. Code
 that branches on them must not use a Gluon operation that joins warps: a reduction, an atomic or shared memory.
@@ -6,11 +6,10 @@ that branches on them must not use a Gluon operation that joins warps: a reducti
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma
 
-barrier = getattr(gl, "barrier", None) or gl.thread_barrier
-tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+from agg.kernels.triton_differences import gluon_names
+
+barrier, tma_load, tma_store = gluon_names()
 
 
 @gluon.jit

@@ -7,12 +7,15 @@ from agg.config.options import LaunchOptions
 from agg.config.problem import Problem
 from agg.config.shape import Shape
 from agg.kernels.launch import Launch
-from agg.ops.ag_gemm import portable, sm90
+from agg.ops.ag_gemm import portable
 from agg.ops.ag_gemm.rules import AG_GEMM
+from agg.ops.back_ends import Sm90Module
 from agg.ops.buffer_turns import AlternatingCall
 from agg.ops.launching import Options, prepare
 from agg.ops.operands import Scales, as_scaled, check_matrix, check_scales, check_shard, check_weight
 from agg.ops.workspace import Workspace
+
+sm90 = Sm90Module("agg.ops.ag_gemm.sm90")
 
 
 def all_gather_gemm(

@@ -8,12 +8,15 @@ from agg.config.problem import Problem
 from agg.config.shape import Shape
 from agg.errors import BadInput
 from agg.kernels.launch import Launch
+from agg.ops.back_ends import Sm90Module
 from agg.ops.buffer_turns import AlternatingCall
-from agg.ops.gemm_rs import portable, sm90
+from agg.ops.gemm_rs import portable
 from agg.ops.gemm_rs.rules import GEMM_RS
 from agg.ops.launching import Options, prepare
 from agg.ops.operands import Scales, as_scaled, check_matrix, check_scales, check_weight, check_width
 from agg.ops.workspace import Workspace
+
+sm90 = Sm90Module("agg.ops.gemm_rs.sm90")
 
 
 def gemm_reduce_scatter(

@@ -1,6 +1,5 @@
-"""`python -m tests.kernels.sm90.compile_all` prints the Hopper back end's kernels, compiled without a GPU."""
+"""`python -m tests.kernels.sm90.compile_all [NAME ...]` prints the Hopper back end's kernels, without a GPU."""
 
-import json
 from dataclasses import replace
 
 import torch
@@ -19,6 +18,7 @@ from agg.ops.gemm_rs.rules import GEMM_RS
 from agg.ops.operands import Scales
 from agg.ops.workspace import Workspace
 from tests.kernels.compile_for import describe
+from tests.kernels.tritons import print_kernels
 
 
 def compiled(operator, dtype=torch.bfloat16, link=None, **given):
@@ -41,9 +41,9 @@ def compiled(operator, dtype=torch.bfloat16, link=None, **given):
 if __name__ == "__main__":
     aim_at(90)
     kernels = {
-        "ag-gemm": compiled(AG_GEMM),
-        "gemm-rs": compiled(GEMM_RS),
-        "fp8": compiled(AG_GEMM, torch.float8_e4m3fn),
-        "emulated": compiled(AG_GEMM, link=Link("nvlink4", 370e9), block_m=64, block_n=32, num_comm_sms=8),
+        "ag-gemm": lambda: compiled(AG_GEMM),
+        "gemm-rs": lambda: compiled(GEMM_RS),
+        "fp8": lambda: compiled(AG_GEMM, torch.float8_e4m3fn),
+        "emulated": lambda: compiled(AG_GEMM, link=Link("nvlink4", 370e9), block_m=64, block_n=32, num_comm_sms=8),
     }
-    print(json.dumps(kernels))
+    print_kernels(kernels)

@@ -1,23 +1,20 @@
 """What the Hopper back end's machine code must show, where no GPU can run it."""
 
-import json
 import re
-import sys
 
 import pytest
 
 from agg.config.backends import sm90_shared_bytes
-from tests.commands import ROOT, run
 from tests.kernels.test_compiled import loaded_addresses
+from tests.kernels.tritons import compile_kernels, on_both
 
-LIBRARY = ["ag-gemm", "gemm-rs", "fp8"]
+MAIN = ["ag-gemm", "gemm-rs", "fp8"]
+LIBRARY = on_both(MAIN)
 
 
 @pytest.fixture(scope="module")
 def compiled():
-    done = run([sys.executable, "-m", "tests.kernels.sm90.compile_all"], ROOT, TRITON_INTERPRET="0")
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
+    return compile_kernels("tests.kernels.sm90.compile_all", MAIN)
 
 
 def steps_along_k(sass):
@@ -25,15 +22,16 @@ def steps_along_k(sass):
     return re.findall(r"SYNCS\.PHASECHK(?:(?!SYNCS).)*?GMMA.*?SYNCS\.ARRIVE", sass, re.DOTALL)
 
 
-@pytest.mark.parametrize("kernel", ["ag-gemm", "gemm-rs"])
+@pytest.mark.parametrize("kernel", on_both(["ag-gemm", "gemm-rs"]))
 def test_both_consumers_keep_a_step_in_flight_and_nothing_spills(compiled, kernel):
     steps = steps_along_k(compiled[kernel]["sass"])
     assert [re.findall(r"WARPGROUP.DEPBAR.LE gsb0, (\w+)", step) for step in steps] == [["0x1"]] * 2
     assert not re.search(r"\b(STL|LDL)\b", compiled[kernel]["sass"])
 
 
-def test_exact_fp8_waits_once_for_each_half_of_its_tile_and_spills_no_sum(compiled):
-    steps = steps_along_k(compiled["fp8"]["sass"])
+@pytest.mark.parametrize("kernel", on_both(["fp8"]))
+def test_exact_fp8_waits_once_for_each_half_of_its_tile_and_spills_no_sum(compiled, kernel):
+    steps = steps_along_k(compiled[kernel]["sass"])
     assert [(step.count("GMMA"), step.count("WARPGROUP.DEPBAR")) for step in steps] == [(8, 2)] * 2
     assert not any(re.search(r"\b(STL|LDL)\b", step) for step in steps)
 
@@ -57,8 +55,9 @@ def test_what_crosses_gpus_has_system_scope_and_no_atomic_is_remote(compiled, ke
     assert atomics and not atomics & remote
 
 
-def test_a_proxy_fence_stands_between_the_arrival_of_rows_and_their_tma_load(compiled):
-    assert "fence.proxy.async.global" in compiled["ag-gemm"]["ptx"]
+@pytest.mark.parametrize("kernel", on_both(["ag-gemm"]))
+def test_a_proxy_fence_stands_between_the_arrival_of_rows_and_their_tma_load(compiled, kernel):
+    assert "fence.proxy.async.global" in compiled[kernel]["ptx"]
 
 
 def test_the_emulated_link_is_compiled_out_of_the_librarys_kernels(compiled):
@@ -69,13 +68,13 @@ def test_the_emulated_link_is_compiled_out_of_the_librarys_kernels(compiled):
 def test_planning_allows_for_all_the_shared_memory(compiled, kernel):
     options = compiled[kernel]["options"]
     tile = (options[name] for name in ("block_m", "block_n", "block_k", "num_stages"))
-    assert compiled[kernel]["shared"] <= sm90_shared_bytes(*tile, 1 if kernel == "fp8" else 2)
+    assert compiled[kernel]["shared"] <= sm90_shared_bytes(*tile, 1 if "fp8" in kernel else 2)
 
 
 @pytest.mark.parametrize("kernel", [*LIBRARY, "emulated"])
 def test_no_barrier_lies_in_a_stage(compiled, kernel):
     """Its state would be written over the operands when the kernel is preempted."""
     options = compiled[kernel]["options"]
-    stage_bytes = (options["block_m"] + options["block_n"]) * options["block_k"] * (1 if kernel == "fp8" else 2)
+    stage_bytes = (options["block_m"] + options["block_n"]) * options["block_k"] * (1 if "fp8" in kernel else 2)
     places = re.findall(r"SYNCS\.EXCH\.64 URZ, \[UR\d+(?:\+(0x\w+))?\]", compiled[kernel]["sass"])
     assert places and min(int(place or "0", 16) for place in places) >= options["num_stages"] * stage_bytes
