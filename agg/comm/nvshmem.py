@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 
@@ -12,6 +12,7 @@ import torch
 
 from agg.comm.bootstrap import COMPILE_GRACE_S, Bootstrap
 from agg.comm.fabric import Fabric
+from agg.comm.probe import measure_link
 from agg.comm.symmetric import Symmetric
 from agg.config.device import DeviceLibrary, DeviceSpec
 from agg.config.links import Link
@@ -93,6 +94,8 @@ class NvshmemFabric(Fabric):
         if self.nodes > 1:
             with bootstrap.together("find NVSHMEM's device library"):
                 self.library = DeviceLibrary(find_bitcode(spec.arch), self._register)
+        if not self.shares_device:
+            self.link = replace(link, measured=measure_link(self))
 
     def _not_started(self, reason: str) -> AggError:
         return AggError(

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 # NVLink 4 offers 450 GB/s per direction, of which an all-gather achieves about this much.
 NVLINK4_BYTES_PER_S = 370e9
@@ -19,6 +20,13 @@ MODELLED_BYTES_PER_S = {
 DEFAULT_LATENCY_US = 2.5
 
 
+class Measured(NamedTuple):
+    """Of a real link, with the driver's copies."""
+
+    bytes_per_s: float  # into one GPU
+    latency_us: float  # what the smallest copy from a peer takes
+
+
 @dataclass(frozen=True)
 class Link:
     name: str
@@ -26,6 +34,7 @@ class Link:
     nodes: int = 1  # the rest is the link inside each
     inter_bytes_per_s: float | None = None  # one GPU's, on a modelled network
     latency_us: float = 0.0  # of a rate-limited link: from a peer's store to its flag being visible
+    measured: Measured | None = None
 
     def at(self, gathered_bytes: int) -> "Link":
         """The link for a call of this size."""
@@ -52,6 +61,8 @@ class Link:
 
     @property
     def expected_bytes_per_s(self) -> float:
-        """What the defaults plan for. Between real GPUs that is NVLink 4."""
+        """What the defaults plan for. Until real GPUs have been measured, as in a dry run, that is NVLink 4."""
+        if self.measured:
+            return self.measured.bytes_per_s
         real = {"p2p": NVLINK4_BYTES_PER_S, "host": _PCIE5_BYTES_PER_S}
         return self.rate_limited_bytes_per_s or real.get(self.name, math.inf)

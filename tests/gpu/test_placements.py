@@ -81,7 +81,7 @@ def test_the_doctor_runs_its_case(tmp_path):
 def test_gpus_runs_on_every_gpu_there_is(tmp_path):
     shape = f"{1024 * count_gpus()}x1024x8192"
     [row] = passed(agg("sweep", "--placement", "gpus", "--shapes", shape, *BRIEF, cwd=tmp_path), tmp_path)
-    assert {"fused", "gather", "copy"} <= set(row["timings"])
+    assert {"fused", "gather", "copy", "copy-engine"} <= set(row["timings"])
 
 
 def test_nccl_gathers_between_two_ranks(tmp_path):

@@ -35,6 +35,8 @@ def describe(fabric: Fabric, record_hosts: bool = False) -> dict[str, Any]:
             "cuda": str(torch.version.cuda),
             "driver": driver_version() or "unknown",
         }
+    if fabric.link.measured:
+        facts["measured_link"] = fabric.link.measured._asdict()
     return facts | fabric.versions() | {"ranks": _ranks(fabric, record_hosts)}
 
 

@@ -105,6 +105,9 @@ class AgGemmTrial(GatheringTrial, FusedTrial):
     def prepare_copy(self) -> Launch:
         return prepare_copy(self.shard, self.workspace)
 
+    def prepare_copy_engine(self) -> Launch:
+        return prepare_pipelined(self.shard, None, self.workspace)
+
     def fused_call(self, options: LaunchOptions, trace_events: torch.Tensor | None = None) -> AlternatingCall:
         scales = self._own_scales()
         return all_gather_gemm_call(

@@ -13,9 +13,9 @@ from agg.ops.workspace import Workspace
 
 
 def prepare_pipelined(
-    shard: torch.Tensor, multiply: Callable[[torch.Tensor, int], None], workspace: Workspace
+    shard: torch.Tensor, multiply: Callable[[torch.Tensor, int], None] | None, workspace: Workspace
 ) -> Gathering:
-    """Collective. `multiply` takes a rank's shard and that rank.
+    """Collective. `multiply` takes a rank's shard and that rank. Without it, this is the gather alone.
 
     The GEMMs alternate between two streams, so that each fills the last wave of the one before. The copies are
     the driver's. On an emulated link they run at full speed and each GEMM waits for the time at which its shard
@@ -53,6 +53,11 @@ def prepare_pipelined(
                 copied[peer].record(copier)
             if not barrier:
                 shards[fabric.rank].copy_(shard)
+        if not multiply:
+            if arrivals:
+                arrivals[-1]()
+            main.wait_stream(copier)
+            return gathered
         multiply(shard, fabric.rank)
         for step, peer in enumerate(peers, start=1):
             stream = other if step % 2 else main

@@ -12,6 +12,8 @@ from agg.config.shape import Shape
 from agg.config.targets import ByTarget
 from agg.ops.registry import WEIGHT_GRADIENTS, operator_of
 
+# The gathers that rival a library's: agg's on every SM, and the driver's.
+COPIES = ("copy", "copy-engine")
 GUEST_BASELINES = ("async-tp",)
 
 
@@ -106,6 +108,10 @@ class Job:
         foreign = {*GUEST_BASELINES, *(plugin.name for plugin in self.plugins)}
         return [impl for impl in self.impls if impl in foreign]
 
+    def measured_as(self, link: Link) -> "Job":
+        """With what the workers have measured of their link, if anything."""
+        return replace(self, link=replace(self.link, measured=link.measured)) if link.measured else self
+
     def link_for(self, shape: Shape) -> Link:
         return self.link.at(self.operator.travelling_bytes(shape, self.dtype))
 
@@ -124,5 +130,5 @@ def impls_of(operator: Operator) -> tuple[str, ...]:
         return ("serial", "gemm", operator.collective) if operator.collective else ("serial",)
     if not operator.gemm:
         return "copy", operator.collective
-    own_collective = ("copy",) if operator.collective == "gather" else ()
+    own_collective = COPIES if operator.collective == "gather" else ()
     return "fused", "gemm", operator.collective, "serial", "pipelined", "async-tp", *own_collective

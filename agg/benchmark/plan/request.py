@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from agg.benchmark.plan.backward import FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT, operator_in, shape_in
-from agg.benchmark.plan.job import NO_ROLE, Given, Job, Method, Role, RowRequest, impls_of
+from agg.benchmark.plan.job import COPIES, NO_ROLE, Given, Job, Method, Role, RowRequest, impls_of
 from agg.benchmark.plan.links import LoggedLink, across_nodes, choose_link, with_latency
 from agg.benchmark.plan.models.lookup import load_model
 from agg.benchmark.plan.models.transformer import Model
@@ -98,9 +98,9 @@ def build_job(
 
 
 def _impls(written: Sequence[str] | None, valid: tuple[str, ...], link: Link) -> tuple[str, ...]:
-    """By default all, but agg's copy alone only where it rivals the gather of a library."""
+    """By default all, but the plain copies only where they rival the gather of a library."""
     if written is None:
-        return tuple(impl for impl in valid if impl != "copy" or impl == valid[0] or link.name == "p2p")
+        return tuple(impl for impl in valid if impl not in COPIES or impl == valid[0] or link.name == "p2p")
     chosen = {choose("implementation", name, valid) for name in written}
     if not chosen:
         raise BadInput(f"The list of implementations is empty. Choose from: {', '.join(valid)}.")

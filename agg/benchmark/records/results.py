@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, computed_field, field_validator
 
+from agg.benchmark.plan.job import COPIES
 from agg.benchmark.records.intervals import relative_error
 from agg.config.backends import with_backend
 from agg.config.links import Link
@@ -15,7 +16,7 @@ from agg.ops.registry import OPERATORS, operator_of
 
 FORMAT = 1
 # The implementations that multiply nothing.
-GATHERS = (*dict.fromkeys(operator.collective for operator in OPERATORS.values()), "copy")
+GATHERS = (*dict.fromkeys(operator.collective for operator in OPERATORS.values()), *COPIES)
 
 Extent = Annotated[int, Field(gt=0, lt=2**31)]
 Milliseconds = Annotated[float, Field(ge=1e-9, le=1e12)]

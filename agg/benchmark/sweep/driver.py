@@ -135,7 +135,9 @@ def plan_together(job: Job, fabric: Fabric) -> tuple[PlannedRow, ...]:
     found = bootstrap.from_rank_zero(lambda: tuned_for(job, spec), "read the tuning cache")
     tuned = {shape: Winner(*winner) for shape, winner in found.items()}
     with bootstrap.together("plan the sweep"):
-        return plan_rows(job, replace(spec, memory_bytes=memory_bytes), free_host_bytes(), tuned)
+        return plan_rows(
+            job.measured_as(fabric.link), replace(spec, memory_bytes=memory_bytes), free_host_bytes(), tuned
+        )
 
 
 def _begin(

@@ -18,7 +18,7 @@ _REMEDY = "Resume it with the command that made it, or choose another --out."
 _SETUP = ("op", "dtype", "world", "nodes", "placement", "link", "inter_bytes_per_s")
 # A job that is started again may land on another node, but not on another kind of GPU or other software.
 _MACHINE = ("device", "sms_per_rank", "agg", "torch", "triton", "cuda", "nccl", "nvshmem")
-_BY_WORLD = ("sms_per_rank", "ranks")
+_BY_WORLD = ("sms_per_rank", "ranks", "measured_link")
 
 
 def resumable(earlier: Results, path: Path, jobs: Sequence[Job], rows: Sequence[PlannedRow]) -> Results:
@@ -51,7 +51,7 @@ def continued(earlier: Results, path: Path | None, fresh: Results, resumes: bool
     worlds = first["worlds"] if isinstance(first.get("worlds"), dict) else {}
     ranks = len(now["ranks"])
     if isinstance(first.get("ranks"), list) and len(first["ranks"]) != ranks:
-        worlds = {str(ranks): {key: now[key] for key in _BY_WORLD}} | worlds
+        worlds = {str(ranks): {key: now[key] for key in _BY_WORLD if key in now}} | worlds
     known = first | (own if isinstance(own := worlds.get(str(ranks)), dict) else {})
     _require_same(path, _of(known, _MACHINE), _of(now, _MACHINE), "", "Choose another --out.")
     environment = first | ({"worlds": worlds} if worlds else {})
@@ -99,8 +99,8 @@ def _require_same_backend(path: Path, row: Row, wanted: Row) -> None:
 
 
 def _left_to_tuning(*rows: Row) -> list[str]:
-    """The cache may have changed since, which is no change to the command. A row records what it ran with."""
-    if not any("tuned" in row.option_sources.values() for row in rows):
+    """The cache or a measured link may have changed, but not the command. A row records what it ran with."""
+    if not any("tuned" in row.option_sources.values() or row.link == "p2p" for row in rows):
         return []
     is_open = ("tuned", "auto", "default")
     return [name for name in rows[0].options if all(row.option_sources.get(name) in is_open for row in rows)]

@@ -35,7 +35,7 @@ class _Broken(RefusedTogether):
 
 def run_tuning(order: TuneOrder, fabric: Fabric) -> Tuning:
     """Collective. Rank 0 alone compiles ahead, writes and reports."""
-    job, leads = order.job, fabric.bootstrap.rank == 0
+    job, leads = order.job.measured_as(fabric.link), fabric.bootstrap.rank == 0
     rows = {row.id: row for row in plan_together(job, fabric)}
     journal = Journal(_begin(order, fabric, list(rows.values())), order.output.path if leads else None)
     stopwatch = make_stopwatch(fabric)

@@ -26,7 +26,7 @@ def test_pipelined_gathers_and_multiplies(link):
     assert torch.equal(out.double(), a.double() @ weight.double().T)
 
 
-@pytest.mark.parametrize("baseline", ["gather", "pipelined"])
+@pytest.mark.parametrize("baseline", ["gather", "pipelined", "copy-engine"])
 def test_no_baseline_outruns_a_paced_link(baseline):
     """3 peers' shards of 4 × 512 elements are 12,288 bytes: 1.2288 s at 0.01 MB/s."""
     workspace = make_workspace(4, 4, 512, link="0.01MB/s")
@@ -35,7 +35,7 @@ def test_no_baseline_outruns_a_paced_link(baseline):
     if baseline == "gather":
         call = prepare_library_gather(shard, workspace)
     else:
-        call = prepare_pipelined(shard, multiplier(weight, out), workspace)
+        call = prepare_pipelined(shard, multiplier(weight, out) if baseline == "pipelined" else None, workspace)
     started = time.monotonic()
     call()
     workspace.fabric.synchronize()

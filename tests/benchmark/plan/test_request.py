@@ -27,7 +27,7 @@ def test_implementations_are_named_once_and_in_their_usual_order():
 
 def test_the_copy_is_timed_beside_nccl_only_on_gpus():
     assert job_for(placement="solo").impls == ("fused", "gemm", "gather", "serial", "pipelined", "async-tp")
-    assert job_for(placement="gpus").impls == (*job_for(placement="solo").impls, "copy")
+    assert job_for(placement="gpus").impls == (*job_for(placement="solo").impls, "copy", "copy-engine")
 
 
 def test_counts_are_kept_exactly():

@@ -8,7 +8,7 @@ from tests.benchmark.sweep.outcome import outcome
 from tests.commands import AGG, FEW_SMS, run
 
 pytestmark = pytest.mark.slow
-IMPLS = ["fused", "gemm", "gather", "serial", "copy"]
+IMPLS = ["fused", "gemm", "gather", "serial", "copy", "copy-engine"]
 
 
 @pytest.fixture(scope="module")

@@ -24,6 +24,7 @@ _STYLES = {
     "pipelined": ("#56B4E9", "<"),
     "async-tp": ("#E69F00", ">"),
     "copy": ("#CC79A7", "^"),
+    "copy-engine": ("#CC79A7", "d"),
 }
 MECHANISM_STYLES = {
     SMS: ("sms: the fastest split of the SMs", "#D55E00", "o"),
