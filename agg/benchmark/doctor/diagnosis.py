@@ -6,11 +6,14 @@ from typing import NamedTuple
 
 from agg.benchmark.doctor.machine import Machine
 from agg.benchmark.placements.mps import CONTROL_PROGRAM
+from agg.config import triton_releases
 from agg.config.device import OLDEST_ARCH
 
-_REINSTALL = "Run scripts/run.sh --install-only --gpu, or pip install '.[gpu]', in agg's folder."
-_OLDEST = {"torch": (2, 11), "triton": (3, 6)}
-_ON_ANY_GPU = ("driver", "GPUs", "torch", "torch's CUDA", "Triton")
+_REINSTALL = (
+    "In agg's folder, run scripts/run.sh --install-only --gpu, or pip install '.[gpu]' ('.[gpu-cu12]' for CUDA 12)."
+)
+_OLDEST = {"torch": (2, 11), "triton": triton_releases.OLDEST}
+_ON_ANY_GPU = ("driver", "GPUs", "torch", "torch's CUDA", "Triton", "C compiler", "Python.h")
 # Best first.
 _NEEDS = {
     "gpus": (*_ON_ANY_GPU, "NVSHMEM", "NCCL", "peer access"),
@@ -35,6 +38,12 @@ def run_checks(machine: Machine) -> dict[str, Check]:
         "torch": _library(machine, "torch"),
         "torch's CUDA": _cuda(machine),
         "Triton": _library(machine, "triton"),
+        "C compiler": _check(
+            machine.has_compiler and "found", "none found", "Install gcc, or name a compiler in CC."
+        ),
+        "Python.h": _check(
+            machine.has_python_header and "found", "missing", "Install Python's headers (python3-dev)."
+        ),
         "NVSHMEM": _library(machine, "nvshmem"),
         "NVSHMEM's bitcode": _check(machine.has_bitcode and "found", "missing; several nodes need it", _REINSTALL),
         "NCCL": _library(machine, "nccl"),
@@ -71,6 +80,8 @@ def _library(machine: Machine, name: str) -> Check:
     oldest = _OLDEST.get(name, ())
     if tuple(map(int, re.findall("[0-9]+", facts["version"]))) < oldest:
         return Check(f"{facts['version']}, older than {'.'.join(map(str, oldest))}", _REINSTALL)
+    if name == "triton" and not triton_releases.is_known(facts["version"]):
+        return Check(f"{facts['version']}; agg knows {triton_releases.KNOWN}, and runs only its portable back end")
     return Check(facts["version"])
 
 
@@ -92,4 +103,4 @@ def _peer_access(machine: Machine) -> Check:
         return Check("the GPUs are of different kinds", remedy)
     if pairs := machine.without_peer_access:
         return Check("none from GPU {} to GPU {}".format(*pairs[0]) + f", one of {len(pairs)} such pairs", remedy)
-    return Check("between all pairs")
+    return Check("between all pairs" + (", but not all have atomics" if machine.without_peer_atomics else ""))

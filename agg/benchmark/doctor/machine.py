@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import permutations
@@ -30,6 +31,9 @@ class Machine:
     without_peer_access: list[tuple[int, int]]
     has_mps: bool
     has_bitcode: bool
+    has_compiler: bool
+    has_python_header: bool
+    without_peer_atomics: list[tuple[int, int]]
 
 
 def examine() -> Machine:
@@ -37,16 +41,29 @@ def examine() -> Machine:
     has_bitcode = False
     with suppress(BadInput):
         has_bitcode = bool(find_bitcode(gpus[0].arch if gpus else 0))
+    pairs = list(permutations(range(len(gpus)), 2))
     return Machine(
         driver=driver_version() or ("unknown" if gpus else None),
         gpus=gpus,
         libraries=_libraries(),
-        without_peer_access=[
-            pair for pair in permutations(range(len(gpus)), 2) if not probe.can_access_peer(*pair)
-        ],
+        without_peer_access=[pair for pair in pairs if not probe.can_access_peer(*pair)],
+        without_peer_atomics=[pair for pair in pairs if not probe.has_peer_atomics(*pair)],
         has_mps=bool(shutil.which(mps.CONTROL_PROGRAM)),
         has_bitcode=has_bitcode,
+        has_compiler=has_compiler(),
+        has_python_header=has_python_header(),
     )
+
+
+def has_compiler() -> bool:
+    """One that Triton would take, to build its launcher."""
+    return any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]))
+
+
+def has_python_header() -> bool:
+    """Where Triton looks for it, which is not in Debian's own scheme."""
+    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")
+    return os.path.isfile(os.path.join(sysconfig.get_path("include", scheme), "Python.h"))
 
 
 def _libraries() -> dict[str, dict[str, Any]]:

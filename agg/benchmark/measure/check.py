@@ -1,5 +1,7 @@
 """Checking a row's implementations on every rank."""
 
+import random
+import time
 from dataclasses import dataclass
 
 import torch
@@ -7,6 +9,10 @@ import torch
 from agg.benchmark.measure.trial import Finding, Trial
 from agg.benchmark.plan.memory import BURST_CALLS
 from agg.comm.fabric import Fabric
+
+_HELD_BACK_SHARE = 0.25
+# On a GPU, and in the interpreter.
+_MOST_HELD_CYCLES, _MOST_HELD_S = 1_000_000, 0.3
 
 
 @dataclass(frozen=True)
@@ -34,7 +40,7 @@ def check_impls(trial: Trial, own: str) -> Verdict:
     return _agree(fabric, findings)
 
 
-def check_back_to_back(trial: Trial, calls: int) -> Verdict:
+def check_back_to_back(trial: Trial, calls: int, skewed: bool = False) -> Verdict:
     """Run agg's own kernel `calls` times, on other data each time and in bursts with no barrier inside.
 
     Each call's A is the first with its rows rotated and its sign flipped, so one right result checks all.
@@ -51,11 +57,22 @@ def check_back_to_back(trial: Trial, calls: int) -> Verdict:
         # So that no kernel waits for a rank that has run out of memory.
         fabric.bootstrap.barrier("get ready for its calls")
         for launch in launches:
+            if skewed:
+                _hold_back(fabric)
             launch()
         fabric.synchronize()
         for call, out in zip(burst, outs, strict=False):
             findings.append(trial.judge_call(call, out, expected))
     return _agree(fabric, findings)
+
+
+def _hold_back(fabric: Fabric) -> None:
+    """Now and then, by several calls' time, so that the ranks lead and lag in every order."""
+    if random.random() < _HELD_BACK_SHARE:
+        if fabric.device.type == "cuda":
+            torch.cuda._sleep(random.randrange(_MOST_HELD_CYCLES))
+        else:
+            time.sleep(random.uniform(0, _MOST_HELD_S))
 
 
 def _agree(fabric: Fabric, findings: list[Finding]) -> Verdict:

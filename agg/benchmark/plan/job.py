@@ -91,6 +91,7 @@ class Job:
     tuned: bool = False  # whether the tuning cache has a say
     energy: bool = True  # whether the calls also run alone for that
     plugins: tuple[Plugin, ...] = ()  # their names are among `impls`
+    skewed: bool = False  # whether ranks are held back at random between back-to-back calls
     sm90_fault: str | None = None  # see `Problem`
 
     @property

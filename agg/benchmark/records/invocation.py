@@ -22,6 +22,8 @@ _TEXT_NAMES = re.compile(
 _PATH_FLAGS = ("--out", "--model", "--link", "--save-json", "--compare-to", "--space", "--devices")
 _LIST_FLAGS = ("--model", "--link")
 _RATE = re.compile(r"[0-9.\s]+[mgt]b/s\s*", re.IGNORECASE)
+_FOLDERS = re.compile(r"""(?<=['"])/[^'"]*/|(?<![\w/])/[^\s'"]*/""")
+_ADDRESS = re.compile(r"\b[0-9]{1,3}(\.[0-9]{1,3}){3}\b|\[[0-9a-f]*:[0-9a-f:.]+[^\]]*\]|\b[\w.-]+:[0-9]{4,5}\b")
 
 
 def describe_invocation(command: Sequence[str], environ: Mapping[str, str]) -> dict[str, Any]:
@@ -54,10 +56,21 @@ def _anonymous(argument: str, before: str) -> str:
 
 def _last_part(value: str, option: str) -> str:
     if ("/" in value or "." in value or option in _PATH_FLAGS) and not _RATE.fullmatch(value):
-        value = os.path.basename(value.rstrip("/"))
-        for name, stand_in in _own_names().items():
-            value = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", stand_in, value, flags=re.IGNORECASE)
+        return _without_own_names(os.path.basename(value.rstrip("/")))
     return value
+
+
+def anonymous_message(text: str) -> str:
+    """Without folders, network addresses, or this user's or host's name."""
+    if len(home := os.path.expanduser("~")) > 1:  # its name may hold spaces
+        text = text.replace(home, "/home")
+    return _without_own_names(_ADDRESS.sub("ADDRESS", _FOLDERS.sub("", text)))
+
+
+def _without_own_names(text: str) -> str:
+    for name, stand_in in _own_names().items():
+        text = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", stand_in, text, flags=re.IGNORECASE)
+    return text
 
 
 def _own_names() -> dict[str, str]:

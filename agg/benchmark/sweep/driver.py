@@ -28,6 +28,7 @@ from agg.benchmark.sweep.tuned import tuned_for
 from agg.comm.bootstrap import Bootstrap
 from agg.comm.fabric import Fabric
 from agg.comm.out_of_memory import is_out_of_memory
+from agg.comm.probe import measure_pairs
 from agg.comm.topology import free_host_bytes
 from agg.config.names import ELEMENT_BYTES, operand_bytes
 from agg.config.problem import Winner
@@ -144,6 +145,12 @@ def _begin(
     order: Order, fabric: Fabric, rows: Sequence[PlannedRow], clock: MaxClock | None, stack: ExitStack
 ) -> Ledger:
     environment = describe(fabric, order.record_hosts) | order.invocation
+    if order.measures_pairs and not fabric.emulates_peers:
+        environment["links"] = [
+            {"from": peer, "to": rank, **link._asdict()}
+            for rank, links in enumerate(measure_pairs(fabric))
+            for peer, link in links.items()
+        ]
     if clock:
         environment |= {"max_clock_mhz": clock.mhz, "max_clock_source": clock.source}
     results = Results(created=datetime.now(UTC).isoformat(timespec="seconds"), environment=environment, rows=[])

@@ -48,6 +48,7 @@ class Order:
     invocation: dict[str, Any] = field(default_factory=dict)  # see `agg.benchmark.records.invocation`
     max_clock: MaxClock | None = None
     record_hosts: bool = False
+    measures_pairs: bool = False  # whether the environment gets the link between each pair of ranks
     stage: int = 0  # which of `stages` these workers run
     continues: bool = False  # whether earlier workers of this command have saved rows
     blames: tuple[Blame, ...] = ()  # of the guests that ended earlier workers

@@ -109,7 +109,7 @@ def _check_and_time(
         }
         verdicts["after timing"] = check_impls(trial, own)
         if job.method.check_calls:
-            verdicts["in back-to-back calls"] = check_back_to_back(trial, job.method.check_calls)
+            verdicts["in back-to-back calls"] = check_back_to_back(trial, job.method.check_calls, job.skewed)
     measured |= {"skipped": trial.skipped | guests.skipped or None, "faults": guests.faults or None}
     return measured | _outcome(row, verdicts, workspace), spans
 
