@@ -12,6 +12,7 @@ class Case:
 
     For `ag-gemm`, `a` is M / world × K, and the result is all ranks' `a` times `weight`ᵀ, M × N.
     For `gemm-rs`, `a` is M × K, and the result is this rank's M / world rows of all ranks' sum of `a` · `weight`ᵀ.
+    For `gemm-ar` it is all M rows of that sum.
     """
 
     op: str

@@ -46,6 +46,7 @@ def sweep(
     out: Annotated[Path | None, Option(metavar="FILE", help="The results file. Default: agg-DATE-TIME.json.")] = None,
     op: Annotated[list[str] | None, Option(metavar="LIST", help=f"{_OPS}. Default: {DEFAULT_OP}.")] = None,
     backward: Annotated[bool, Option("--backward", help="Add the input's and the weight's gradient for each shape.")] = False,
+    epilogue: Annotated[str | None, Option(metavar="NAME", help="For gemm-ar: rmsnorm adds a residual and the norm, to the baselines too.")] = None,
     dtype: flags.Dtypes = None,
     impls: Annotated[list[str] | None, Option(metavar="LIST", help=f"What to time. {_IMPLS}. Default: all, with copy only on gpus.")] = None,
     plugin: flags.Plugins = None,
@@ -76,6 +77,7 @@ def sweep(
 ) -> None:  # fmt: skip
     """Check and time the fused kernel and its baselines over shapes."""
     settings = Settings(
+        epilogue=epilogue,
         placement=placement,
         link_latency=link_latency,
         nodes=nodes,

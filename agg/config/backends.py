@@ -9,6 +9,7 @@ from agg.errors import BadInput
 # Exported programs store a name by its place in these, so new ones go at the end.
 BACKENDS = PORTABLE, SM90 = "portable", "sm90"
 MECHANISMS = SMS, WARPS = "sms", "warps"
+ALGORITHMS = ONE_SHOT, TWO_SHOT = "one-shot", "two-shot"  # of an all-reduce
 SM90_ARCH = 90
 
 SM_COUNTS = ("num_comm_sms", "num_intra_comm_sms")

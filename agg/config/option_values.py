@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
-from agg.config.backends import BACKENDS, MECHANISMS
+from agg.config.backends import ALGORITHMS, BACKENDS, MECHANISMS
 from agg.config.names import choose
 from agg.config.targets import ByTarget
 from agg.config.tiles import MAX_SPLIT_PARTS, TILE_EDGES
@@ -45,10 +45,11 @@ _OPTIONS: Mapping[str, _Option] = {
     "fast_accum": _Option(16, _SWITCH),
     "mechanism": _Option(17, MECHANISMS),
     "backend": _Option(18, BACKENDS),
+    "algorithm": _Option(19, ALGORITHMS),
 }
 OPTION_NAMES = tuple(_OPTIONS)
 _SWITCHES = tuple(name for name, option in _OPTIONS.items() if option.accepted is _SWITCH)
-_WORDS = {"mechanism": MECHANISMS, "backend": BACKENDS}
+_WORDS = {"mechanism": MECHANISMS, "backend": BACKENDS, "algorithm": ALGORITHMS}
 _NAMES_BY_NUMBER = {option.number: name for name, option in _OPTIONS.items()}
 _SM_COUNTS = {
     "num_comm_sms": "a whole number from 1 to one less than the SM count, or auto",
@@ -133,7 +134,7 @@ def _by_target(table: dict[str, object]) -> ByTarget:
 
 def _as_name(value: object) -> object:
     word = value.strip().lower() if isinstance(value, str) else None
-    return word if word in (AUTO, *MECHANISMS, *BACKENDS) else value
+    return word if word in (AUTO, *MECHANISMS, *BACKENDS, *ALGORITHMS) else value
 
 
 def _read_word(value: object) -> object:

@@ -50,6 +50,7 @@ class KernelOptions:
     fast_accum: OptionValue = AUTO
     mechanism: OptionValue = AUTO
     backend: OptionValue = AUTO
+    algorithm: OptionValue = AUTO
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -129,6 +130,7 @@ class LaunchOptions:
     fast_accum: bool = False
     mechanism: str = backends.SMS  # with `warps` both counts of SMs are 0
     backend: str = backends.PORTABLE
+    algorithm: str | None = None  # only an all-reduce has one
 
     def roles(self, nodes: int = 1) -> Roles:
         """On one node, the part of the budget that J leaves for other nodes computes."""
@@ -144,7 +146,7 @@ class LaunchOptions:
     def binary(self) -> tuple[int | str, ...]:
         """Options that agree in this share one compiled kernel."""
         code = self.num_stages, self.num_warps, self.opt_level, self.fast_accum
-        return self.backend, self.mechanism, *self.tile, *code
+        return self.backend, self.mechanism, self.algorithm or "", *self.tile, *code
 
     def check(self, device: DeviceSpec, shard_bytes: int, nodes: int, operand_bytes: int) -> None:
         if self.mechanism == backends.SMS and not 0 < self.num_comm_sms < device.sm_count:
@@ -175,3 +177,8 @@ class GatherOptions:
         """Those that serve other nodes push afterwards."""
         inter_ctas = 0 if nodes == 1 else max(1, self.num_comm_sms // 2)
         return Roles(self.num_comm_sms - inter_ctas, inter_ctas)
+
+
+def as_stored(options: LaunchOptions | GatherOptions) -> dict[str, Any]:
+    """Without an algorithm where the operator has none."""
+    return {name: value for name, value in vars(options).items() if value is not None}

@@ -16,6 +16,7 @@ from agg.config.tiles import TILE_EDGES
 from agg.config.triton_releases import KNOWN, installed_triton, knows_triton
 from agg.errors import BadInput
 
+ALL_REDUCE = "all-reduce"
 _LEAST_FP8_STEP = 32
 # Tuned for one mechanism, these say nothing about another.
 _OF_A_MECHANISM = ("mechanism", *SM_COUNTS, "rejoin", "chunk_kib")
@@ -30,7 +31,7 @@ class Gemm:
 
     defaults: Mapping[str, Defaults]  # for each back end that it has
     least_tile_edge: int = TILE_EDGES[0]  # on the portable back end
-    unused_options: Mapping[str, int] = field(default_factory=dict)  # at the values that its rows store
+    unused_options: Mapping[str, Any] = field(default_factory=dict)  # at the values that its rows store
     widest_exact_fp8_tile: int = TILE_EDGES[-1]  # on sm90, where exact sums take a second accumulator
 
 
@@ -40,16 +41,26 @@ class Operator:
 
     name: str
     title: str = field(compare=False)
-    collective: str  # "gather" or "reduce-scatter"
+    collective: str  # "gather", "reduce-scatter" or "all-reduce"
     travels: str  # "k" or "n": the width of the rows that cross the link; "" if none do
     divides: str = "n"  # "n" or "k": the extent of a layer that the ranks divide
     takes_fp8: bool = False
     spans_nodes: bool = False
+    epilogues: tuple[str, ...] = ()  # that a sweep can add
     gemm: Gemm | None = field(default=None, compare=False)
 
     @property
     def summary(self) -> str:
         return f"{self.title} in one launch" if self.gemm else self.title
+
+    @property
+    def crossings(self) -> int:
+        """How often (world − 1) / world of the travelling bytes must cross a rank's link."""
+        return 2 if self.collective == ALL_REDUCE else 1
+
+    def row_multiple(self, world: int) -> int:
+        """What M must be a multiple of."""
+        return 1 if self.collective == ALL_REDUCE else world
 
     def travelling_bytes(self, shape: Shape, dtype: str) -> int:
         """Of the whole matrix: A, the N columns of it that the gather alone takes, or a partial product."""

@@ -49,6 +49,7 @@ class Constants(NamedTuple):
     accumulation: int = 0  # one of the ways in fp8.py
     load_stages: int = 0  # of a reduce
     grain: int = 1  # chosen columns come in runs of this many, which tells the compiler their alignment
+    level_rows: int = 0  # of a two-shot all-reduce
 
 
 def constants_for(spec: DeviceSpec, **fields: int) -> Constants:

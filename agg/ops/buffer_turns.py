@@ -45,3 +45,22 @@ class AlternatingCall:
             launch()
 
         return take
+
+
+class TwoTurnCall(AlternatingCall):
+    """A call that goes on from its buffer to the other one, as two calls would."""
+
+    def bind(self) -> Launch:
+        return self._then_the_other(super().bind())
+
+    def bind_to(self, buffer: int) -> Launch:
+        return self._then_the_other(super().bind_to(buffer))
+
+    def _then_the_other(self, launch: Launch) -> Launch:
+        turn = self._turn
+
+        def take_both() -> None:
+            launch()
+            turn.buffer ^= 1
+
+        return take_both

@@ -26,27 +26,28 @@ def prepare(
     operands: Sequence[torch.Tensor],
     describe: Callable[[], Problem],
     call: Callable[[LaunchOptions], AlternatingCall],
+    epilogue: tuple[str | float, ...] = (),
 ) -> Launch:
     """The next call's launch. `describe` and `call` both check the operands, of which the second is the weight.
 
     A caller's operands come and go, so each buffer's launch is bound when it is first needed. With finished
-    options, as a benchmark has them, both are bound now.
+    options, as a benchmark has them, both are bound now. `epilogue` is what else tells one launch from another.
     """
     workspace.check()
     buffer = workspace.turn.buffer ^ 1
     # All that the checks and the launch read of a tensor. An address belongs to one device.
-    key = (buffer, options, *[(one.data_ptr(), one.shape, one.stride(), one.dtype) for one in operands])
+    key = (buffer, options, epilogue, *[(one.data_ptr(), one.shape, one.stride(), one.dtype) for one in operands])
     if launch := workspace.launches.get(key):
         return launch
     if isinstance(options, LaunchOptions):
         return workspace.remember(key, workspace.remember((buffer ^ 1, *key[1:]), call(options).bind()))
     problem = describe()
-    case = options, problem, (transposed := not operands[1].is_contiguous())
+    case = options, problem, epilogue, (transposed := not operands[1].is_contiguous())
     if case in workspace.agreed:
         return workspace.remember(key, call(workspace.agreed[case]).bind_to(buffer))
-    agreed = _agree(workspace, options, problem, transposed)
+    agreed = _agree(workspace, options, problem, transposed, epilogue)
     if agreed.backend == SM90 and (fault := why_not_built(lambda: call(agreed), workspace.fabric.bootstrap)):
-        agreed = _agree(workspace, options, problem._replace(sm90_fault=fault), transposed)
+        agreed = _agree(workspace, options, problem._replace(sm90_fault=fault), transposed, epilogue)
         warnings.warn(fallback_note(fault), stacklevel=1)
     with workspace.fabric.bootstrap.together("compile its kernel", COMPILE_GRACE_S):
         launch = call(agreed).bind_to(buffer)
@@ -54,7 +55,13 @@ def prepare(
     return workspace.remember(key, launch)
 
 
-def _agree(workspace: Workspace, options: KernelOptions, problem: Problem, transposed: bool) -> LaunchOptions:
+def _agree(
+    workspace: Workspace,
+    options: KernelOptions,
+    problem: Problem,
+    transposed: bool,
+    epilogue: tuple[str | float, ...],
+) -> LaunchOptions:
     """On a shape's first call the hosts meet, so that all use rank 0's tuning and none spins while one compiles.
 
     They must agree in all that makes a call a first one. Otherwise some would later meet without the others.
@@ -62,7 +69,8 @@ def _agree(workspace: Workspace, options: KernelOptions, problem: Problem, trans
     bootstrap = workspace.fabric.bootstrap
     call = {"the operator": problem.op, **dict(zip("MNK", problem.shape, strict=True)), "the dtype": problem.dtype}
     layout = "transposed" if transposed else "contiguous"
-    bootstrap.require_same(call | {"the weight": layout, "options": repr(options)}, "calls")
+    call |= {"the weight": layout, "the epilogue": repr(epilogue), "options": repr(options)}
+    bootstrap.require_same(call, "calls")
     winner = None if problem.sm90_fault else look_up(problem, warnings.warn)
     if workspace.fabric.device.type == "cpu":  # whatever GPU it stands in for, it needs the interpreter
         problem = problem._replace(placement="cpu")

@@ -3,9 +3,10 @@
 from agg.config.problem import Operator
 from agg.ops.ag_gemm.rules import AG_GEMM
 from agg.ops.gather.rules import GATHER
+from agg.ops.gemm_ar.rules import GEMM_AR
 from agg.ops.gemm_rs.rules import GEMM_RS
 
-OPERATORS = {operator.name: operator for operator in (AG_GEMM, GEMM_RS, GATHER)}
+OPERATORS = {operator.name: operator for operator in (AG_GEMM, GEMM_RS, GEMM_AR, GATHER)}
 DEFAULT_OP = AG_GEMM.name
 
 # A weight's gradient has no kernel of agg's, and only a sweep's backward pass asks for it.

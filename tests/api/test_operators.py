@@ -55,6 +55,10 @@ def test_an_option_keeps_the_number_that_exported_programs_store(number, name, v
     assert library._decode(number, int(value)) == options
 
 
+def test_the_algorithms_keep_their_numbers_too():
+    assert [encode_option("algorithm", name) for name in ("one-shot", "two-shot")] == [(19, 0), (19, 1)]
+
+
 def test_no_two_options_share_a_number():
     assert len({encode_option(name, accepted_values(name)[0])[0] for name in OPTION_NAMES}) == len(OPTION_NAMES)
 

@@ -1,6 +1,5 @@
 """Which row `agg repro` picks and what it asks the workers to run. The workers are stood in for."""
 
-from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -11,6 +10,7 @@ from agg.benchmark.records import store
 from agg.benchmark.records.results import RowMethod
 from agg.config.device import NOMINAL_H100
 from agg.config.links import Link
+from agg.config.options import as_stored
 from tests.benchmark.records.samples import FORMAT_1, make_results, make_row
 from tests.cli.invoke import invoke, planned_rows
 
@@ -81,7 +81,7 @@ def test_the_stored_row_wins_over_the_environment_and_the_defaults(workers):
     assert invoke("repro", "one.json", AG_GEMM_INTRA_OVERRIDE_8000="3").status == 0
     job = workers.job
     [planned] = plan_rows(job, NOMINAL_H100, None)
-    assert (asdict(planned.options), set(planned.option_sources.values())) == (options, {"stored"})
+    assert (as_stored(planned.options), set(planned.option_sources.values())) == (options, {"stored"})
     assert (job.dtype, job.world, job.placement, job.impls) == ("fp16", 8, "solo", ("fused", "gemm"))
     assert (job.link, job.method) == (Link("nvlink4", 7e9), Method(4, 7, 2, 9.0))
 

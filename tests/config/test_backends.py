@@ -1,6 +1,6 @@
 """Which back end and mechanism a row gets, and that a stored one gets the same again."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,7 +13,7 @@ from agg.benchmark.sweep.resume import resumable
 from agg.config.backends import sm90_shared_bytes
 from agg.config.device import NOMINAL_DEVICES, NOMINAL_H100
 from agg.config.option_values import decode_option, encode_option
-from agg.config.options import given_for
+from agg.config.options import as_stored, given_for
 from agg.config.problem import Winner, choose_options, fill_options
 from agg.config.shape import Shape
 from agg.config.tuning_cache import look_up, store_winner
@@ -159,14 +159,16 @@ def as_released(row):
 @pytest.mark.parametrize("options", [{}, {"num_comm_sms": 5}, {"backend": "portable"}])
 def test_a_row_reproduces_with_its_back_end_and_mechanism(options):
     _, row = stored(options)
-    assert asdict(plan_rows(stored_job(row, None, {}), NOMINAL_H100, None)[0].options) == row.options
+    assert as_stored(plan_rows(stored_job(row, None, {}), NOMINAL_H100, None)[0].options) == row.options
 
 
 def test_a_row_without_them_reproduces_and_resumes_on_portable_although_sm90_would_take_it(tmp_path):
     options = {"stage_helpers": 0, "taper_parts": False, "block_m": 64}
     (portable, row), (default, on_sm90) = stored(options | {"backend": "portable"}), stored(options)
     assert on_sm90.options["backend"] == "sm90"
-    assert asdict(plan_rows(stored_job(as_released(row), None, {}), NOMINAL_H100, None)[0].options) == row.options
+    assert (
+        as_stored(plan_rows(stored_job(as_released(row), None, {}), NOMINAL_H100, None)[0].options) == row.options
+    )
     earlier = make_results(as_released(row))
     resumable(earlier, tmp_path, [portable], plan_rows(portable, NOMINAL_H100, None))
     with pytest.raises(BadInput, match="Add --option backend=portable"):
@@ -177,7 +179,7 @@ def test_a_cached_winner_with_warps_lends_its_tile_to_the_split_and_nothing_to_p
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     searched = {"mechanism": "warps", "block_n": 32, "chunk_kib": 8}
     won = fill_options(PROBLEM, searched)
-    store_winner(PROBLEM, Winner(asdict(won), list(searched)), pytest.fail)
+    store_winner(PROBLEM, Winner(as_stored(won), list(searched)), pytest.fail)
     winner = look_up(PROBLEM, pytest.fail)
     assert choose_options(PROBLEM, {}, winner)[0] == won
     split, _ = choose_options(PROBLEM, {"num_comm_sms": 5}, winner)

@@ -3,7 +3,7 @@
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import pytest
 import torch
@@ -17,6 +17,7 @@ from agg.benchmark.sweep.tuned import tuned_for
 from agg.config import tuning_cache
 from agg.config.device import NOMINAL_H100
 from agg.config.links import Link
+from agg.config.options import as_stored
 from agg.config.problem import Winner, fill_options
 from agg.config.shape import Shape
 from agg.config.tuning_cache import cache_folder
@@ -31,7 +32,7 @@ from tests.one_rank import integers, make_workspace, offer
 
 PROBLEM = job_for(shapes=["8192"]).problem(Shape(8192, 1024, 8192), NOMINAL_H100)
 SEARCHED = {"backend": "portable", "num_comm_sms": 23, "group_m": 3, "num_stages": 6, "block_m": 128}
-WINNER = asdict(fill_options(PROBLEM, SEARCHED))
+WINNER = as_stored(fill_options(PROBLEM, SEARCHED))
 SOLO = ("--placement", "solo", "--shapes")
 
 
@@ -84,7 +85,7 @@ def test_it_fills_only_what_was_left_open_and_only_for_its_shape():
 
 def test_what_only_followed_from_the_winners_values_follows_the_users_instead():
     [row] = planned_rows(*SOLO, "8192", "--num-comm-sms", "64")
-    assert row["options"] == asdict(fill_options(PROBLEM, SEARCHED | {"num_comm_sms": 64}))
+    assert row["options"] == as_stored(fill_options(PROBLEM, SEARCHED | {"num_comm_sms": 64}))
     assert [row["option_sources"][name] for name in ("group_m", "stage_helpers")] == ["tuned", "default"]
 
 

@@ -15,6 +15,7 @@ from triton.backends.nvidia.compiler import CUDABackend
 
 from agg.benchmark.measure.start_line import start_line_kernel
 from agg.benchmark.operators import pipelined, scatter_baselines
+from agg.benchmark.operators.all_reduce_baselines import prepare_epilogue
 from agg.benchmark.placements.solo import SoloFabric
 from agg.benchmark.tune.compiler import aim_at, small_trial
 from agg.comm.bootstrap import Bootstrap
@@ -30,6 +31,8 @@ from agg.ops.ag_gemm.launch import all_gather_gemm_call
 from agg.ops.ag_gemm.rules import AG_GEMM
 from agg.ops.buffer_turns import AlternatingCall
 from agg.ops.gather import launch as gather
+from agg.ops.gemm_ar.epilogue import AfterSum
+from agg.ops.gemm_ar.launch import gemm_all_reduce_call
 from agg.ops.gemm_rs.launch import gemm_reduce_scatter_call
 from agg.ops.gemm_rs.rules import ONLY_GATHERING
 from agg.ops.operands import Scales
@@ -96,6 +99,16 @@ def scatter(workspace, transposed=False, **changes):
     return describe(gemm_reduce_scatter_call(*operands, None, scales_for(workspace)))()
 
 
+def all_reduce(workspace, algorithm, **changes):
+    """With the whole epilogue."""
+    a, options = (
+        torch.zeros(32, 64, dtype=BF16),
+        options_for(workspace, **ONLY_GATHERING, algorithm=algorithm, **changes),
+    )
+    operands = a, torch.zeros(64, 64, dtype=BF16), a, workspace, options
+    return describe(gemm_all_reduce_call(*operands, after=AfterSum(a[0], a, a[0], a)))()
+
+
 def inter_node():
     """Linked with NVSHMEM, where that is installed."""
     workspace = workspace_on(link=Link("hbm", nodes=2))
@@ -133,6 +146,7 @@ def of_the_benchmark():
         pipelined.prepare_arrivals(16, workspace, 1)[0],
         scatter_baselines._prepare_sum([0, 0], matrix, workspace, on_link=True),
         fabric._bind_rate_limited_gather(matrix, matrix[:32], matrix),
+        lambda: prepare_epilogue(matrix, AfterSum(None, matrix, matrix[0], matrix))(matrix),
     ]
     return {"ptx": "".join(launch()["ptx"] for launch in launches)}
 
@@ -158,6 +172,8 @@ def with_shared_memory_renamed():
 KERNELS = {
     "fused": lambda: fused(workspace_on()),
     "scatter": lambda: scatter(workspace_on()),
+    "two-shot": lambda: all_reduce(workspace_on(), "two-shot"),
+    "one-shot": lambda: all_reduce(workspace_on(), "one-shot", block_m=64, block_n=64, num_warps=4),
     "gather": gather_alone,
     "rows": gather_rows,
     "benchmark": of_the_benchmark,

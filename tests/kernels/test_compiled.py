@@ -12,8 +12,9 @@ from tests.kernels.tritons import compile_kernels, on_both
 
 # What the bulk copy takes for its buffers, outside Triton's own accounting.
 BULK_COPY_BYTES = 6 * 32 * 1024
-MAIN = ["fused", "scatter", "gather", "rows", "benchmark", "fp8"]
-PIPELINED = [*on_both(["fused", "scatter"]), "nodes", "fp8-fast", "fp8-scatter-fast"]
+MAIN = ["fused", "scatter", "gather", "rows", "benchmark", "fp8", "two-shot"]
+ALL_REDUCES = [*on_both(["two-shot"]), "one-shot"]
+PIPELINED = [*on_both(["fused", "scatter"]), *ALL_REDUCES, "nodes", "fp8-fast", "fp8-scatter-fast"]
 
 
 @pytest.fixture(scope="module")
@@ -31,6 +32,7 @@ def test_two_tritons_have_compiled(compiled):
     ("kernel", "shared_bytes", "instruction"),
     [
         *((name, 232_448, "wgmma.mma_async") for name in on_both(["fused", "scatter"])),
+        *((name, 232_448, "wgmma.mma_async") for name in ALL_REDUCES),
         ("sm_80", 166_912, "mma.sync"),
         ("sm_89", 101_376, "mma.sync"),
         ("sm_100", 232_448, "tcgen05.mma"),
@@ -45,7 +47,7 @@ def test_the_default_tile_fits_each_architecture_and_uses_its_tensor_cores(
 
 @pytest.mark.parametrize("kernel", on_both(["benchmark"]))
 def test_the_benchmarks_own_kernels_compile(compiled, kernel):
-    assert len(set(re.findall(r"\.entry (\w+)", compiled[kernel]["ptx"]))) == 5
+    assert len(set(re.findall(r"\.entry (\w+)", compiled[kernel]["ptx"]))) == 6
 
 
 @pytest.mark.parametrize("kernel", PIPELINED)
@@ -102,7 +104,7 @@ def test_flags_between_gpus_have_system_scope(compiled, kernel):
     assert "ld.acquire.sys" in compiled[kernel]["ptx"]
 
 
-@pytest.mark.parametrize("kernel", [*on_both(["fused", "scatter", "gather", "rows"]), "nodes"])
+@pytest.mark.parametrize("kernel", [*on_both(["fused", "scatter", "gather", "rows"]), "nodes", *ALL_REDUCES])
 def test_every_flag_has_system_scope_and_no_atomic_is_remote(compiled, kernel):
     """A peer's address can only have been loaded from a table. An atomic's must come from a parameter."""
     ptx = compiled[kernel]["ptx"].partition(".entry")[2].partition("\n}\n")[0]

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from agg.config.backends import PORTABLE, asks_for_sm90
+from agg.config.backends import ALGORITHMS, ONE_SHOT, PORTABLE, asks_for_sm90
 from agg.config.options import GatherOptions, LaunchOptions
 from agg.config.problem import fill_options
 from agg.config.shape import Shape
@@ -14,8 +14,10 @@ from agg.kernels.protocol.instructions import INTERPRETED
 from agg.ops.ag_gemm.launch import all_gather_gemm_call
 from agg.ops.ag_gemm.rules import AG_GEMM
 from agg.ops.gather.launch import prepare_all_gather, prepare_gather_rows
+from agg.ops.gemm_ar.epilogue import AfterSum
+from agg.ops.gemm_ar.launch import gemm_all_reduce_call
 from agg.ops.gemm_rs.launch import gemm_reduce_scatter_call
-from agg.ops.gemm_rs.rules import GEMM_RS
+from agg.ops.gemm_rs.rules import GEMM_RS, ONLY_GATHERING
 from agg.ops.workspace import Workspace
 from tests.stress.order import BUFFER_GUARDS
 from tests.stress.tampering import tamper
@@ -135,6 +137,18 @@ class Calls:
         right = parts[:, self.rank * rows :][:, :rows].float().sum(0) @ weight.float().T
         return fused.bind(), out, right.to(out.dtype)
 
+    def gemm_ar(self, call, rows, n, algorithm=None):
+        """On the portable back end, whichever the other operators take."""
+        algorithm = algorithm or self.shared.choice(ALGORITHMS)
+        m = rows if algorithm == ONE_SHOT else self.world * rows - self.shared.randrange(self.world)
+        parts, weight, residual = self.thin[call % DATA_SETS, :, :m], self.wide[:n], self.a[n][call % DATA_SETS, :m]
+        out, options = self.poisoned(m, n), random_options(self.own, self.workspace.fabric.spec.sm_count)
+        options = replace(options, algorithm=algorithm, **ONLY_GATHERING)
+        fused = gemm_all_reduce_call(
+            parts[self.rank], weight, out, self.workspace, options, self.seeds[call], AfterSum(residual=residual)
+        )
+        return fused.bind(), out, (parts.float().sum(0) @ weight.float().T + residual).to(out.dtype)
+
     def gather(self, call, rows, k):
         (a, shard), out = self.rows_of(call, rows, k), self.poisoned(self.world * rows, k)
         launch = prepare_all_gather(shard, self.workspace, self.gather_options())
@@ -160,6 +174,8 @@ def run(order, fabric):
         for operator in dict.fromkeys(order.operators):
             _, out, right = maker.make(operator, 0)
             wrong += (out.copy_(right) != right).sum()
+        for algorithm in ALGORITHMS if "gemm-ar" in order.operators else ():
+            maker.gemm_ar(0, ROWS[0], TRAVELLING[0], algorithm)
         hold_back(random.Random(1))
         fabric.synchronize()
         bootstrap.barrier("compile", 600)

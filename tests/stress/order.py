@@ -6,16 +6,17 @@ from agg.benchmark.plan.job import Job
 
 # Each guard's function, and the modules of agg.kernels that call it.
 GUARDS = {
-    "buffer": ("wait_for_buffer", "portable.gather", "portable.gemm_rs"),
-    "rows": ("acquire_rows", "portable.compute_role", "portable.gather"),
-    "cells": ("acquire_cells", "portable.gemm_rs"),
+    "buffer": ("wait_for_buffer", "portable.gather", "portable.gemm_rs", "portable.gemm_ar.one_shot"),
+    "rows": ("acquire_rows", "portable.compute_role", "portable.gather", "portable.gemm_ar.two_shot"),
+    "cells": ("acquire_cells", "portable.gemm_rs", "portable.gemm_ar.two_shot"),
+    "row-of-cells": ("acquire_row_of_cells", "portable.gemm_ar.one_shot"),
     "offers": ("acquire_offers", "portable.gather"),
     "landing": ("wait_for_landings", "portable.put_role"),
     "puts": ("wait_for_puts", "portable.push_role"),
 }
 # These wait only in a call that repeats a buffer.
 BUFFER_GUARDS = ("buffer", "landing")
-OPERATORS = ("ag-gemm", "gemm-rs", "gather", "chosen-rows")
+OPERATORS = ("ag-gemm", "gemm-rs", "gemm-ar", "gather", "chosen-rows")
 
 
 class Tally:

@@ -25,7 +25,7 @@ class FusedTrial(Trial):
     def __init__(self, row: PlannedRow, workspace: Workspace) -> None:
         super().__init__(row, workspace)
         assert isinstance(row.options, LaunchOptions)
-        self.options = row.options
+        self.options, self.epilogue = row.options, row.epilogue
 
     @property
     @abstractmethod

@@ -44,12 +44,12 @@ def prepare_async_tp(
         )[1][0]
 
     if scales is not None:
-        return _prepare([partial(scaled, scales)], fabric)
+        return prepare_fastest([partial(scaled, scales)], fabric)
     # Without A to return, PyTorch saves a copy, and gathers few rows by multicast. With it, it always pipelines.
     settings: list[Setting] = [plain, partial(plain, return_a=True)]
     if _native_can_run(shard, fabric):
         settings.append(partial(plain, native=True))
-    return _prepare(settings, fabric)
+    return prepare_fastest(settings, fabric)
 
 
 def prepare_async_tp_scatter(
@@ -69,7 +69,7 @@ def prepare_async_tp_scatter(
             out_dtype=torch.bfloat16, use_fast_accum=fast_accum,
         )  # fmt: skip
 
-    return _prepare([run], fabric)
+    return prepare_fastest([run], fabric)
 
 
 def _native_can_run(shard: torch.Tensor, fabric: Fabric) -> bool:
@@ -100,7 +100,7 @@ def _check_placement(fabric: Fabric) -> None:
             )
 
 
-def _prepare(settings: Sequence[Setting], fabric: Fabric) -> Callable[[], torch.Tensor]:
+def prepare_fastest(settings: Sequence[Setting], fabric: Fabric) -> Callable[[], torch.Tensor]:
     _check_placement(fabric)
     import torch.distributed._symmetric_memory  # noqa: F401  registers the operators
 
@@ -119,5 +119,5 @@ def _refusal(call: Callable[[], torch.Tensor], fabric: Fabric) -> str | None:
             call()
     except (RuntimeError, AttributeError) as error:
         own = first_line(error)
-    reasons = enumerate(fabric.bootstrap.exchange(own, "set up async-tp"))
+    reasons = enumerate(fabric.bootstrap.exchange(own, "set up PyTorch's operator"))
     return next((f"PyTorch refused on rank {rank}: {reason}" for rank, reason in reasons if reason), None)

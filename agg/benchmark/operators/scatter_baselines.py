@@ -46,7 +46,13 @@ def prepare_reduce_scatter(out: torch.Tensor, workspace: Workspace) -> Launch:
     partial = workspace.partials(fabric.world * len(out), out.shape[1], 0)
     if fabric.placement in ("gpus", "cpu"):
         return lambda: group_reduce_scatter(partial, out)
-    addresses = [address + fabric.rank * out.nbytes for address in workspace.buffer.addresses.tolist()]
+    return prepare_pulled_sum(out, workspace, fabric.rank * out.nbytes)
+
+
+def prepare_pulled_sum(out: torch.Tensor, workspace: Workspace, offset_bytes: int) -> Launch:
+    """Of what lies this far into each rank's first buffer. Collective."""
+    fabric = workspace.fabric
+    addresses = [address + offset_bytes for address in workspace.buffer.addresses.tolist()]
     if emulated := _emulated_sums(out, workspace):
         emulated[fabric.rank] = addresses[fabric.rank]
         return _prepare_sum(emulated, out, workspace, True)

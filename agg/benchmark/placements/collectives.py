@@ -44,6 +44,13 @@ def group_reduce_scatter(partial: torch.Tensor, out: torch.Tensor) -> None:
         scatter(out, partial)
 
 
+def group_all_reduce(partial: torch.Tensor) -> torch.Tensor:
+    """In place."""
+    with _in_plain_words(f"The {dist.get_backend()} all-reduce", dist.get_rank()):
+        dist.all_reduce(partial)
+    return partial
+
+
 @contextmanager
 def _in_plain_words(what: str, rank: int) -> Iterator[None]:
     """The libraries report a lost peer with a page of C++ frames."""

@@ -40,6 +40,7 @@ def _axes(operator: Operator) -> list[dict[str, Any]]:
     return [
         *cases,
         _choice("dtype", [dtype for dtype in DTYPES if operator.takes_fp8 or operand_bytes(dtype) > 1]),
+        *([_choice("epilogue", list(operator.epilogues))] if operator.epilogues else []),
         _axis("world", f"a whole number from 1 to {MAX_WORLD}", min=1, max=MAX_WORLD),
         *(nodes if operator.spans_nodes else []),
         _choice("placement", list(PLACEMENTS)),

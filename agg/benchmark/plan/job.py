@@ -7,14 +7,15 @@ from typing import NamedTuple
 from agg.config.device import DeviceSpec
 from agg.config.links import Link
 from agg.config.option_values import OptionValue
-from agg.config.problem import Operator, Problem
+from agg.config.problem import ALL_REDUCE, Operator, Problem
 from agg.config.shape import Shape
 from agg.config.targets import ByTarget
 from agg.ops.registry import WEIGHT_GRADIENTS, operator_of
 
 # The gathers that rival a library's: agg's on every SM, and the driver's.
 COPIES = ("copy", "copy-engine")
-GUEST_BASELINES = ("async-tp",)
+_TORCH_ALL_REDUCES = ("torch-one-shot", "torch-two-shot")
+GUEST_BASELINES = ("async-tp", *_TORCH_ALL_REDUCES)
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,7 @@ class Job:
     plugins: tuple[Plugin, ...] = ()  # their names are among `impls`
     skewed: bool = False  # whether ranks are held back at random between back-to-back calls
     sm90_fault: str | None = None  # see `Problem`
+    epilogue: str | None = None
 
     @property
     def operator(self) -> Operator:
@@ -131,5 +133,7 @@ def impls_of(operator: Operator) -> tuple[str, ...]:
         return ("serial", "gemm", operator.collective) if operator.collective else ("serial",)
     if not operator.gemm:
         return "copy", operator.collective
+    if operator.collective == ALL_REDUCE:
+        return "fused", "gemm", operator.collective, "serial", "pipelined", *_TORCH_ALL_REDUCES
     own_collective = COPIES if operator.collective == "gather" else ()
     return "fused", "gemm", operator.collective, "serial", "pipelined", "async-tp", *own_collective

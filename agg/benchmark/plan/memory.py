@@ -3,9 +3,12 @@
 from typing import NamedTuple
 
 from agg.benchmark.plan.job import Job
+from agg.config.exchange_layout import MOST_CTAS
 from agg.config.names import ELEMENT_BYTES
+from agg.config.problem import ALL_REDUCE
 from agg.config.shape import Shape
 from agg.errors import BadInput
+from agg.ops.gemm_ar.defaults import rows_for_a_sweep
 
 # Calls that the back-to-back check queues, each with a shard and an output of its own, before it looks.
 BURST_CALLS = 8
@@ -44,6 +47,8 @@ def check_memory(job: Job, shape: Shape, rank_bytes: int, host_bytes: int) -> No
 def _needs(job: Job, shape: Shape) -> Needs:
     if not job.has_kernel:
         return weight_gradient_needs(job, shape)
+    if job.operator.collective == ALL_REDUCE:
+        return gemm_ar_needs(job, shape)
     if job.operator.collective != "gather":
         return gemm_rs_needs(job, shape)
     return (ag_gemm_needs if job.operator.gemm else gather_needs)(job, shape)
@@ -75,6 +80,15 @@ def gemm_rs_needs(job: Job, shape: Shape) -> Needs:
     burst = BURST_CALLS * (a + out // job.world) + out if job.method.check_calls else 0
     # The partial product: the workspace's two, a baseline's, and async-tp's or two of the emulated peers'.
     return Needs(a + weight + 5 * out + 7 * out // job.world + burst, out)
+
+
+def gemm_ar_needs(job: Job, shape: Shape) -> Needs:
+    a, weight, out = _matrix_bytes(shape)
+    buffer = rows_for_a_sweep(None, shape.m, job.world, MOST_CTAS) * (out // shape.m)
+    outputs = 3 * out if job.epilogue else out  # with the residual and the normed rows
+    burst = BURST_CALLS * (a + outputs) if job.method.check_calls else 0
+    # Emulated peers have a third buffer. The baselines hold up to six products, and the checker six in float32.
+    return Needs(a + weight + 3 * buffer + outputs + (6 + 2 * 6) * out + burst, buffer + out)
 
 
 def weight_gradient_needs(job: Job, shape: Shape) -> Needs:

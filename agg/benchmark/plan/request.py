@@ -24,6 +24,7 @@ from agg.benchmark.plan.variants import VARIANTS, parse_size
 from agg.config.links import Link
 from agg.config.names import DTYPES, check_timeout, choose, operand_bytes
 from agg.config.options import check_branches
+from agg.config.problem import Operator
 from agg.config.shape import Shape
 from agg.errors import BadInput
 from agg.ops.registry import DEFAULT_OP, OPERATORS
@@ -56,7 +57,7 @@ def build_job(
     if settings.trace and not operator.gemm:
         raise BadInput(f"--op {op} has no trace. Leave --trace out, or use --op ag-gemm.")
     dtype = choose("dtype", DTYPES[0] if settings.dtype is None else settings.dtype, DTYPES)
-    settings = replace(settings, op=op, dtype=dtype)
+    settings = replace(settings, op=op, dtype=dtype, epilogue=_epilogue(settings.epilogue, operator))
     cases = (gemm_cases if operator.gemm else gather_cases)(settings, placement, world)
     cases = [_in_phase(case, settings.phase) for case in cases]
     operator = operator_in(settings.phase, operator)
@@ -81,6 +82,7 @@ def build_job(
         rows=request_rows(cases, op, dtype, world, settings, environ),
         trace=bool(settings.trace and operator.gemm),
         tuned=operator.gemm is not None and settings.tuned is not False,
+        epilogue=settings.epilogue,
     )
     shapes = [case.shape for case in cases]
     warnings = list(dict.fromkeys(warning for case in cases for warning in case.warnings))
@@ -95,6 +97,12 @@ def build_job(
             "Shapes up to 1024 take seconds."
         )
     return job, warnings
+
+
+def _epilogue(written: str | None, operator: Operator) -> str | None:
+    if written is not None and not operator.epilogues:
+        raise BadInput(f"--op {operator.name} has no epilogue. Leave --epilogue out, or use --op gemm-ar.")
+    return None if written is None else choose("epilogue", written, operator.epilogues)
 
 
 def _impls(written: Sequence[str] | None, valid: tuple[str, ...], link: Link) -> tuple[str, ...]:
@@ -159,7 +167,7 @@ def _written_cases(written: Sequence[str], settings: Settings, world: int) -> li
     check_count(len(written))
     op, dtype = str(settings.op), str(settings.dtype)
     shapes = [parse_shape(text, world, op) for text in written]
-    return [Case(check_shape(shape, world, text, dtype)) for shape, text in zip(shapes, written, strict=True)]
+    return [Case(check_shape(shape, world, text, dtype, op)) for shape, text in zip(shapes, written, strict=True)]
 
 
 def _model_cases(settings: Settings, world: int) -> list[Case]:
@@ -181,8 +189,8 @@ def _model_cases(settings: Settings, world: int) -> list[Case]:
             )
         for tokens in (parse_extent(text, "number of tokens", "--tokens 4096,8k") for text in written):
             # As a server pads a batch for sequence parallelism, so that every rank has as many rows.
-            shape = layer_shape(op, tokens + -tokens % world, whole, width // world)
-            check_shape(shape, world, f"{shape} ({label})", str(settings.dtype))
+            shape = layer_shape(op, tokens + -tokens % OPERATORS[op].row_multiple(world), whole, width // world)
+            check_shape(shape, world, f"{shape} ({label})", str(settings.dtype), op)
             cases.append(
                 Case(shape, label=label, warnings=warnings, role=Role(model.name, layer, tokens, FORWARD, blocks))
             )
@@ -222,7 +230,11 @@ def request_rows(
     rows = []
     for case, options in zip(cases, given, strict=True):
         for swept, chosen in _combinations(options):
-            name = "-".join(filter(None, (op, case.variant, str(case.shape), dtype, *_role_in_id(case), swept)))
+            name = "-".join(
+                filter(
+                    None, (op, case.variant, str(case.shape), dtype, settings.epilogue, *_role_in_id(case), swept)
+                )
+            )
             seen[name] += 1
             row_id = name + (f"-{seen[name]}" if seen[name] > 1 else "")
             rows.append(RowRequest(row_id, case.shape, chosen, case.variant, case.label, case.role))

@@ -12,7 +12,7 @@ from agg.config.device import DeviceSpec
 from agg.config.links import Link
 from agg.config.names import ELEMENT_BYTES
 from agg.config.option_values import AUTO
-from agg.config.options import GatherOptions, LaunchOptions
+from agg.config.options import GatherOptions, LaunchOptions, as_stored
 from agg.config.problem import Winner, choose_options
 from agg.config.shape import Shape
 from agg.errors import BadInput
@@ -34,6 +34,7 @@ class PlannedRow:
     option_sources: dict[str, str]
     role: Role = NO_ROLE
     same_as: str | None = None
+    epilogue: str | None = None
 
 
 def plan_rows(
@@ -65,12 +66,13 @@ def _plan_row(job: Job, row: RowRequest, device: DeviceSpec, winner: Winner | No
         sources,
         row.role,
         row.same_as,
+        job.epilogue,
     )
 
 
 def _check_link_time(job: Job, shape: Shape) -> None:
     if link_s := job.link_for(shape).rate_limited_s(
-        job.operator.travelling_bytes(shape, job.dtype) / job.world, job.world
+        job.operator.crossings * job.operator.travelling_bytes(shape, job.dtype) / job.world, job.world
     ):
         # One round crosses the link once per implementation, and the host waits for whole rounds.
         round_s = (link_s + job.link.latency_us / 1e6) * len(job.impls)
@@ -91,7 +93,7 @@ def resolve_fused(
         options, taken = choose_options(job.problem(request.shape, device), fixed, winner)
     except BadInput as error:
         raise BadInput(f"Shape {request.shape}: {error}") from None
-    sources = dict.fromkeys(vars(options), "default") | {"num_comm_sms": AUTO}
+    sources = dict.fromkeys(as_stored(options), "default") | {"num_comm_sms": AUTO}
     sources |= {name: given.source if name in fixed else AUTO for name, given in request.given.items()}
     if job.link.nodes > 1 and not fixed.get("num_intra_comm_sms"):
         sources["num_intra_comm_sms"] = AUTO

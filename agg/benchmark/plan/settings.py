@@ -40,6 +40,7 @@ class Settings:
 
     op: str | None = None
     dtype: str | None = None
+    epilogue: str | None = None
     placement: str | None = None
     link: str | Link | None = None
     link_latency: str | None = None

@@ -57,13 +57,13 @@ def _extent(found: re.Match[str]) -> int:
     return int(found[1]) * (1024 if found[2] else 1)
 
 
-def check_shape(shape: Shape, world: int, written: str, dtype: str = "bf16") -> Shape:
+def check_shape(shape: Shape, world: int, written: str, dtype: str = "bf16", op: str = DEFAULT_OP) -> Shape:
     """Refuse a shape that `world` ranks cannot run."""
     alignment = 16 // operand_bytes(dtype)
     square = _EXTENT.fullmatch(written.lower())
     name = f"Shape {written} ({shape} at world {world})" if square else f"Shape {written}"
     rules = (
-        ("M", shape.m, world, f"does not divide among {world} ranks"),
+        ("M", shape.m, operator_of(op).row_multiple(world), f"does not divide among {world} ranks"),
         ("N", shape.n, alignment, "does not make 16-byte rows"),
         ("K", shape.k, alignment, "does not make 16-byte rows"),
     )

@@ -89,6 +89,8 @@ def _narrowed(one: Settings, products: Sequence[Settings]) -> Settings:
     """Without what is meant for the sweep's other operators and dtypes. What suits none stays, to be refused."""
     elsewhere = set().union(*map(_options_of, products))
     one = replace(one, ignored_options=frozenset(elsewhere - _options_of(one)))
+    if not _operator(one).epilogues and any(_operator(other).epilogues for other in products):
+        one = replace(one, epilogue=None)
     if one.impls:
         anywhere = list(dict.fromkeys(impl for other in products for impl in impls_of(_operator(other))))
         own = [

@@ -18,7 +18,7 @@ from agg.errors import BadInput
 from agg.files import read_text
 
 _KINDS: dict[str, tuple[tuple[type, ...], str]] = {
-    **dict.fromkeys(("placement", "inter_link"), ((str,), "a name in quotes")),
+    **dict.fromkeys(("placement", "inter_link", "epilogue"), ((str,), "a name in quotes")),
     **dict.fromkeys(("op", "dtype", "link", "model"), ((str, list), "a name in quotes")),
     "world": ((int, list), "a whole number"),
     **dict.fromkeys(("nodes", "warmup", "iters", "check_calls"), ((int,), "a whole number")),

@@ -6,6 +6,7 @@ from typing import Any
 from agg.benchmark.plan.job import Job, RowRequest
 from agg.benchmark.plan.resolve import PlannedRow
 from agg.benchmark.records.results import Row, RowMethod
+from agg.config.options import as_stored
 
 
 def naming(row: PlannedRow | RowRequest) -> dict[str, Any]:
@@ -18,6 +19,7 @@ def planned_record(job: Job, row: PlannedRow) -> Row:
         **naming(row),
         op=job.op,
         variant=row.variant,
+        epilogue=job.epilogue,
         **row.shape._asdict(),
         dtype=job.dtype,
         world=job.world,
@@ -27,7 +29,7 @@ def planned_record(job: Job, row: PlannedRow) -> Row:
         link=row.link.name,
         link_bytes_per_s=row.link.rate_limited_bytes_per_s,
         link_latency_us=row.link.modelled_latency_us,
-        options=asdict(row.options) if row.options else {},
+        options=as_stored(row.options) if row.options else {},
         option_sources=row.option_sources,
         method=RowMethod(**asdict(job.method)),
         status="planned",

@@ -112,11 +112,14 @@ class Row(Record):
     blocks: Extent | None = _optional("How many of the model's blocks have that layer.")
     tokens: Extent | None = _optional("The tokens asked for. A larger `m` means that they were padded to it.")
     phase: str | None = _optional("The layer's `forward`, `input-gradient` or `weight-gradient` product.")
-    op: str = Field(description="`ag-gemm`, `gemm-rs` or `gather`; for a weight's gradient, `ag-wgrad` or `wgrad`.")
+    op: str = Field(
+        description="`ag-gemm`, `gemm-rs`, `gemm-ar` or `gather`; for a weight's gradient, `ag-wgrad` or `wgrad`."
+    )
     variant: str | None = _optional("The gather's variant.")
+    epilogue: str | None = _optional("`rmsnorm` where a residual and that norm follow the all-reduce.")
     m: Extent = Field(description="Rows of A over all ranks; for `gemm-rs`, of the ranks' outputs together.")
     n: Extent = Field(description="Columns of one rank's output.")
-    k: Extent = Field(description="Columns of A; for `gemm-rs`, of one rank's slice.")
+    k: Extent = Field(description="Columns of A; for `gemm-rs` and `gemm-ar`, of one rank's slice.")
     dtype: str = Field(description="`bf16`, `fp16`, `fp8` or `fp8-tensor`.")
     world: Extent = Field(description="The number of ranks.")
     nodes: Extent = Field(default=1, description="The nodes that they are on, real or declared.")
@@ -166,6 +169,10 @@ class Row(Record):
         return operator_of(self.op).travelling_bytes(self.shape, self.dtype)
 
     @property
+    def crossings(self) -> int:
+        return operator_of(self.op).crossings
+
+    @property
     def has_link(self) -> bool:
         """Without one there is nothing to hide, and so no overlap to figure or to advise on."""
         return self.link != "none" and self.world > 1
@@ -207,7 +214,9 @@ class Row(Record):
         if self.link == "none" or self.status != "ok" or not self.gathered_bytes:
             return None
         if self.link_bytes_per_s:
-            return self.as_link().rate_limited_s(self.gathered_bytes / self.world, self.world) * 1000
+            return (
+                self.as_link().rate_limited_s(self.crossings * self.gathered_bytes / self.world, self.world) * 1000
+            )
         return min(self._medians_ms(gathers=True).values(), default=None)
 
     @property
@@ -268,9 +277,11 @@ class Row(Record):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def busbw_gb_per_s(self) -> dict[str, float] | None:
-        """algbw × (world − 1) / world."""
+        """algbw × (world − 1) / world, and twice that for an all-reduce."""
         rates = self.algbw_gb_per_s
-        return rates and {impl: rate * (self.world - 1) / self.world for impl, rate in rates.items()}
+        return rates and {
+            impl: rate * self.crossings * (self.world - 1) / self.world for impl, rate in rates.items()
+        }
 
 
 class Results(Record):

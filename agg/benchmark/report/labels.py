@@ -27,6 +27,7 @@ class Setup(NamedTuple):
     nodes: int = 1
     inter_bytes_per_s: float | None = None
     link_latency_us: float | None = None
+    epilogue: str | None = None
 
     @property
     def link_text(self) -> str:
@@ -47,7 +48,14 @@ class Setup(NamedTuple):
         world = f"world {self.world}" if self.world else ""
         if self.nodes > 1:
             world = f"{world} as {self.nodes} nodes" if world else f"{self.nodes} nodes"
-        parts = self.op, self.dtype, world, f"placement {self.placement}", self.link_text
+        parts = (
+            self.op,
+            self.epilogue and f"with {self.epilogue}",
+            self.dtype,
+            world,
+            f"placement {self.placement}",
+            self.link_text,
+        )
         return printable(", ".join(filter(None, parts)))
 
     @property
@@ -72,7 +80,9 @@ def setup_of(row: Row | Search, device: str) -> Setup:
     # A log gives each row a rate of its own.
     rate = None if row.link == LOGGED_LINK else row.link_bytes_per_s
     link = row.link, rate, row.nodes, row.inter_bytes_per_s, row.link_latency_us or None
-    return Setup(device, row.op, row.dtype, row.world, row.placement, *link)
+    return Setup(
+        device, row.op, row.dtype, row.world, row.placement, *link, row.epilogue if isinstance(row, Row) else None
+    )
 
 
 def device_of(results: Results) -> str:

@@ -40,7 +40,7 @@ def _line(row: Row, device: object) -> dict[str, object]:
     line: dict[str, object] = {name: getattr(row, name) for name in _FIRST}
     line |= {"device": device, "flags": "; ".join(row.flags or []), "bound": row.trace and row.trace.bound}
     line |= {"warmup": row.method.warmup, "iters": row.method.iters, "cache": row.method.cache}
-    line["link_latency_us"] = row.link_latency_us
+    line |= {"link_latency_us": row.link_latency_us, "epilogue": row.epilogue}
     rates = {name: getattr(row, name) or {} for name in _RATES}
     for impl in timed_impls([row]):
         if timing := row.timing(impl):

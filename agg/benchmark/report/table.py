@@ -118,6 +118,7 @@ def _derived_columns(lead: str, rows: Sequence[Row]) -> Columns:
         **(overlap if rows[0].has_link else {}),
         ("gather", "busbw GB/s"): lambda row: format_ms((row.busbw_gb_per_s or {}).get("gather")),
         ("reduce-scatter", "busbw GB/s"): lambda row: format_ms((row.busbw_gb_per_s or {}).get("reduce-scatter")),
+        ("all-reduce", "busbw GB/s"): lambda row: format_ms((row.busbw_gb_per_s or {}).get("all-reduce")),
         (lead, "mJ"): of_lead(lambda timing: timing.energy_mj, ",.1f"),
         (lead, "MHz"): of_lead(lambda timing: timing.sm_clock_mhz, ".0f"),
         ("slowest", "rank"): of_lead(lambda timing: timing.slowest_rank if timing.rank_count > 1 else None, "d"),

@@ -52,6 +52,7 @@ def stored_job(
         op=FORWARD_OPS.get(row.op, row.op),
         phase=WEIGHT_GRADIENT if row.op in FORWARD_OPS else None,
         dtype=row.dtype,
+        epilogue=row.epilogue,
         placement=row.placement,
         link=None if row.link == LOGGED_LINK else row.link,
         world=row.world,

@@ -15,7 +15,7 @@ from agg.config.backends import with_backend
 from agg.errors import BadInput
 
 _REMEDY = "Resume it with the command that made it, or choose another --out."
-_SETUP = ("op", "dtype", "world", "nodes", "placement", "link", "inter_bytes_per_s")
+_SETUP = ("op", "dtype", "world", "nodes", "placement", "link", "inter_bytes_per_s", "epilogue")
 # A job that is started again may land on another node, but not on another kind of GPU or other software.
 _MACHINE = ("device", "sms_per_rank", "agg", "torch", "triton", "cuda", "nccl", "nvshmem")
 _BY_WORLD = ("sms_per_rank", "ranks", "measured_link")
@@ -69,7 +69,16 @@ def _of(facts: Mapping[str, Any], keys: Sequence[str]) -> dict[str, Any]:
 
 def _setup(job: Job) -> dict[str, Any]:
     link = job.link
-    values = job.op, job.dtype, job.world, link.nodes, job.placement, link.name, link.inter_bytes_per_s
+    values = (
+        job.op,
+        job.dtype,
+        job.world,
+        link.nodes,
+        job.placement,
+        link.name,
+        link.inter_bytes_per_s,
+        job.epilogue,
+    )
     return dict(zip(_SETUP, values, strict=True))
 
 

@@ -1,13 +1,13 @@
 """The variants of one search, and the choices that follow from their times. Every rank chooses alike."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from agg.benchmark.records.tuning import Variant
 from agg.benchmark.tune.space import Space
 from agg.config.option_values import AUTO
-from agg.config.options import LaunchOptions
+from agg.config.options import LaunchOptions, as_stored
 from agg.config.problem import Problem, Winner, fill_options
 from agg.errors import BadInput
 
@@ -74,7 +74,7 @@ class Candidates:
 
     def add(self, candidate: Candidate, **outcome: Any) -> Variant:
         step, given, options = candidate
-        variant = Variant(search=self._search_id, step=step, given=given, options=asdict(options), **outcome)
+        variant = Variant(search=self._search_id, step=step, given=given, options=as_stored(options), **outcome)
         self.variants[options] = variant
         return variant
 

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from agg.benchmark.plan.job import Method
@@ -15,7 +15,7 @@ from agg.benchmark.tune.compiling import Built, Request, compile_variants
 from agg.benchmark.tune.faults import Fault
 from agg.benchmark.tune.journal import Journal
 from agg.benchmark.tune.space import Space
-from agg.config.options import LaunchOptions
+from agg.config.options import LaunchOptions, as_stored
 from agg.config.problem import Problem, Winner
 from agg.config.tiles import check_shared_memory
 from agg.errors import BadInput
@@ -70,7 +70,7 @@ class Searcher:
                     self._take_step(step, evaluator)
             if evaluator and not self._candidates.base_failed:
                 self._hold_final(evaluator)
-                winner = None if self._candidates.base_failed else asdict(self._candidates.winner())
+                winner = None if self._candidates.base_failed else as_stored(self._candidates.winner())
             done = "out of budget" if self._untried else "finished" if evaluator else "compiled"
             status = "failed" if self._candidates.base_failed else done
         finally:

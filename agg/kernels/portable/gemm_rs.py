@@ -60,7 +60,7 @@ class Grid(NamedTuple):
     k: tl.tensor
 
 
-class _Operands(NamedTuple):
+class Operands(NamedTuple):
     a: tl.tensor_descriptor
     weight: tl.tensor_descriptor
     scales: Scales | None
@@ -77,7 +77,7 @@ def _tile_coordinates(call: Call, grid: Grid, tile: tl.tensor, CONST: tl.constex
 def _multiply_tile(
     call: Call,
     grid: Grid,
-    operands: _Operands,
+    operands: Operands,
     n: tl.tensor,
     row: tl.tensor,
     column: tl.tensor,
@@ -122,8 +122,8 @@ def _release_tile(
 
 
 @device_function
-def _compute_partials(
-    call: Call, grid: Grid, operands: _Operands, sums: Sums, link: EmulatedLink | None, ctas: tl.tensor,
+def compute_partials(
+    call: Call, grid: Grid, operands: Operands, sums: Sums, link: EmulatedLink | None, ctas: tl.tensor,
     trace_events: tl.tensor | None, CONST: tl.constexpr,
 ) -> None:  # fmt: skip
     """A tile is released after the next one's sum, by when its stores have crossed the link; the last at once."""
@@ -196,8 +196,8 @@ def gemm_reduce_scatter_kernel(
     computes = ticket < compute_ctas
     announce(call, tl.where(computes, COMPUTE_ROLE, INTRA_ROLE))
     if computes:
-        operands = _Operands(a_tiles, weight_tiles, scales)
-        _compute_partials(call, grid, operands, sums, link, compute_ctas, trace.events, CONST)
+        operands = Operands(a_tiles, weight_tiles, scales)
+        compute_partials(call, grid, operands, sums, link, compute_ctas, trace.events, CONST)
     if (computes == 0) | (roles.rejoin != 0):
         reduce_ctas = tl.where(roles.rejoin != 0, tl.num_programs(0), roles.comm_ctas)
         _reduce_strips(call, grid, sums, reduce_ctas, tl.where(computes, SUMMING, COPYING), trace.events, CONST)

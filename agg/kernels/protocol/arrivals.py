@@ -29,7 +29,7 @@ from agg.kernels.protocol.instructions import (
 from agg.kernels.protocol.signals import FOR_PARTIAL, FOR_ROWS
 
 # A CTA's lanes cover the largest tile's cells, 4 down and 8 across, for this many ranks at once.
-_RANKS_AT_ONCE = tl.constexpr(8)
+RANKS_AT_ONCE = tl.constexpr(8)
 
 
 @device_function
@@ -92,7 +92,7 @@ def acquire_rows(
 
 
 @device_function
-def _cell_lanes() -> tl.tuple:
+def cell_lanes() -> tl.tuple:
     """Each lane's rank among those at once, and its cell's first row and column within a tile."""
     lanes = tl.arange(0, LANES)
     return lanes // 32, lanes // 8 % 4 * CELL_ROWS, lanes % 8 * CELL_COLUMNS
@@ -104,9 +104,9 @@ def release_cells(
 ) -> None:
     """Tell each rank that owns rows of a tile. The barrier puts all this CTA's stores before the flags."""
     exchange, share = call.exchange, call.exchange.rows_per_rank
-    ranks, down, across = _cell_lanes()
+    ranks, down, across = cell_lanes()
     tl.debug_barrier()
-    for first in range(loop_bound(row // share), loop_bound(cdiv(row + rows, share)), _RANKS_AT_ONCE):
+    for first in range(loop_bound(row // share), loop_bound(cdiv(row + rows, share)), RANKS_AT_ONCE):
         owner, top = first + ranks, row + down
         owned = (top + CELL_ROWS > owner * share) & (top < (owner + 1) * share) & (owner < exchange.world)
         signalled = owned & (down < rows) & (across < columns)
@@ -120,8 +120,8 @@ def _first_late_source(
     call: Call, row: tl.tensor, rows: tl.tensor, column: tl.tensor, columns: tl.tensor, n: tl.tensor
 ) -> tl.tensor:
     exchange, late = call.exchange, call.exchange.world
-    ranks, down, across = _cell_lanes()
-    for first in range(0, loop_bound(exchange.world), _RANKS_AT_ONCE):
+    ranks, down, across = cell_lanes()
+    for first in range(0, loop_bound(exchange.world), RANKS_AT_ONCE):
         source = first + ranks
         # As the source knows this rank.
         owner = sender(exchange, source)

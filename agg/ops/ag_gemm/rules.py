@@ -12,5 +12,5 @@ AG_GEMM = Operator(
     travels="k",
     takes_fp8=True,
     spans_nodes=True,
-    gemm=Gemm({PORTABLE: ag_gemm_defaults, SM90: ag_gemm_sm90_defaults}),
+    gemm=Gemm({PORTABLE: ag_gemm_defaults, SM90: ag_gemm_sm90_defaults}, unused_options={"algorithm": None}),
 )

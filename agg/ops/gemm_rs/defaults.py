@@ -13,14 +13,26 @@ _REDUCE_BYTES_PER_US = 30_000
 
 
 def scatter_defaults(problem: Problem, given: dict[str, int]) -> dict[str, Any]:
-    """The tile that ends soonest, with as many SMs to reduce as keep up with it or with the link."""
+    world, shard_bytes = problem.world, problem.shard_bytes
+    return balanced_split(
+        problem, given, world, problem.shape.m // world, world * shard_bytes, (world - 1) * shard_bytes
+    )
+
+
+def balanced_split(
+    problem: Problem, given: dict[str, int], parts: int, rows: int, reduced_bytes: int, sent_bytes: int
+) -> dict[str, Any]:
+    """The tile that ends soonest, with as many SMs to reduce as keep up with it or with the link.
+
+    The product is in `parts` of `rows` each.
+    """
     shape, world, sm_count = problem.shape, problem.world, problem.device.sm_count
-    reduce_sm_us = world * problem.shard_bytes / _REDUCE_BYTES_PER_US
-    link_us = (world - 1) * problem.shard_bytes / problem.link.expected_bytes_per_s * 1e6
+    reduce_sm_us = reduced_bytes / _REDUCE_BYTES_PER_US
+    link_us = sent_bytes / problem.link.expected_bytes_per_s * 1e6
     plans = {}
     for tile in candidate_tiles(problem.device, given):
         tile_us = Estimate(shape, world, sm_count, math.inf, tile.block_m, tile.block_n).tile_us
-        tiles = world * ceil_div(shape.m // world, tile.block_m) * ceil_div(shape.n, tile.block_n)
+        tiles = parts * ceil_div(rows, tile.block_m) * ceil_div(shape.n, tile.block_n)
         even_us = max((tiles * tile_us + reduce_sm_us) / sm_count, link_us)
         count = given.get("num_comm_sms", min(math.ceil(reduce_sm_us / even_us), sm_count // 2))
         plans[tile] = max(ceil_div(tiles, max(1, sm_count - count)) * tile_us, tile_us + link_us), count

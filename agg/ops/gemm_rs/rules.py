@@ -22,7 +22,7 @@ GEMM_RS = Operator(
     gemm=Gemm(
         {PORTABLE: scatter_defaults, SM90: gemm_rs_sm90_defaults},
         LEAST_SCATTER_EDGE,
-        ONLY_GATHERING,
+        ONLY_GATHERING | {"algorithm": None},
         widest_exact_fp8_tile=128,
     ),
 )

@@ -3,7 +3,6 @@
 import math
 import random
 import statistics
-from dataclasses import asdict
 
 import pytest
 
@@ -17,6 +16,7 @@ from agg.benchmark.tune.journal import Journal, TuningFile, new_search, new_tuni
 from agg.benchmark.tune.search import Searcher, Setting
 from agg.benchmark.tune.space import Space
 from agg.config.device import NOMINAL_DEVICES
+from agg.config.options import as_stored
 from agg.config.problem import Winner
 from tests.benchmark.plan.planning import job_for
 
@@ -65,14 +65,14 @@ def bowl(options):
 def test_the_default_space_has_over_a_hundred_variants_and_leads_to_the_best():
     found, variants = search(Model(bowl))
     assert (found.status, found.winner["num_comm_sms"], found.winner["group_m"]) == ("finished", 20, 16)
-    assert variants[0].options == asdict(BASE)
+    assert variants[0].options == as_stored(BASE)
     assert len({str(variant.options) for variant in variants}) == len(variants) > 100
     assert any("bytes of shared memory" in (variant.reason or "") for variant in variants)
 
 
 @pytest.mark.parametrize("noise", [0, 0.01, 0.1])
 def test_among_equals_the_base_stays_however_lucky_a_short_run_was(noise):
-    assert search(Model(lambda options: 1, noise))[0].winner == asdict(BASE)
+    assert search(Model(lambda options: 1, noise))[0].winner == as_stored(BASE)
 
 
 @pytest.mark.parametrize(("ms", "noise", "wins"), [(0.995, 0, False), (0.97, 0.01, True), (0.99, 0.2, False)])

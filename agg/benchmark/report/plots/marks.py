@@ -20,9 +20,12 @@ _STYLES = {
     "gemm": ("#0072B2", "s"),
     "gather": ("#009E73", "v"),
     "reduce-scatter": ("#009E73", "v"),
+    "all-reduce": ("#009E73", "v"),
     "serial": ("#777777", "D"),
     "pipelined": ("#56B4E9", "<"),
     "async-tp": ("#E69F00", ">"),
+    "torch-one-shot": ("#E69F00", ">"),
+    "torch-two-shot": ("#CC79A7", "^"),
     "copy": ("#CC79A7", "^"),
     "copy-engine": ("#CC79A7", "d"),
 }

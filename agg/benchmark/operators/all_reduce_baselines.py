@@ -1,0 +1,110 @@
+"""The unfused ways to multiply and all-reduce, and the kernel that follows them with the epilogue."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+
+import torch
+import torch.distributed as dist
+
+from agg.benchmark.operators.async_tp import prepare_fastest
+from agg.benchmark.operators.baselines import multiply, prepare_own_gather
+from agg.benchmark.operators.scatter_baselines import (
+    prepare_pipelined_scatter,
+    prepare_pulled_sum,
+    prepare_reduce_scatter,
+)
+from agg.benchmark.placements.collectives import group_all_reduce
+from agg.comm.fabric import Fabric
+from agg.config.backends import ONE_SHOT
+from agg.config.chunks import ceil_div
+from agg.kernels.launch import Launch, bind, row_vectors
+from agg.kernels.portable.gemm_ar.epilogue import epilogue_kernel
+from agg.kernels.portable.reduce_role import Sums
+from agg.ops.gemm_ar.epilogue import AfterSum
+from agg.ops.workspace import Workspace
+
+# Returns the ranks' sum, wherever it has left it.
+Summing = Callable[[], torch.Tensor]
+
+
+class Unfused:
+    """cuBLAS into the workspace's first buffer, and a collective from there. Preparing one is collective."""
+
+    def __init__(self, a: torch.Tensor, weight: torch.Tensor, workspace: Workspace) -> None:
+        self._a, self._weight, self._workspace = a, weight, workspace
+        fabric, (m, n) = workspace.fabric, (len(a), len(weight))
+        self.partial = workspace.partials(m, n, 0)
+        # For two shots: this rank's rows of the sum, and all ranks', with the padding.
+        self._shard = a.new_empty(ceil_div(m, fabric.world), n)
+        self._summed = a.new_empty(fabric.world * len(self._shard), n)
+        self.results = self._shard, self._summed
+        # Emulated peers hold their partial sums in the workspace, and their rows of the sum here.
+        self.peers_sums = replace(workspace.buffer, emulated=fabric.emulated_memory(self._summed.nbytes))
+
+    def multiply(self) -> None:
+        multiply(self._a, self._weight, self.partial)
+
+    def prepare_all_reduce(self, algorithm: str) -> Summing:
+        """NCCL's or gloo's where the placement has one. Otherwise every SM pulls and adds, by `algorithm`."""
+        partial, summed = self.partial, self._summed[: len(self._a)]
+        if self._workspace.fabric.placement in ("gpus", "cpu"):
+            return lambda: group_all_reduce(partial)
+        if algorithm == ONE_SHOT:
+            add = prepare_pulled_sum(summed, self._workspace, 0)
+            return lambda: (add(), summed)[1]
+        return self._then_gather(prepare_reduce_scatter(self._shard, self._workspace))
+
+    def prepare_pipelined(self) -> Summing:
+        """The reduce-scatter overlaps the GEMMs, and the all-gather follows."""
+        rows, weight = len(self._shard), self._weight
+        shards = [self._a[rank * rows : (rank + 1) * rows] for rank in range(self._workspace.fabric.world)]
+
+        def multiply_rows(rank: int, out: torch.Tensor) -> None:
+            multiply(shards[rank], weight, out if len(shards[rank]) == rows else out[: len(shards[rank])])
+
+        return self._then_gather(prepare_pipelined_scatter(multiply_rows, self._shard, self._workspace))
+
+    def _then_gather(self, scatter: Launch) -> Summing:
+        shard, summed, m = self._shard, self._summed, len(self._a)
+        if gather := self._workspace.fabric.own_gather(self.peers_sums):
+            return lambda: (scatter(), gather(shard, summed), summed[:m])[2]
+        own_gather = prepare_own_gather(shard, self._workspace)
+        return lambda: (scatter(), own_gather()[:m])[1]
+
+
+def prepare_torch_all_reduce(algorithm: str, a: torch.Tensor, weight: torch.Tensor, fabric: Fabric) -> Summing:
+    """cuBLAS straight into PyTorch's symmetric memory, and its all-reduce there. Collective, and runs it."""
+
+    @cache
+    def memory() -> tuple[torch.Tensor, torch.Tensor]:
+        import torch.distributed._symmetric_memory as symm_mem
+
+        partial = symm_mem.empty(len(a), len(weight), dtype=a.dtype, device=a.device)
+        symm_mem.rendezvous(partial, dist.group.WORLD)  # type: ignore[arg-type]
+        return partial, torch.empty_like(partial) if algorithm == ONE_SHOT else partial
+
+    def run(group: str) -> torch.Tensor:
+        partial, summed = memory()
+        multiply(a, weight, partial)
+        if algorithm == ONE_SHOT:
+            return torch.ops.symm_mem.one_shot_all_reduce_out(partial, "sum", group, summed)
+        return torch.ops.symm_mem.two_shot_all_reduce_(partial, "sum", group)
+
+    return prepare_fastest([run], fabric)
+
+
+def prepare_epilogue(out: torch.Tensor, after: AfterSum) -> Callable[[torch.Tensor], object]:
+    """One kernel for the residual and the norm. The call takes the ranks' sum."""
+    sums = Sums(sources=None, world=1, out=out, rows=len(out), n_vectors=row_vectors(out))
+    launches: dict[int, Launch] = {}
+
+    def launch_for(summed: torch.Tensor) -> Launch:
+        if summed.data_ptr() not in launches:
+            launches[summed.data_ptr()] = bind(
+                epilogue_kernel, len(out), sums, after.for_kernel(len(out)), summed, num_warps=8
+            )
+        return launches[summed.data_ptr()]
+
+    launch_for(out)  # compiles it, before any rank waits for this one
+    return lambda summed: launch_for(summed)()

@@ -1,0 +1,88 @@
+"""What every rank does with the sum over the ranks: add the bias and the residual, and take the RMSNorm."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from agg.kernels.portable.reduce_role import Sums
+from agg.kernels.protocol.instructions import device_function, loop_bound, narrow, widen
+
+# The columns of one step along a single row.
+ROW_STEP = tl.constexpr(4096)
+
+
+class Epilogue(NamedTuple):
+    """What is None is left out. The sum with the bias and the residual goes to `Sums.out`."""
+
+    m: tl.tensor  # the rows before any padding
+    bias: tl.tensor | None
+    residual: tl.tensor | None
+    norm_weight: tl.tensor | None
+    normed: tl.tensor | None
+    eps: tl.tensor
+
+
+@device_function
+def add_sources(
+    sums: Sums, landed: tl.tensor, places: tl.tensor, inside: tl.tensor, STAGES: tl.constexpr
+) -> tl.tensor:
+    """The partial sums that have `landed` rank by rank, added in that order and rounded once."""
+    slot_bytes = sums.rows.to(tl.int64) * sums.n_vectors * 16
+    # −0.0, which unlike 0.0 leaves every value as it is. Triton drops the sign of the literal.
+    accumulator = tl.full(places.shape, -(2**31), tl.int32).to(tl.float32, bitcast=True)
+    for source in tl.range(0, loop_bound(sums.world), num_stages=STAGES):
+        partial = tl.multiple_of((landed.to(tl.int64) + source * slot_bytes).to(sums.out.dtype), 16)
+        accumulator += widen(tl.load(partial + places, inside, 0.0, cache_modifier=".cg"))
+    return narrow(accumulator, sums.out.dtype.element_ty)
+
+
+@device_function
+def _normalise(
+    sums: Sums, epilogue: Epilogue, starts: tl.tensor, real: tl.tensor, squares: tl.tensor, WIDTH: tl.constexpr
+) -> None:
+    """The barrier puts this CTA's stores of the rows before it reads them back."""
+    n = sums.n_vectors * 8
+    scales = tl.rsqrt(squares / n + epilogue.eps)[:, None]
+    tl.debug_barrier()
+    for column in range(0, loop_bound(n), WIDTH):
+        columns = (column + tl.arange(0, WIDTH))[None, :]
+        inside = real & (columns < n)
+        values = widen(tl.load(sums.out + starts + columns, inside, cache_modifier=".cg"))
+        values = values * scales * widen(tl.load(epilogue.norm_weight + columns, columns < n))
+        tl.store(epilogue.normed + starts + columns, narrow(values, sums.out.dtype.element_ty), inside)
+
+
+@device_function
+def finish_rows(
+    sums: Sums, epilogue: Epilogue, landed: tl.tensor, healthy: tl.tensor, row: tl.tensor, end_row: tl.tensor,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, ADDS: tl.constexpr, STAGES: tl.constexpr,
+) -> None:  # fmt: skip
+    """Up to HEIGHT whole rows, or NaN unless `healthy`. Their sum has `landed`, or with ADDS its parts have."""
+    n, rows = sums.n_vectors * 8, (row + tl.arange(0, HEIGHT))[:, None]
+    starts, real = rows.to(tl.int64) * n, rows < tl.minimum(end_row, epilogue.m)
+    squares = tl.full((HEIGHT,), 0, tl.float32)
+    for column in tl.range(0, loop_bound(n), WIDTH, num_stages=1 if ADDS else STAGES):
+        columns = (column + tl.arange(0, WIDTH))[None, :]
+        places, inside = starts + columns, real & (columns < n)
+        if ADDS:
+            values = widen(add_sources(sums, landed, places, inside, STAGES))
+        else:
+            values = widen(tl.load(landed.to(sums.out.dtype) + places, inside, 0.0, cache_modifier=".cg"))
+        if epilogue.bias is not None:
+            values += widen(tl.load(epilogue.bias + columns, columns < n, 0.0))
+        if epilogue.residual is not None:
+            values += widen(tl.load(epilogue.residual + places, inside, 0.0))
+        rounded = narrow(tl.where(healthy, values, float("nan")), sums.out.dtype.element_ty)
+        tl.store(sums.out + places, rounded, inside)
+        if epilogue.norm_weight is not None:
+            squares += tl.sum(widen(rounded) * widen(rounded), 1)
+    if epilogue.norm_weight is not None:
+        _normalise(sums, epilogue, starts, real, squares, WIDTH)
+
+
+@triton.jit
+def epilogue_kernel(sums: Sums, epilogue: Epilogue, summed: tl.tensor) -> None:
+    """For the baselines, whose sum is all there: a CTA for each row."""
+    row = tl.program_id(0)
+    finish_rows(sums, epilogue, summed, tl.full((), True, tl.int1), row, row + 1, 1, ROW_STEP, False, 1)

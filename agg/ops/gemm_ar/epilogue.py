@@ -1,0 +1,45 @@
+"""The operands of what follows an all-reduce."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from agg.errors import BadInput
+from agg.kernels.portable.gemm_ar.epilogue import Epilogue
+from agg.ops.operands import check_matrix
+from agg.ops.workspace import Workspace
+
+DEFAULT_EPS = 1e-6
+
+
+class AfterSum(NamedTuple):
+    """out = sum + bias + residual, and normed = out / √(mean(out²) + eps) · norm_weight, by rows."""
+
+    bias: torch.Tensor | None = None
+    residual: torch.Tensor | None = None
+    norm_weight: torch.Tensor | None = None
+    normed: torch.Tensor | None = None
+    eps: float = DEFAULT_EPS
+
+    @property
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return {name: one for name, one in zip(self._fields, self, strict=True) if isinstance(one, torch.Tensor)}
+
+    def check(self, m: int, n: int, workspace: Workspace) -> None:
+        assert (self.norm_weight is None) == (self.normed is None)
+        if not (math.isfinite(self.eps) and self.eps >= 0):
+            raise BadInput(f"eps cannot be {self.eps!r}. Use a small number from 0 up, such as {DEFAULT_EPS}.")
+        for name, tensor in self.tensors.items():
+            if name in ("residual", "normed"):
+                check_matrix(name, tensor, (m, n), workspace)
+            elif tensor.shape != (n,):
+                raise BadInput(f"{name} has shape {tuple(tensor.shape)}. It must be ({n},).")
+            else:
+                check_matrix(name, tensor[None], (1, n), workspace)
+
+    def for_kernel(self, m: int) -> Epilogue:
+        return Epilogue(m, self.bias, self.residual, self.norm_weight, self.normed, float(self.eps))
+
+
+PLAIN_SUM = AfterSum()
