@@ -34,7 +34,8 @@ def main() -> int:
     device = "cuda" if on_gpu else "cpu"
     if on_gpu:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-    dist.init_process_group("gloo")  # NCCL is faster, but refuses ranks that share a GPU
+    has_own_gpu = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
+    dist.init_process_group("nccl" if has_own_gpu else "gloo")  # NCCL refuses ranks that share a GPU
 
     tokenizer = AutoTokenizer.from_pretrained(flags.model)
     model = AutoModelForCausalLM.from_pretrained(flags.model, dtype=flags.dtype).to(device)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.distributed_c10d import _resolve_process_group
 
 from agg.api import turns
 from agg.api.operands import as_rows, flat, fresh, readable_copy, why_unreadable
@@ -155,12 +156,11 @@ class OpenWorkspace:
     def unfused_gather(self, shard: Tensor) -> Tensor:
         """Along the first dimension, by the process group. It moves bytes, since gloo knows no FP8."""
         self._enter_unfused(turns.UNFUSED_GATHER, "all-gather", shard)
-        shape = (self.fabric.world * len(shard), *shard.shape[1:])
-        if not shard.numel():
-            return shard.new_empty(shape)
-        own = shard.contiguous().flatten().view(torch.uint8)
-        pending = _COLLECTIVES.all_gather_into_tensor(own, self.fabric.world, self._group_name)
-        return _COLLECTIVES.wait_tensor(pending).view(shard.dtype).view(shape)
+        out = shard.new_empty(self.fabric.world * len(shard), *shard.shape[1:])
+        if shard.numel():  # not by the functional collective, which crashes in gloo on a GPU's tensors
+            whole, own = (one.as_strided([one.numel()], [1]).view(torch.uint8) for one in (out, shard.contiguous()))
+            _resolve_process_group(self._group_name)._allgather_base(whole, own).wait()  # type: ignore[arg-type]
+        return out
 
     def unfused_scatter(self, partial_sums: Tensor) -> Tensor:
         self._enter_unfused(turns.UNFUSED_SCATTER, "reduce-scatter", partial_sums)

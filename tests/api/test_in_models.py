@@ -1,4 +1,4 @@
-"""The operators among the rest of PyTorch, on real ranks. The checks are in workers/."""
+"""The operators among the rest of PyTorch, on CPU ranks. The checks are in workers/."""
 
 import pytest
 
@@ -9,5 +9,5 @@ from tests.commands import run, torchrun
 @pytest.mark.parametrize(("worker", "ranks", "checks"), [("two_ranks", 2, 18), ("four_ranks", 4, 6)])
 def test_every_check_of_the_worker_passes(tmp_path, worker, ranks, checks):
     command = [*torchrun(ranks), "-m", f"tests.api.workers.{worker}", tmp_path]
-    done = run(command, tmp_path, GLOO_SOCKET_IFNAME="lo", TESTS_INTERPRETED_SMS="4")
+    done = run(command, tmp_path, GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="", TESTS_INTERPRETED_SMS="4")
     assert (done.returncode, done.stdout.count(" passed")) == (0, checks), done.stdout + done.stderr

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
@@ -111,13 +112,18 @@ class _ParallelLinear(torch.nn.Module):
             return
         own, world, split = destination[prefix + "weight"], self.workspace.world_size, self._split
         own = own.full_tensor() if isinstance(own, DTensor) else own  # FSDP's, over other ranks
-        mesh = DeviceMesh.from_group(self.workspace._group, "cpu" if own.is_cpu else self.workspace.device.type)
-        saved: Any = DTensor.from_local(own, mesh, [Shard(split)])
-        if len(self.parts) > 1:  # no placement describes these, so the checkpoint gets the whole weight
-            sizes = [part // world for part in self.parts]
-            shares = [share.split(sizes, split) for share in saved.full_tensor().chunk(world, split)]
-            saved = torch.cat([share[part] for part in range(len(sizes)) for share in shares], split)
-        destination[prefix + "weight"] = saved
+        group = self.workspace._group
+        if len(self.parts) == 1:
+            mesh = DeviceMesh.from_group(group, "cpu" if own.is_cpu else self.workspace.device.type)
+            destination[prefix + "weight"] = DTensor.from_local(own, mesh, [Shard(split)])
+            return
+        # No placement describes merged parts, so the checkpoint gets the whole weight.
+        shares = [torch.empty_like(own) for _ in range(world)]
+        dist.all_gather(shares, own, group)
+        by_rank = [share.split([part // world for part in self.parts], split) for share in shares]
+        destination[prefix + "weight"] = torch.cat(
+            [one for part in zip(*by_rank, strict=True) for one in part], split
+        )
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         """Takes a DTensor, the whole weight, or this rank's share as a plain tensor."""

@@ -15,7 +15,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.parallel import parallelize_module
 
-from agg.api.dtensors import as_dtensor, local_part, local_replica
+from agg.api.arguments import Caller, make_caller
+from agg.api.checkpointed import call_operator
+from agg.api.dtensors import local_part, local_replica
 from agg.api.models.styles import (
     ColwiseParallel,
     Projections,
@@ -24,7 +26,7 @@ from agg.api.models.styles import (
     distributed,
     project,
 )
-from agg.api.workspace import group_of
+from agg.api.workspace import group_of, workspace_of
 from agg.errors import BadInput
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -44,7 +46,8 @@ def parallelize(model: Model, mesh: DeviceMesh, sequence_parallel: bool = True) 
     if not sequence_parallel:
         raise BadInput("sequence_parallel=False needs a fused all-reduce, which agg lacks. Leave it out.")
     base = _checked_base(model, group_of(mesh).size())
-    _shard_ends(model, base, mesh)
+    caller = make_caller(workspace_of(mesh.get_group(), mesh.device_type), None, strict=False)
+    _shard_ends(model, base, mesh, caller)
     for block in base.layers:
         attention, mlp = block.self_attn, block.mlp
         for parent, names in ((attention, _ATTENTION), (mlp, _MLP)):
@@ -57,9 +60,10 @@ def parallelize(model: Model, mesh: DeviceMesh, sequence_parallel: bool = True) 
         attention.o_proj.register_forward_pre_hook(_before_o_proj)
         mlp.register_forward_pre_hook(_before_mlp)
     _replicate(base.norm, mesh, _last_norm)
+    base.norm.caller = caller
     base.register_forward_pre_hook(_before_model, with_kwargs=True)
     base.layers[0].register_forward_pre_hook(partial(_before_blocks, mesh))
-    base.register_forward_hook(partial(_after_model, mesh), with_kwargs=True)
+    base.register_forward_hook(_after_model, with_kwargs=True)
     return model
 
 
@@ -101,7 +105,7 @@ def _norms_of(block: Any) -> list[nn.Module]:
     return [block.input_layernorm, block.post_attention_layernorm, *per_head]
 
 
-def _shard_ends(model: nn.Module, base: Any, mesh: DeviceMesh) -> None:
+def _shard_ends(model: nn.Module, base: Any, mesh: DeviceMesh, caller: Caller) -> None:
     """The embedding and the head, by vocabulary. Their collectives are the process group's."""
     embedding, heads = base.embed_tokens, _heads_of(model, base)
     tied = [head for head in heads if head.weight is embedding.weight]
@@ -110,7 +114,7 @@ def _shard_ends(model: nn.Module, base: Any, mesh: DeviceMesh) -> None:
         MethodType(_embed, embedding),
     )
     for head in heads:
-        head.forward = MethodType(_whole_head, head)
+        head.forward, head.caller = MethodType(_whole_head, head), caller
         for name, parameter in list(head.named_parameters()):
             setattr(head, name, distributed(parameter, mesh, Shard(0)))
     for head in tied:
@@ -137,9 +141,10 @@ def _embed(embedding: Any, ids: Tensor) -> Tensor:
 def _whole_head(head: Any, x: Tensor) -> Tensor:
     """On local tensors, since a DTensor's `linear` does not compile for a batch of any size."""
     mesh, bias = head.weight.device_mesh, None if head.bias is None else local_part(head.bias, Shard(0))
-    x = local_replica(DTensor.from_local(x, mesh, [Replicate()]))
-    part = F.linear(x, local_part(head.weight, Shard(0)), bias)
-    return _no_view(as_dtensor(part, mesh, x.dim() - 1, head.out_features).full_tensor())
+    part = F.linear(_used_in_parts(x, mesh), local_part(head.weight, Shard(0)), bias)
+    missing = -(-head.out_features // mesh.size()) - part.shape[-1]
+    whole = _whole(F.pad(part, (0, missing)) if missing else part, head.caller, x.dim() - 1)
+    return _no_view(whole[..., : head.out_features].contiguous())
 
 
 def _replicate(norm: Any, mesh: DeviceMesh, forward: Any) -> None:
@@ -155,11 +160,34 @@ def _norm_of_own_part(norm: Any, x: Tensor) -> Tensor:
 
 
 def _last_norm(norm: Any, x: Tensor) -> Tensor:
-    return _whole(_norm_of_own_part(norm, x), norm.weight.device_mesh, 0)
+    return _whole(_norm_of_own_part(norm, x), norm.caller, 0)
 
 
-def _whole(part: Tensor, mesh: DeviceMesh, dim: int) -> Tensor:
-    return DTensor.from_local(part.contiguous(), mesh, [Shard(dim)]).full_tensor()
+class _Stacked(torch.autograd.Function):
+    """All ranks' equal parts. Each rank then does the same with them, and so has its part's whole gradient.
+
+    A DTensor's `full_tensor` would do, but it crashes in gloo on a GPU's tensors.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, handle: int, world: int, rank: int) -> Tensor:
+        ctx.rank = rank
+        return call_operator("unfused_gather", part[None], handle, world, "")
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        return grad[ctx.rank], None, None, None
+
+
+def _whole(part: Tensor, caller: Caller, dim: int) -> Tensor:
+    workspace = caller.workspace
+    stacked = _Stacked.apply(part, workspace._handle, workspace.world_size, workspace.rank)
+    return stacked.movedim(0, dim).flatten(dim, dim + 1)
+
+
+def _used_in_parts(x: Tensor, mesh: DeviceMesh) -> Tensor:
+    """`x` is the same on every rank. Their gradients of it are added up."""
+    return local_replica(DTensor.from_local(x, mesh, [Replicate()]))
 
 
 def _as_rows(x: Tensor, world: int) -> Tensor:
@@ -180,8 +208,8 @@ def _before_model(base: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
 
 
 def _before_blocks(mesh: DeviceMesh, block: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    rows = DTensor.from_local(_as_rows(args[0], mesh.size()), mesh, [Replicate()])
-    return local_part(rows, Shard(0)), *args[1:]
+    rows = _used_in_parts(_as_rows(args[0], mesh.size()), mesh)
+    return rows.unflatten(0, (mesh.size(), -1))[mesh.get_local_rank()], *args[1:]
 
 
 def _before_attention(attention: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
@@ -206,7 +234,7 @@ def _project_equal_parts(layers: list[Any], x: Tensor) -> list[Tensor]:
     return project(layers, x, layers[0].workspace.world_size * x.shape[0])
 
 
-def _after_model(mesh: DeviceMesh, base: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
+def _after_model(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
     """The last hidden state is whole already. The blocks' are this rank's rows, and the attentions its heads."""
     tokens, last = kwargs[_TOKENS], output[0]
 
@@ -216,8 +244,8 @@ def _after_model(mesh: DeviceMesh, base: Any, args: tuple[Any, ...], kwargs: dic
         if not isinstance(value, Tensor):
             return value
         if value.dim() == 4:
-            return _whole(value, mesh, 1)
-        return _as_batch(value if value is last else _whole(value, mesh, 0), tokens)
+            return _whole(value, base.norm.caller, 1)
+        return _as_batch(value if value is last else _whole(value, base.norm.caller, 0), tokens)
 
     if isinstance(output, tuple):
         return restored(output)
@@ -225,7 +253,7 @@ def _after_model(mesh: DeviceMesh, base: Any, args: tuple[Any, ...], kwargs: dic
 
 
 def _no_view(result: Tensor) -> Tensor:
-    """Users may change a result in place, which autograd and FSDP forbid on the view that `full_tensor` gives."""
+    """Users may change a result in place, which autograd and FSDP forbid on a view that a collective gives."""
     return (
         result if torch.compiler.is_compiling() else torch.ops.aten._unsafe_view(result.contiguous(), result.shape)
     )

@@ -86,9 +86,9 @@ def fused_models_have_the_logits_and_gradients_of_whole_ones():
         check_against_whole(ours, whole, ids := tokens(*size), 0.03)
     ledger = by_handle(ours.model.layers[0].mlp.up_proj.workspace._handle).turns._ledger
     before, loss = ledger.calls, ours(ids, labels=ids).loss
-    assert ledger.calls - before == 4
+    assert ledger.calls - before == 4 + 2  # the block's, and the gathers of the last hidden state and the logits
     loss.backward()
-    assert ledger.calls - before == 8
+    assert ledger.calls - before == 4 + 2 + 4
 
 
 def float32_models_agree_closely_and_warn_once():
@@ -145,7 +145,8 @@ def a_checkpoint_of_two_ranks_loads_on_four_and_on_one():
         state = agg.parallelize(copy.deepcopy(whole), pair).state_dict()
         dcp.save(state, checkpoint_id=sys.argv[1], process_group=pair.get_group())
     dist.barrier()
-    for mesh in (init_device_mesh(DEVICE, (4,)), None):
+    # On GPUs a process has one group of ranks.
+    for mesh in (init_device_mesh(DEVICE, (4,)) if DEVICE == "cpu" else pair, None):
         other = small_model("Qwen2", num_key_value_heads=4)
         state = (agg.parallelize(other, mesh) if mesh else other).state_dict()
         dcp.load(state, checkpoint_id=sys.argv[1], no_dist=not mesh)

@@ -1,5 +1,6 @@
 """What the torchrun workers here share. One launch runs many checks, since starting the ranks takes longest."""
 
+import os
 import sys
 import time
 import warnings
@@ -14,7 +15,10 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 def run_checks(*checks):
     """Those that the command line names, or else all. Every rank draws the same random numbers."""
     warnings.filterwarnings("error", "agg: ")
-    dist.init_process_group("gloo")
+    if DEVICE == "cuda":  # DTensors need NCCL there, which takes ranks on one GPU if each claims a host of its own
+        os.environ |= {"NCCL_HOSTID": f"host-{os.environ['RANK']}", "NCCL_SOCKET_IFNAME": "lo"}
+        torch.cuda.init()
+    dist.init_process_group("cpu:gloo,cuda:nccl" if DEVICE == "cuda" else "gloo")
     for check in checks:
         if check.__name__ in sys.argv[2:] or not sys.argv[2:]:
             torch.manual_seed(0)
