@@ -15,7 +15,9 @@ from agg.errors import AggError, BadInput, OutOfStep, PeerTimeout
 T = TypeVar("T")
 
 # As the ledger knows the calls.
-REFUSED, GATHER_MATMUL, MATMUL_SCATTER, GATHER, MEETING, UNFUSED_GATHER, UNFUSED_SCATTER = range(7)
+REFUSED, GATHER_MATMUL, MATMUL_SCATTER, GATHER, MEETING, UNFUSED_GATHER, UNFUSED_SCATTER, MATMUL_ALL_REDUCE = range(
+    8
+)
 _NAMES = (
     "a call that it refused",
     "all_gather_matmul",
@@ -24,6 +26,7 @@ _NAMES = (
     "all_gather_matmul",
     "an unfused all-gather",
     "an unfused reduce-scatter",
+    "matmul_all_reduce",
 )
 _EXTENT_BITS = 30
 _EXTENT_MASK = 2**_EXTENT_BITS - 1

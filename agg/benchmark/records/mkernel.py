@@ -9,7 +9,7 @@ from agg.benchmark.plan.shapes import layer_shape
 from agg.benchmark.records.results import Results, Row, Timing
 from agg.errors import BadInput
 
-_OPS = {"ag_gemm": "ag-gemm", "gemm_rs": "gemm-rs"}
+_OPS = {"ag_gemm": "ag-gemm", "gemm_rs": "gemm-rs", "gemm_ar": "gemm-ar"}
 _KERNELS = {op: kernel for kernel, op in _OPS.items()}
 # Its NCCL baseline is NCCL's collective and cuBLAS, one after the other.
 _IMPLS = {"fused_ms": "fused", "nccl_ms": "serial"}

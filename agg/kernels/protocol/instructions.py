@@ -117,6 +117,10 @@ if not INTERPRETED:
     def loop_bound(value: tl.tensor) -> tl.tensor:
         return value
 
+    @triton.jit
+    def row_sums(values: tl.tensor) -> tl.tensor:
+        return tl.sum(values, 1)
+
 else:
     from triton.runtime.interpreter import interpreter_builder
 
@@ -135,6 +139,11 @@ else:
 
     def sum_of(values: tl.tensor) -> tl.tensor:
         return tl.full((), values.handle.data.sum().item(), values.dtype)
+
+    def row_sums(values: tl.tensor) -> tl.tensor:
+        sums = tl.full(values.shape[:1], 0, values.dtype)
+        sums.handle.data = values.handle.data.sum(1)
+        return sums
 
     def now_ns() -> tl.tensor:
         return tl.full((), time.monotonic_ns(), tl.int64)

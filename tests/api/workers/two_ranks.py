@@ -19,7 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import agg
 from agg.api.workspace import by_handle
-from tests.api.workers import styled, symm_mem
+from tests.api.workers import all_reduce, styled, symm_mem
 from tests.api.workers.harness import DEVICE, integers, leaf, own, run_checks, same, warns_once
 
 FP8 = torch.float8_e4m3fn
@@ -262,6 +262,7 @@ run_checks(
     a_checkpoint_gives_each_rank_its_own_share_back,
     layers_on_a_mesh_clip_by_the_whole_norm,
     each_rank_gets_its_share_of_every_merged_part,
+    *all_reduce.CHECKS,
     *styled.CHECKS,
     *symm_mem.CHECKS,
 )

@@ -26,7 +26,7 @@ def test_sizes_in_either_form_become_shapes_and_nccl_is_the_serial_baseline(load
     assert (large.shape, list(large.timings), large.median_ms("fused")) == ((2048, 128, 2048), ["fused"], 2)
 
 
-@pytest.mark.parametrize("kernel", ["gemm_rs"])
+@pytest.mark.parametrize("kernel", ["gemm_rs", "gemm_ar"])
 def test_where_the_ranks_divide_k_a_size_is_m_and_n(load, kernel):
     assert (load(kernel=kernel)[0].op, load(kernel=kernel)[0].shape) == (kernel.replace("_", "-"), (1024, 1024, 64))
 

@@ -51,7 +51,7 @@ def test_times_are_merged_by_size_and_a_size_that_the_reference_lacks_fails(tmp_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kernel", ["gemm_rs"])
+@pytest.mark.parametrize("kernel", ["gemm_rs", "gemm_ar"])
 def test_another_operators_script_writes_its_own_kernel_and_passes_a_slower_reference(tmp_path, kernel):
     (tmp_path / "old.json").write_text(json.dumps(EARLIER | {"kernel": kernel, "world_size": 8}))
     flags = ["--placement", "cpu", "--shapes", 32, "--iters", 1, "--warmup", 0, "--num-comm-sms", 2]

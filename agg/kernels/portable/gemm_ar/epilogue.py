@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from agg.kernels.portable.reduce_role import Sums
-from agg.kernels.protocol.instructions import device_function, loop_bound, narrow, widen
+from agg.kernels.protocol.instructions import device_function, loop_bound, narrow, row_sums, widen
 
 # The columns of one step along a single row.
 ROW_STEP = tl.constexpr(4096)
@@ -76,7 +76,7 @@ def finish_rows(
         rounded = narrow(tl.where(healthy, values, float("nan")), sums.out.dtype.element_ty)
         tl.store(sums.out + places, rounded, inside)
         if epilogue.norm_weight is not None:
-            squares += tl.sum(widen(rounded) * widen(rounded), 1)
+            squares += row_sums(widen(rounded) * widen(rounded))
     if epilogue.norm_weight is not None:
         _normalise(sums, epilogue, starts, real, squares, WIDTH)
 

@@ -1,0 +1,1 @@
+"""`agg.matmul_all_reduce`: the function, its operator and its launch."""
