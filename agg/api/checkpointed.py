@@ -12,7 +12,7 @@ from torch._library.effects import EffectType
 
 import agg.api.backward  # noqa: F401  registers the gradients, which the twins share
 from agg.api import library
-from agg.api.all_reduce.operator import matmul_all_reduce
+from agg.api.all_reduce_operator import matmul_all_reduce
 
 _SUFFIX = "_recomputable"
 

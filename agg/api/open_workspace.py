@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributed.distributed_c10d import _resolve_process_group
 
 from agg.api import turns
-from agg.api.all_reduce import launch as all_reduce
+from agg.api.all_reduce_launch import matmul_all_reduce
 from agg.api.operands import as_rows, flat, fresh, readable_copy, why_unreadable
 from agg.api.turns import Prepared, Turns
 from agg.comm.bootstrap import START_GRACE_S, GivenUp, RefusedTogether
@@ -132,7 +132,7 @@ class OpenWorkspace:
 
         return self.turns.take(turns.MATMUL_SCATTER, shape := a.shape, prepare)
 
-    matmul_all_reduce = all_reduce.matmul_all_reduce
+    matmul_all_reduce = matmul_all_reduce
 
     def gather(self, shard: Tensor) -> Tensor:
         """As `gathered`."""
