@@ -26,6 +26,7 @@ from agg.api.models.styles import (
     distributed,
     project,
 )
+from agg.api.models.whole_sequence import shard_blocks
 from agg.api.workspace import group_of, workspace_of
 from agg.errors import BadInput
 
@@ -43,11 +44,12 @@ def parallelize(model: Model, mesh: DeviceMesh, sequence_parallel: bool = True) 
 
     It then takes the same inputs on every rank, and gives each the whole result.
     """
-    if not sequence_parallel:
-        raise BadInput("sequence_parallel=False needs a fused all-reduce, which agg lacks. Leave it out.")
     base = _checked_base(model, group_of(mesh).size())
     caller = make_caller(workspace_of(mesh.get_group(), mesh.device_type), None, strict=False)
     _shard_ends(model, base, mesh, caller)
+    if not sequence_parallel:
+        shard_blocks(base, mesh, caller, partial(_whole, caller=caller, dim=1))
+        return model
     for block in base.layers:
         attention, mlp = block.self_attn, block.mlp
         for parent, names in ((attention, _ATTENTION), (mlp, _MLP)):

@@ -130,6 +130,22 @@ def losses_and_norms(steps, fused):
     return found[0] / 4, found[1]
 
 
+def without_sequence_parallelism_a_block_takes_two_all_reduces():
+    ours = small_model(own_families()[0], attn_implementation="eager").bfloat16()
+    whole, ids = copy.deepcopy(ours).float(), tokens(1, 3)
+    agg.parallelize(ours, pairs()["tp"], sequence_parallel=False)
+    ledger = by_handle(ours.model.layers[0].mlp.down_proj.caller.workspace._handle).turns._ledger
+    before = ledger.calls
+    check_against_whole(ours, whole, ids, 0.03)
+    assert ledger.calls - before == 2 + 1  # and the gather of the logits
+    whole = small_model(own_families()[1], attn_implementation="eager").double().eval()
+    ours = agg.parallelize(copy.deepcopy(whole), pairs()["tp"], sequence_parallel=False)
+    with warns_once("float64"):
+        same(*(model.generate(ids, max_new_tokens=3, do_sample=False) for model in (ours, whole)))
+    check_against_whole(ours, whole, ids, 1e-5)
+    assert error(*(model(ids, output_attentions=True).attentions[0] for model in (ours, whole))) < 1e-5
+
+
 def ten_steps_with_fsdp_follow_the_whole_models_loss():
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "agg: .*float32")
@@ -199,6 +215,7 @@ def what_cannot_be_sharded_is_refused_and_left_as_it_was():
 run_checks(
     fused_models_have_the_logits_and_gradients_of_whole_ones,
     float32_models_agree_closely_and_warn_once,
+    without_sequence_parallelism_a_block_takes_two_all_reduces,
     ten_steps_with_fsdp_follow_the_whole_models_loss,
     a_checkpoint_of_two_ranks_loads_on_four_and_on_one,
     a_layer_under_fsdp_has_the_whole_weight_as_its_full_state,
