@@ -54,10 +54,11 @@ install_cpu() {
 }
 
 install_gpu() {
-    local torch=()
+    local torch=() extra=gpu
     # Unlike ==, === is not satisfied by a +cpu build.
     has_cuda_torch || torch=("torch===$torch_version")
-    pip_install ${torch[@]+"${torch[@]}"} -e '.[dev,gpu]' || return
+    [[ $("$python" -I -c 'import torch; print(torch.version.cuda)' 2>/dev/null) != 12.* ]] || extra=gpu-cu12
+    pip_install ${torch[@]+"${torch[@]}"} -e ".[dev,$extra]" || return
     has_cuda_torch || fail "The torch in $venv has no CUDA. Check which package index pip uses."
 }
 

@@ -7,7 +7,10 @@ import pytest
 
 from agg.benchmark.measure.environment import describe
 from agg.benchmark.plan.resolve import plan_rows
+from agg.benchmark.records.planned import planned_record
+from agg.benchmark.records.results import Results, Timing
 from agg.benchmark.sweep.driver import plan_together
+from agg.benchmark.sweep.resume import resumable
 from agg.comm import probe
 from agg.comm.bootstrap import Bootstrap
 from agg.comm.host_memory import InterpretingFabric
@@ -79,3 +82,16 @@ def test_a_sweep_stores_the_measured_link_and_plans_as_for_an_emulated_one_of_it
     [emulated] = plan_rows(job_for(link="25GB/s", **request), NOMINAL_H100, None)
     assert plan_together(job, fabric)[0].options == emulated.options != unmeasured.options
     assert describe(fabric)["measured_link"] == {"bytes_per_s": 25e9, "latency_us": 3.0}
+
+
+def test_a_sweep_resumes_although_its_link_now_measures_otherwise(tmp_path):
+    job = job_for(gpus=8, shapes=["8192x3584x8192"], impls=["fused"], options={"backend": "portable"})
+    then, now = (
+        plan_rows(job.measured_as(Link("p2p", measured=Measured(rate, 2.0))), NOMINAL_H100, None)
+        for rate in (25e9, 390e9)
+    )
+    assert then[0].options != now[0].options
+    row = planned_record(job, then[0]).model_copy(
+        update={"status": "ok", "timings": {"fused": Timing(median_ms=1.0)}}
+    )
+    assert resumable(Results(environment={}, rows=[row]), tmp_path, [job], now).rows == [row]

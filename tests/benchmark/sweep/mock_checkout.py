@@ -11,6 +11,7 @@ venv=$(dirname "$0")/..
 case "$1 $2" in
 "--version ") echo "Python ${MOCK_VERSION:-3.11.0}" ;;
 "-c "*version_info*) [[ -z $MOCK_VERSION ]] ;;
+"-c "*print*cuda*) echo "$MOCK_CUDA" ;;
 "-c "*cuda*) [[ -e $venv/cuda-torch ]] ;;
 "-m venv")
     echo venv >>"$MOCK_LOG"

@@ -74,6 +74,12 @@ def test_a_login_nodes_gpu_install_serves_nodes_with_and_without_a_gpu(checkout)
     assert checkout.install() == ["pip -e .[dev,gpu]"]
 
 
+def test_a_torch_for_cuda_12_gets_its_own_extra(checkout):
+    checkout.install("--gpu")
+    edit_pyproject(checkout)
+    assert checkout.install(MOCK_CUDA="12.8") == ["pip -e .[dev,gpu-cu12]"]
+
+
 def test_an_old_python_is_refused_with_both_versions(checkout):
     assert checkout.install(MOCK_VERSION="3.9.2", status=1) == []
     assert "Python 3.11 or newer" in checkout.said and "3.9.2" in checkout.said
