@@ -20,6 +20,7 @@ from agg.kernels.replay import Replay
 from agg.kernels.triton_differences import FP_FUSION, SHARED_MEMORY, can_borrow, settle_key
 
 OTHER_OPTIONS = ". Try other options."
+_OTHER_BITCODE = ". That bitcode is too new for it. Install NVSHMEM 3.4.5, or a newer Triton."
 _MOST_COPY_STAGES = 7
 # The kernels in which this Triton cannot have the bulk copy. It would not remember a failure itself.
 _WITHOUT_BULK_COPY: set[int] = set()
@@ -179,6 +180,5 @@ def as_bad_kernel(*kinds: type[Exception]) -> Iterator[None]:
             cause = cause.__cause__
         lines = [line.strip() for line in str(cause).partition("Repro command")[0].splitlines() if line.strip()]
         reason = (lines[-1] if lines else type(error).__name__).rstrip(".")
-        raise BadKernel(
-            f"Triton {triton.__version__} could not build the kernel: {reason}{OTHER_OPTIONS}"
-        ) from error
+        remedy = _OTHER_BITCODE if reason.startswith("Failed to parse library") else OTHER_OPTIONS
+        raise BadKernel(f"Triton {triton.__version__} could not build the kernel: {reason}{remedy}") from error

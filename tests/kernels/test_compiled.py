@@ -107,7 +107,7 @@ def test_flags_between_gpus_have_system_scope(compiled, kernel):
 @pytest.mark.parametrize("kernel", [*on_both(["fused", "scatter", "gather", "rows"]), "nodes", *ALL_REDUCES])
 def test_every_flag_has_system_scope_and_no_atomic_is_remote(compiled, kernel):
     """A peer's address can only have been loaded from a table. An atomic's must come from a parameter."""
-    ptx = compiled[kernel]["ptx"].partition(".entry")[2].partition("\n}\n")[0]
+    ptx = compiled[kernel]["ptx"].partition(".entry")[2].partition("\n.func")[0]
     assert set(re.findall(r"st\.release\.(\w+)", ptx)) == {"sys"}
     assert "ld.acquire.sys" in ptx
     addresses = loaded_addresses(ptx)
@@ -138,6 +138,15 @@ def test_tritons_own_copy_runs_where_shared_memory_has_another_name(compiled):
     [warning] = compiled["renamed"]["warnings"]
     assert "Triton's own copy runs" in warning
     assert "cp.async.bulk" not in compiled["renamed"]["ptx"] and "cp.async.cg" in compiled["renamed"]["ptx"]
+
+
+def test_nvshmems_puts_are_waited_for_once(compiled):
+    if "nvshmemi_" not in (ptx := compiled["nodes"]["ptx"]):
+        pytest.skip("needs NVSHMEM's bitcode")
+    assert (
+        len(re.findall(r"call\S*\s+\w*nvshmemi_transfer_quiet", ptx.partition(".entry")[2].partition("\n.func")[0]))
+        == 1
+    )
 
 
 def test_tracing_is_compiled_out_when_off(compiled):

@@ -15,6 +15,7 @@ from agg.config import triton_releases
 from agg.config.device import NOMINAL_H100
 from agg.config.options import KernelOptions
 from agg.errors import BadInput, BadKernel
+from agg.kernels.launch import as_bad_kernel
 from agg.kernels.triton_differences import can_borrow
 from agg.ops import launching
 from agg.ops.ag_gemm import launch
@@ -71,6 +72,11 @@ def test_the_bulk_copy_needs_enough_shared_memory_under_its_name(name, size_byte
 def test_a_function_of_gluons_that_has_changed_is_a_bad_kernel():
     with pytest.raises(BadKernel, match=r"could not build the kernel: .* takes exactly one argument"):
         Sm90Module("math").sqrt(1, 2)
+
+
+def test_bitcode_that_triton_cannot_read_is_not_blamed_on_the_options():
+    with pytest.raises(BadKernel, match=r"Install NVSHMEM 3\.4\.5, or a newer Triton\.$"), as_bad_kernel(Exception):
+        raise ValueError("Failed to parse library at libnvshmem_device.bc")
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from agg.kernels.protocol.inter_node import (
     rows_per_put,
     wait_for_landings,
 )
-from agg.kernels.protocol.network import SENDER, TARGET, counterpart, put_signalled, route_field
+from agg.kernels.protocol.network import SENDER, TARGET, counterpart, finish_puts, put_signalled, route_field
 from agg.kernels.protocol.trace_events import PER_PUT, PUTTING, WAITING, record_event
 
 
@@ -77,6 +77,7 @@ def put_shard(
             rows_put += rows
         record_event(trace_events, slot + 1, WAITING)
         step, put, row, rows = next_step, next_put, next_row, next_rows
+    finish_puts(CONST.nvshmem)
     tl.store(call.exchange.state + ROWS_PUT + tl.program_id(0), rows_put)
     puts = cdiv(call.exchange.rows_per_rank, rows_per_put(call, push.row_vectors))
     end_claims(call, NEXT_PUT, item, other_nodes(call) * puts, ctas)

@@ -19,7 +19,7 @@ from agg.kernels.protocol.instructions import (
     now_ns,
     store_release_sys,
 )
-from agg.kernels.protocol.nvshmem_device import put_with_signal
+from agg.kernels.protocol.nvshmem_device import put_with_signal, quiet
 from agg.kernels.protocol.signals import FOR_NODES, AbortFlag, keep_waiting
 
 # A rank has a row of 8-byte signals for every rank. Each holds the epoch of the latest call for which it is true.
@@ -58,7 +58,7 @@ def put_signalled(
     place: Place, step: tl.tensor, target: tl.tensor, source: tl.tensor, size_bytes: tl.tensor,
     slot: tl.tensor, epoch: tl.tensor, NVSHMEM: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Without NVSHMEM the bytes are there already, and this only signals."""
+    """Without NVSHMEM the bytes are there already, and this only signals. `finish_puts` must follow."""
     signal = (
         route_field(place, step, TARGET_SIGNALS) + route_field(place, step, SENDER) * SIGNAL_ROW_BYTES + slot * 8
     )
@@ -68,6 +68,13 @@ def put_signalled(
     else:
         lanes = tl.arange(0, LANES)
         store_release_sys(signal + lanes, epoch, lanes == 0)
+
+
+@device_function
+def finish_puts(NVSHMEM: tl.constexpr) -> None:
+    """Otherwise a later call could write over a put's source, or its signal could overtake this one's."""
+    if NVSHMEM:
+        quiet()
 
 
 @device_function
@@ -111,3 +118,4 @@ def meet_counterparts(place: Place, sample: tl.tensor, abort_flag: AbortFlag, NV
         send_signal(place, step, slot, sample, NVSHMEM)
         wait_for_signals(place, counterpart(place, step), slot, slot, sample, 1, abort_flag, FOR_NODES)
         step += 1
+    finish_puts(NVSHMEM)
