@@ -22,6 +22,11 @@ def compiled():
     return compile_kernels("tests.kernels.compile_for", MAIN)
 
 
+def own_code(ptx):
+    """Without NVSHMEM's functions."""
+    return ptx.partition(".entry")[2].partition("\n.func")[0]
+
+
 @pytest.mark.skipif(not tritons.OLDEST, reason="needs the Triton that .ci/run installs")
 def test_two_tritons_have_compiled(compiled):
     oldest, installed = (compiled[name]["triton"] for name in on_both(["fused"]))
@@ -107,7 +112,7 @@ def test_flags_between_gpus_have_system_scope(compiled, kernel):
 @pytest.mark.parametrize("kernel", [*on_both(["fused", "scatter", "gather", "rows"]), "nodes", *ALL_REDUCES])
 def test_every_flag_has_system_scope_and_no_atomic_is_remote(compiled, kernel):
     """A peer's address can only have been loaded from a table. An atomic's must come from a parameter."""
-    ptx = compiled[kernel]["ptx"].partition(".entry")[2].partition("\n.func")[0]
+    ptx = own_code(compiled[kernel]["ptx"])
     assert set(re.findall(r"st\.release\.(\w+)", ptx)) == {"sys"}
     assert "ld.acquire.sys" in ptx
     addresses = loaded_addresses(ptx)
@@ -143,10 +148,7 @@ def test_tritons_own_copy_runs_where_shared_memory_has_another_name(compiled):
 def test_nvshmems_puts_are_waited_for_once(compiled):
     if "nvshmemi_" not in (ptx := compiled["nodes"]["ptx"]):
         pytest.skip("needs NVSHMEM's bitcode")
-    assert (
-        len(re.findall(r"call\S*\s+\w*nvshmemi_transfer_quiet", ptx.partition(".entry")[2].partition("\n.func")[0]))
-        == 1
-    )
+    assert len(re.findall(r"call\S*\s+\w*nvshmemi_transfer_quiet", own_code(ptx))) == 1
 
 
 def test_tracing_is_compiled_out_when_off(compiled):
@@ -161,7 +163,9 @@ def test_one_binary_serves_sizes_of_one_multiples_of_sixteen_and_odd_ones(compil
 
 def test_the_emulated_link_and_network_are_compiled_out_unless_rate_limited(compiled):
     """Booking one of them is the only atomic maximum."""
-    bookings = {name: len(re.findall(r"(atom|red)\S*\.max", kernel["ptx"])) for name, kernel in compiled.items()}
+    bookings = {
+        name: len(re.findall(r"(atom|red)\S*\.max", own_code(kernel["ptx"]))) for name, kernel in compiled.items()
+    }
     booking = {name for name, count in bookings.items() if count}
     assert booking == {"rate-limited", "compiled ahead", *on_both(["benchmark"])}
 
