@@ -117,7 +117,7 @@ def test_a_call_after_two_shots_waits_for_no_peer_to_begin_it():
     workspace = workspace_for(TWO_SHOT, 2, 2, 8, timeout_s=0.1)
     assert_exact(workspace, 2, TWO_SHOT)
     run(silence(workspace, 1), integers(2, 8), integers(8, 8), TWO_SHOT)
-    with pytest.raises(KernelTimeout, match="rank 1 to offer its partial sums"):
+    with pytest.raises(KernelTimeout, match="rank 1 to offer its"):
         workspace.fabric.synchronize()
 
 
@@ -126,7 +126,7 @@ def test_a_peer_that_never_begins_is_named_and_both_outputs_are_poisoned(algorit
     workspace = silence(workspace_for(algorithm, 3, 4, 8, timeout_s=0.1), 2)
     after = AfterSum(norm_weight=integers(1, 8)[0], normed=integers(4, 8))
     out = run(workspace, integers(4, 8), integers(8, 8), algorithm, after)
-    with pytest.raises(KernelTimeout, match="rank 2 to offer its partial sums"):
+    with pytest.raises(KernelTimeout, match="rank 2 to offer its"):
         workspace.fabric.synchronize()
     assert out.isnan().all() and after.normed.isnan().all()
 

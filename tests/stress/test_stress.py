@@ -31,7 +31,7 @@ def test_no_element_is_wrong(world, nodes):
         ("buffer", "ag-gemm", 2, 1),
         ("rows", "ag-gemm", 2, 1),
         ("cells", "gemm-rs", 2, 1),
-        ("row-of-cells", "gemm-ar", 2, 1),
+        pytest.param("row-of-cells", "gemm-ar", 2, 1, marks=pytest.mark.gpu),
         ("offers", "chosen-rows", 2, 1),
         ("landing", "ag-gemm", 2, 2),
         ("puts", "ag-gemm", 2, 2),

@@ -29,6 +29,8 @@ def test_sizes_in_either_form_become_shapes_and_nccl_is_the_serial_baseline(load
 @pytest.mark.parametrize("kernel", ["gemm_rs", "gemm_ar"])
 def test_where_the_ranks_divide_k_a_size_is_m_and_n(load, kernel):
     assert (load(kernel=kernel)[0].op, load(kernel=kernel)[0].shape) == (kernel.replace("_", "-"), (1024, 1024, 64))
+    row = make_row({"fused": 9.0}, op=kernel.replace("_", "-"), m=512, n=512, k=64)
+    assert mkernel.merge({}, make_results(row, ranks=[{"node": 0}]))["kernel"] == kernel
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """The scripts in bench/ that take mKernel's flags, as its users run them."""
 
 import json
+import runpy
 import shlex
 import sys
 
@@ -50,17 +51,16 @@ def test_times_are_merged_by_size_and_a_size_that_the_reference_lacks_fails(tmp_
     assert "Traceback" not in done.stderr
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("kernel", ["gemm_rs", "gemm_ar"])
-def test_another_operators_script_writes_its_own_kernel_and_passes_a_slower_reference(tmp_path, kernel):
-    (tmp_path / "old.json").write_text(json.dumps(EARLIER | {"kernel": kernel, "world_size": 8}))
-    flags = ["--placement", "cpu", "--shapes", 32, "--iters", 1, "--warmup", 0, "--num-comm-sms", 2]
-    files = ["--save-json", "run.json", "--compare-to", "old.json"]
-    script = BENCH.with_name(f"{kernel}_bench.py")
-    done = run([sys.executable, script, *flags, *files], tmp_path, AG_GEMM_INTRA_OVERRIDE_32="1", **FEW_SMS)
-    assert (done.returncode, "1 faster" in done.stdout) == (0, True), done.stderr
-    saved = json.loads((tmp_path / "run.json").read_text())
-    assert (saved["kernel"], saved["sizes"], saved["world_size"]) == (kernel, ["M=32"], 2)
+@pytest.mark.parametrize(("op", "sms"), [("gemm-rs", "auto"), ("gemm-ar", 64)])
+def test_the_other_scripts_ask_for_mkernels_shapes_and_heed_no_all_gathers_variable(monkeypatch, op, sms):
+    orders = []
+    monkeypatch.setattr("agg.cli.mkernel.start", orders.append)
+    monkeypatch.setenv("AG_GEMM_INTRA_OVERRIDE_2048", "1")
+    script = runpy.run_path(str(BENCH.with_name(f"{op.replace('-', '_')}_bench.py")))
+    script["run_bench"](script["parser"].parse_args(["--placement", "solo"]), {})
+    [job] = orders[0].jobs
+    assert (job.op, [row.shape for row in job.rows]) == (op, [(2**n, 2**n, 2**n // 8) for n in range(11, 16)])
+    assert {name: given.value for name, given in job.rows[0].given.items()} == {"num_comm_sms": sms}
 
 
 @pytest.mark.parametrize(
