@@ -21,7 +21,8 @@ def in_brief(study: Study) -> str:
     """For the top of a report, beside the answer."""
     where = _WHERE.get(study.setup.placement, "on real GPUs and their link")
     modelled = "; the link and the peers are a model" if study.setup.placement == "solo" else ""
-    uncounted = " Only linear layers count: attention and norms do not." if study.model else ""
+    others = ", with their norms: attention does not" if study.setup.epilogue else ": attention and norms do not"
+    uncounted = f" Only linear layers count{others}." if study.model else ""
     half = f" Only the {op} half of each block was swept." if (op := _lone_operator(study)) else ""
     return f"Timed {where}{modelled}.{uncounted}{half}"
 
@@ -84,7 +85,8 @@ def _modelled(study: Study) -> Iterator[str]:
 def _uncounted(study: Study) -> Iterator[str]:
     if not study.model:
         return
-    yield "Attention, norms, activations, embeddings and any layer that has no collective."
+    norms = "" if study.setup.epilogue else " norms,"
+    yield f"Attention,{norms} activations, embeddings and any layer that has no collective."
     if op := _lone_operator(study):
         yield f"The block's other half: this run has only {op}. Sweep with --op ag-gemm,gemm-rs."
     if study.passes == [FORWARD]:
