@@ -2,7 +2,8 @@
 
 from agg.ops.gather.launch import prepare_copy
 from tests.kernels import test_fp8, test_scatter
-from tests.one_rank import assert_exact, integers, make_workspace, offer, scatter_workspace
+from tests.kernels.sm90 import test_products as sm90
+from tests.one_rank import SPEC, assert_exact, integers, make_workspace, offer, scatter_workspace
 
 for nodes in (1, 2):
     for rank, rows_per_rank, n, k in ((0, 1, 8, 8), (3, 129, 264, 1544), (1, 127, 136, 328)):
@@ -15,4 +16,7 @@ for nodes in (1, 2):
 test_scatter.assert_exact(scatter_workspace(3, 129, 136, rank=1, timeout_s=120), 129, 24)
 test_fp8.test_each_row_keeps_its_own_scale(1, 45, 136, 48, True, {})
 test_fp8.test_the_largest_tile_promotes_each_half_to_its_own_columns(2064, {})
+for options in sm90.OPTIONS if SPEC.arch == 90 else ():
+    sm90.assert_gathers(make_workspace(4, 129, 1544, rank=3, timeout_s=120), 4 * 129, 264, options)
+    sm90.assert_scatters(scatter_workspace(3, 129, 136, rank=1, timeout_s=120), 3 * 129, 24, options)
 print("all calls were right")

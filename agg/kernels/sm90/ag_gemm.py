@@ -46,6 +46,7 @@ class Product(NamedTuple):
     steps: gl.tensor  # along K
     whole_tiles: gl.tensor
     items: gl.tensor
+    dealt: gl.tensor  # the items that go by CTA index: one for each, or none
     group_m: gl.tensor
     comm_ctas: gl.tensor
     rejoin: gl.tensor
@@ -120,7 +121,7 @@ def _rows_from(exchange: Exchange, row: gl.tensor, TILING: gl.constexpr) -> gl.t
 def _scheduler(call: _Call, TILING: gl.constexpr) -> None:
     """Claims items, and watches their rows land, so that the loader never waits for memory.
 
-    Nothing waits for a tile, so where all CTAs are alike the first is dealt out by index, and loads at once.
+    Nothing waits for a tile, so the first may be dealt out by index, and then loads at once.
     """
     exchange, product, zero = call.exchange, call.product, gl.to_tensor(0)
     begun, epoch, segments = (
@@ -128,14 +129,17 @@ def _scheduler(call: _Call, TILING: gl.constexpr) -> None:
         zero,
         gl.cdiv(call.push.row_vectors, PIECE_VECTORS),
     )
-    item, dealt, claims = gl.program_id(0), gl.num_programs(0), product.items
+    item, claims = gl.program_id(0), product.items + gl.num_programs(0) - product.dealt
+    multiplies = gl.to_tensor(True)
     if TILING.whole_ctas:
         # The first tickets push: producers run before anything waits for them.
         epoch, pushes, _ = finish_entry(exchange, call.abort_flag, begun, zero, product.comm_ctas, call.entry)
         mbarrier.wait(call.pushed.index(0), 0)
-        item, dealt = product.items, zero
-        claims += gl.num_programs(0) - gl.where(product.rejoin != 0, 0, product.comm_ctas)
-        if (pushes == 0) | (product.rejoin != 0):
+        multiplies = (pushes == 0) | (product.rejoin != 0)
+        claims -= gl.where(product.rejoin != 0, 0, product.comm_ctas)
+    if product.dealt == 0:
+        item = product.items
+        if multiplies:
             item = from_first_lane(begin_claim(exchange, NEXT_TILE, claims))
     turn, posts, healthy, goes_on = zero, zero, gl.to_tensor(True), gl.to_tensor(True)
     while goes_on:
@@ -157,8 +161,8 @@ def _scheduler(call: _Call, TILING: gl.constexpr) -> None:
             arrived = gl.where(healthy, landed, segments)
             post(call.arrivals, posts, (arrived,))
             posts += 1
-        item = dealt
-        if goes_on & (dealt < product.items):
+        item = product.dealt
+        if goes_on & (product.dealt < product.items):
             mbarrier.wait(call.wants_item.index(0), turn & 1)
             item += from_first_lane(begin_claim(exchange, NEXT_TILE, claims))
         turn += 1

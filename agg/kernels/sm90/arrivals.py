@@ -8,9 +8,6 @@ from agg.kernels.protocol.signals import FOR_ROWS, AbortFlag
 from agg.kernels.sm90.instructions import fence_acquire, lane, load_four_flags, now_ns, stride_over, warp_min
 from agg.kernels.sm90.signals import is_unset, keep_waiting
 
-# In timeouts: a wait for rows outlasts their sender's wait for its buffer, so the report names who is really late.
-_PATIENCE = gl.constexpr(2)
-
 
 @gluon.jit
 def _poll_rows(
@@ -48,6 +45,6 @@ def acquire_rows(
         missing = _poll_rows(exchange, row_vectors, epoch, first, last, segment)
         if missing >> 8 <= segment:
             peer = (first + (missing & 255)) // gl.cdiv(exchange.rows_per_rank, PIECE_ROWS)
-            healthy = keep_waiting(abort_flag, since_ns, FOR_ROWS, peer, row, _PATIENCE)
+            healthy = keep_waiting(abort_flag, since_ns, FOR_ROWS, peer, row)
     fence_acquire()
     return missing >> 8

@@ -64,7 +64,7 @@ def wait_for_buffer(exchange: Exchange, abort_flag: AbortFlag, started: gl.tuple
     since_ns, healthy = now_ns(), gl.to_tensor(True)
     late = _first_reader(exchange, started, epoch)
     while healthy & (late < exchange.world):
-        healthy = keep_waiting(abort_flag, since_ns, FOR_READERS, late, late * 0, 1)
+        healthy = keep_waiting(abort_flag, since_ns, FOR_READERS, late, late * 0)
         late = _first_reader(exchange, _poll_started(exchange), epoch)
     fence_acquire()
     return healthy

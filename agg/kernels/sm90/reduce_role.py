@@ -67,8 +67,7 @@ def acquire_strip(
     while healthy & (late < exchange.world):
         late = _first_missing(exchange, epoch, n, row, last_row, column)
         if late < exchange.world:
-            # Outlasts a wait for the buffer, which holds up this rank's own tiles.
-            healthy = keep_waiting(abort_flag, since_ns, FOR_PARTIAL, late, row, 2)
+            healthy = keep_waiting(abort_flag, since_ns, FOR_PARTIAL, late, row)
     fence_acquire()
     return healthy
 

@@ -26,14 +26,13 @@ _TICKS_PER_NS = gl.constexpr(4)
 
 @gluon.jit
 def keep_waiting(
-    abort_flag: AbortFlag, since_ns: gl.tensor, CAUSE: gl.constexpr, peer: gl.tensor, block: gl.tensor,
-    patience: gl.tensor,
-) -> gl.tensor:  # fmt: skip
+    abort_flag: AbortFlag, since_ns: gl.tensor, CAUSE: gl.constexpr, peer: gl.tensor, block: gl.tensor
+) -> gl.tensor:
     """False once this wait or any other has expired. The first to expire writes the report."""
     pause()
     healthy, waited_ns = gl.to_tensor(True), now_ns() - since_ns
     if from_first_lane((waited_ns > _BRIEF_NS).to(gl.int32)) != 0:
-        expired = waited_ns > abort_flag.timeout_ms.to(gl.int64) * (patience * 1_000_000)
+        expired = waited_ns > abort_flag.timeout_ms.to(gl.int64) * 1_000_000
         raised = from_first_lane(atomic("or.b32", abort_flag.raised, expired.to(gl.int32)))
         report = (gl.to_tensor(CAUSE).to(gl.int64) << 48) | (peer.to(gl.int64) << 32) | block
         store_word(abort_flag.report, report, expired & (raised == 0) & (lane() == 0))
@@ -78,5 +77,5 @@ def wait_for_link(
         since_ns = now_ns()
         due_ns = (booking.to(gl.uint64) // _TICKS_PER_NS).to(gl.int64) + link.latency_ns
         while healthy & (from_first_lane((now_ns() < due_ns).to(gl.int32)) != 0):
-            healthy = keep_waiting(abort_flag, since_ns, FOR_LINK, peer, peer * 0, 1)
+            healthy = keep_waiting(abort_flag, since_ns, FOR_LINK, peer, peer * 0)
     return healthy

@@ -2,6 +2,7 @@
 
 import torch
 
+from agg.config.backends import SMS
 from agg.config.chunks import ceil_div
 from agg.config.exchange_layout import PIECE_BYTES, PIECE_ROWS
 from agg.config.options import LaunchOptions
@@ -40,6 +41,8 @@ def sm90_call(
         steps=steps,
         whole_tiles=tiles - split_tiles,
         items=tiles + split_tiles * (parts - 1),
+        # A CTA that pushes first, or waits for an SM that another rank holds, would keep its tile waiting.
+        dealt=0 if options.mechanism == SMS or workspace.fabric.shares_device else ctas,
         group_m=options.group_m,
         comm_ctas=options.roles().comm_ctas,
         rejoin=int(options.rejoin),

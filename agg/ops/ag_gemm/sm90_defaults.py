@@ -15,9 +15,9 @@ _MOST_PARTS = 8
 _JOIN_US, _US_PER_JOINED = 1.7, 2.1e-4
 # Row blocks that share the weight in L2, at least.
 _LEAST_GROUP = 7
-# What a CTA that only communicates pushes, and the chunks in which each mechanism does so.
+# What a CTA that only communicates pushes.
 _PUSH_BYTES_PER_US = 26_000
-_CHUNK_KIB = {WARPS: 8, SMS: 32}
+_LEAST_CHUNK_KIB, _MOST_CHUNK_KIB, _CHUNKS_PER_SM = 8, 32, 128
 
 
 def ag_gemm_sm90_defaults(problem: Problem, given: dict[str, Any]) -> dict[str, Any]:
@@ -30,11 +30,21 @@ def ag_gemm_sm90_defaults(problem: Problem, given: dict[str, Any]) -> dict[str, 
         "mechanism": mechanism,
         "num_comm_sms": pushing,
         "rejoin": True,
-        "chunk_kib": _CHUNK_KIB[mechanism],
+        "chunk_kib": _MOST_CHUNK_KIB if mechanism == SMS else _chunk_kib(problem),
         "group_m": _group_levels(problem, tile) * max(1, problem.world - 1),
         "split_tiles": split[0],
         "split_parts": split[1],
     }
+
+
+def _chunk_kib(problem: Problem) -> int:
+    """Each chunk costs a warp a fence and a claim, but all that is in flight lands late and in any order.
+
+    With two ranks, half of a warp's chunks are for its own rank, and the others must keep the link busy.
+    """
+    share_kib = problem.world * problem.shard_bytes // 1024 // (problem.device.sm_count * _CHUNKS_PER_SM)
+    least_kib = _LEAST_CHUNK_KIB * (2 if problem.world == 2 else 1)
+    return 1 << min(max(least_kib, share_kib), _MOST_CHUNK_KIB).bit_length() - 1
 
 
 def _splits(problem: Problem, tile: Tile, given: dict[str, Any]) -> list[tuple[int, int]]:
