@@ -37,6 +37,7 @@ def plot(
     from agg.benchmark.report.plots.render import (  # matplotlib is slow to import
         render,
         render_candidates,
+        render_limits,
         render_overlays,
         render_traces,
     )
@@ -80,6 +81,8 @@ def plot(
     aspects = [of for of in _ASPECTS if any(len(set(map(of, groups))) > 1 for groups in setups)]
     overlays: dict[str, dict[str, tuple[Setup, list[Row]]]] = {}
     for (file, _), groups in zip(runs, setups, strict=True):
+        if limits := list(render_limits(groups)):
+            _write(out, free_stem(file, "-layers"), limits)
         for setup, rows in groups.items():
             ending = re.sub(r"[^\w-]", "_", "".join(f"-{of(setup)[:24]}" for of in aspects))
             stem = free_stem(file, ending)

@@ -22,6 +22,7 @@ _LEAST_ROWS = 13
 class Panel(NamedTuple):
     series: Sequence[Series]  # of one N and K, each by ascending M
     limits: Sequence[Row] = ()
+    heading: str = ""
 
 
 def by_weight(rows: Iterable[Row]) -> dict[tuple[int, int], list[Row]]:
@@ -40,12 +41,19 @@ def token_sweeps(rows: Sequence[Row]) -> list[list[Row]]:
     return sweeps if curves and passed and len(rows) >= _LEAST_ROWS and len(sweeps) <= MOST_PANELS else []
 
 
-def draw_by_tokens(title: Sequence[str], panels: Sequence[Panel], quantity: Quantity) -> Figure:
-    down, across = -(-len(panels) // _PANELS_ACROSS), min(len(panels), _PANELS_ACROSS)
-    figure = Figure(figsize=(max(8.0, 5.6 * across), 1.6 + 3.8 * down), layout="constrained")
+def draw_by_tokens(
+    title: Sequence[str],
+    panels: Sequence[Panel],
+    quantity: Quantity,
+    most_across: int = _PANELS_ACROSS,
+    same_scale: bool = False,
+) -> Figure:
+    down, across = -(-len(panels) // most_across), min(len(panels), most_across)
+    figure = Figure(figsize=(max(8.0, min(5.6 * across, 16.0)), 1.6 + 3.8 * down), layout="constrained")
     legend: dict[str, Artist] = {}
     for index, panel in enumerate(panels):
-        legend |= _draw_panel(figure.add_subplot(down, across, index + 1), panel, quantity)
+        first = figure.axes[0] if same_scale and index else None
+        legend |= _draw_panel(figure.add_subplot(down, across, index + 1, sharey=first), panel, quantity)
     figure.supylabel(quantity.axis_label, fontsize=10)
     write_title(figure, title)
     write_legend(figure, legend, SPREAD_NOTE)
@@ -64,7 +72,8 @@ def _draw_panel(axes: Axes, panel: Panel, quantity: Quantity) -> dict[str, Artis
         [legend[reference_label(panel.limits[0])]] = axes.plot(*np.array(limits).T, "k--", linewidth=1, zorder=4)
     every = [row for series in panel.series for row in series.rows if row]
     first = every[0]
-    axes.set_title(f"{shorten(first.label or 'weight', 44)}: N = {first.n}, K = {first.k}", fontsize=10)
+    name = panel.heading + shorten(first.label or "weight", 44)
+    axes.set_title(f"{name}: N = {first.n}, K = {first.k}", fontsize=10)
     use_log_counts(axes, [row.m for row in every], "M: tokens over all ranks")
     if quantity.grows_with_shape:
         use_log_scale(axes)

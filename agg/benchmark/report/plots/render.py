@@ -1,7 +1,7 @@
 """Which plots a set of rows gets."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from agg.benchmark.report.plots.by_shape import QUANTITIES, draw, drawn_impls
 from agg.benchmark.report.plots.candidates import draw_candidates, timed_variants
 from agg.benchmark.report.plots.curves import draw_bandwidth, draw_split, split_sweeps
 from agg.benchmark.report.plots.figures import export
+from agg.benchmark.report.plots.limits import draw_limits, layer_sweeps
 from agg.benchmark.report.plots.mechanisms import draw_mechanisms, mechanism_contests
 from agg.benchmark.report.plots.overlay import Runs, overlay_figures
 from agg.benchmark.report.plots.timeline import render_timeline
@@ -25,6 +26,12 @@ from agg.benchmark.report.searches import outcomes_by_setup
 def render(setup: Setup, rows: Sequence[Row]) -> Iterator[tuple[str, bytes]]:
     """The end of each file's name, such as `time.png`, and its contents."""
     return _export_all(_figures(setup, rows))
+
+
+def render_limits(groups: Mapping[Setup, Sequence[Row]]) -> Iterator[tuple[str, bytes]]:
+    """As `render`, for the plot that holds all of a run's operators."""
+    sweeps = layer_sweeps(groups)
+    return _export_all({"limit": partial(draw_limits, next(iter(groups)), sweeps)} if sweeps else {})
 
 
 def render_overlays(runs: Runs) -> Iterator[tuple[str, bytes]]:
