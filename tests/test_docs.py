@@ -14,7 +14,7 @@ from scripts import write_docs
 from tests.commands import ROOT
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
-NOT_SWEEPS = ("host-call", "mlp-block", "tuned")
+NOT_SWEEPS = ("host-call",)
 RUNS = sorted(path for path in (ROOT / "results").glob("*.json") if not path.stem.startswith(NOT_SWEEPS))
 
 
@@ -64,11 +64,6 @@ def test_every_option_is_described():
 @pytest.mark.parametrize("run", RUNS, ids=lambda run: run.name)
 def test_the_published_runs_open_and_passed(run):
     assert {row.status for row in store.load(run).rows} == {"ok"}
-
-
-def test_the_published_search_opens_and_finished():
-    path = ROOT / "results" / "tuned.json"
-    assert {search.status for search in store.as_tuning(store.read_document(path), path).searches} == {"finished"}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

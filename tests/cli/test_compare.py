@@ -59,7 +59,7 @@ def test_two_runs_of_the_same_thing_are_the_same_and_a_slower_one_is_not():
 
 
 def test_a_real_row_and_its_reproduction_are_the_same_without_torch(tmp_path):
-    runs = [ROOT / "results" / f"solo-nvlink4{name}.json" for name in ("", "-32768-alone")]
+    runs = [ROOT / "tests" / "data" / name for name in ("swept.json", "reproduced.json")]
     done = invoke_without_torch("compare", *runs, cwd=tmp_path)
     assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "1 same, at a threshold of 5%.")
 

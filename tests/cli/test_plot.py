@@ -8,6 +8,7 @@ from agg.benchmark.records import store
 from agg.benchmark.report.plots.by_shape import QUANTITIES
 from tests.benchmark.records.samples import FORMAT_1, make_results, make_row
 from tests.cli.invoke import invoke, invoke_without_torch
+from tests.commands import ROOT
 
 
 def save(name, *rows, **environment):
@@ -95,3 +96,13 @@ def test_runs_over_several_worlds_overlay_world_by_world_as_curves_over_tokens(m
     assert sorted(os.listdir("plots"))[1::2] == ["overlay-w2-time.svg", "overlay-w8-time.svg"]
     text = svg_text("plots/overlay-w8-time.svg")
     assert all(wanted in text for wanted in ("M: tokens over all ranks", "a-w8: fused", "b-w8: serial", "world 8"))
+
+
+@pytest.mark.slow
+def test_a_models_layers_of_both_operators_share_one_picture_unless_their_worlds_differ(monkeypatch):
+    monkeypatch.setattr("agg.benchmark.report.plots.render.render", lambda *_: [])
+    assert invoke("plot", ROOT / "results" / "grid.json", ROOT / "results" / "other-worlds.json").status == 0
+    assert [name for name in sorted(os.listdir("plots")) if "limit" in name][1:] == ["grid-layers-limit.svg"]
+    text = svg_text("plots/grid-layers-limit.svg")
+    assert (text.count("ag-gemm"), text.count("gemm-rs")) == (4, 4)
+    assert all(wanted in text for wanted in ("placement solo", "link nvlink4", "serial", "time over the limit"))

@@ -48,8 +48,8 @@ def test_the_terminal_gets_the_answer_and_what_it_rests_on():
 
 
 @pytest.mark.slow
-def test_the_releases_runs_get_a_page_with_timelines_that_fetches_nothing_and_needs_no_torch(tmp_path):
-    runs = [ROOT / "results" / name for name in ("llama3-70b.json", "solo-nvlink4.json")]
+def test_the_published_runs_get_a_page_with_timelines_that_fetches_nothing_and_needs_no_torch(tmp_path):
+    runs = [ROOT / "results" / name for name in ("portable.json", "split.json")]
     done = invoke_without_torch("report", *runs, "--out", "report.html", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     page = Page("report.html")
