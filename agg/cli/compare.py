@@ -8,7 +8,6 @@ from typer import Argument, Option
 
 from agg.benchmark.records import store
 from agg.benchmark.report import comparison
-from agg.benchmark.report.changes import DEFAULT_THRESHOLD
 from agg.benchmark.report.console import print_report
 from agg.benchmark.report.grid import as_markdown, as_text
 from agg.benchmark.report.labels import timed_impls
@@ -31,7 +30,9 @@ def compare(
     runs = store.load_any(old), store.load_any(new)
     timed = timed_impls(row for run in runs for row in run.rows)
     judged = [choose("implementation", name, timed) for name in split_list(impls or "")]
-    found = comparison.compare(*runs, DEFAULT_THRESHOLD if threshold is None else threshold / 100, judged)
+    found = comparison.compare(
+        *runs, comparison.DEFAULT_THRESHOLD if threshold is None else threshold / 100, judged
+    )
     print_report((as_markdown if markdown else as_text)(found.parts))
     if not found.lines:
         raise BadInput(

@@ -3,7 +3,7 @@
 from typing import Any
 
 from agg.benchmark.records.results import Results, Row
-from agg.benchmark.report.changes import differences, environment_differences
+from agg.benchmark.report.comparison import differences, environment_differences
 from agg.benchmark.report.console import print_report
 from agg.benchmark.report.grid import ABSENT, Grid, Notes, as_text
 from agg.benchmark.report.labels import by_setup, format_ms, timed_impls

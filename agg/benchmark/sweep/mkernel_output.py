@@ -11,8 +11,7 @@ from agg.benchmark.plan.job import Job
 from agg.benchmark.plan.resolve import PlannedRow
 from agg.benchmark.records import mkernel, store
 from agg.benchmark.records.results import Results
-from agg.benchmark.report.changes import DEFAULT_THRESHOLD
-from agg.benchmark.report.comparison import compare
+from agg.benchmark.report.comparison import DEFAULT_THRESHOLD, compare
 from agg.benchmark.report.console import print_note, print_report, printable
 from agg.benchmark.report.grid import as_text
 from agg.benchmark.report.table import print_results

@@ -9,7 +9,7 @@ from agg.benchmark.plan.resolve import PlannedRow
 from agg.benchmark.plan.sweep import identity
 from agg.benchmark.records.planned import naming, planned_record
 from agg.benchmark.records.results import Results, Row
-from agg.benchmark.report.changes import differences
+from agg.benchmark.report.comparison import differences
 from agg.benchmark.report.console import print_warning
 from agg.config.backends import with_backend
 from agg.errors import BadInput
