@@ -1,6 +1,7 @@
 """What all plots share: their title, their files and the look of their axes."""
 
 import io
+import re
 import textwrap
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -15,6 +16,8 @@ from agg.benchmark.records.results import Row
 from agg.benchmark.report.labels import label_of, shorten
 
 FORMATS = ("png", "svg")
+# A line breaks neither between a figure and its unit, nor before it.
+_FIGURE, _GLUE = re.compile(r" ([0-9.]+) (?=µs|GB/s)"), "\N{NO-BREAK SPACE}"
 _SETTINGS = {"text.parse_math": False, "text.usetex": False, "svg.fonttype": "none", "svg.hashsalt": "agg"}
 
 
@@ -32,8 +35,8 @@ def export(draw: Callable[[], Figure], formats: Sequence[str] = FORMATS) -> list
 
 def write_title(figure: Figure, title: Sequence[str]) -> None:
     columns = int(figure.get_figwidth() * 11)
-    lines = [textwrap.fill(line, columns, max_lines=2) for line in title]
-    figure.suptitle("\n".join(lines), fontsize=11)
+    lines = [textwrap.fill(_FIGURE.sub(rf"{_GLUE}\1{_GLUE}", line), columns, max_lines=2) for line in title]
+    figure.suptitle("\n".join(lines).replace(_GLUE, " "), fontsize=11)
 
 
 def tick_lines(row: Row) -> list[str]:
