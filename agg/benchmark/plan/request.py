@@ -82,6 +82,7 @@ def build_job(
         rows=request_rows(cases, op, dtype, world, settings, environ),
         trace=bool(settings.trace and operator.gemm),
         tuned=operator.gemm is not None and settings.tuned is not False,
+        energy=settings.energy is not False,
         epilogue=settings.epilogue,
     )
     shapes = [case.shape for case in cases]

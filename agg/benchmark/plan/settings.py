@@ -60,6 +60,7 @@ class Settings:
     trace: bool | None = None
     tuned: bool | None = None
     backward: bool | None = None
+    energy: bool | None = None
     options: tuple[tuple[str, Given], ...] = ()
     overrides: tuple[Override, ...] = ()
     lists: Mapping[str, Sequence[Any]] = field(default_factory=dict)  # of the `AXES`, whose fields hold the first

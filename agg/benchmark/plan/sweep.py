@@ -168,5 +168,4 @@ def _named_apart(jobs: Sequence[Job]) -> tuple[Job, ...]:
             # A shape that is written twice is meant to run twice.
             yield replace(row, same_as=first.id) if row.role.model and row.role != first.role else row
 
-    # Energy takes each row over a second more, which a sweep over several jobs saves.
-    return tuple(replace(job, rows=tuple(named(job)), energy=len(jobs) == 1) for job in jobs)
+    return tuple(replace(job, rows=tuple(named(job))) for job in jobs)

@@ -26,7 +26,7 @@ _KINDS: dict[str, tuple[tuple[type, ...], str]] = {
     **dict.fromkeys(("options", "per_shape"), ((dict,), "a table")),
     "link_latency": ((str,), 'a time in quotes, as in "2.5us"'),
     "timeout": ((int, float), "a number of seconds"),
-    **dict.fromkeys(("trace", "tuned", "backward"), ((bool,), "true or false")),
+    **dict.fromkeys(("trace", "tuned", "backward", "energy"), ((bool,), "true or false")),
 }
 
 

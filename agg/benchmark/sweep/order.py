@@ -71,7 +71,7 @@ class Order:
 
 
 def job_facts(job: Job) -> dict[str, Any]:
-    facts = {name: getattr(job, name) for name in ("op", "dtype", "placement", "world", "trace", "tuned")}
+    facts = {name: getattr(job, name) for name in ("op", "dtype", "placement", "world", "trace", "tuned", "energy")}
     facts |= {"link": job.link.name, "nodes": job.link.nodes, "impls": ",".join(job.impls), **asdict(job.method)}
     facts["link latency"] = job.link.latency_us
     facts["shapes"] = ",".join(str(row.shape) for row in job.rows)
