@@ -80,6 +80,11 @@ class Study:
         return shorten(self.model or "shapes") + (f" with {shorten(self.setup.op)}" if self.setup.op else "")
 
     @property
+    def scope(self) -> str:
+        """What its sums are over. Sums over different parts of a block do not belong side by side."""
+        return f"One block's layers with {shorten(self.setup.op)}" if self.setup.op else "One block"
+
+    @property
     def has_link(self) -> bool:
         return any(row.has_link for row in self.rows)
 

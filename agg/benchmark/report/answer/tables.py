@@ -85,12 +85,12 @@ class Comparison(NamedTuple):
 
 
 def side_by_side(studies: Sequence[Study]) -> list[Comparison]:
-    """The models' blocks for each pass, and the bare shapes, wherever more than one study has them."""
-    groups: dict[str | None, list[Study]] = {}
+    """The same part of the models' blocks for each pass, and the bare shapes, wherever several studies have them."""
+    groups: dict[tuple[str, str | None], list[Study]] = {}
     for study in studies:
         for pass_name in study.passes if study.model else (None,):
-            groups.setdefault(pass_name, []).append(study)
-    return [_compare(group, pass_name) for pass_name, group in groups.items() if len(group) > 1]
+            groups.setdefault((study.scope, pass_name), []).append(study)
+    return [_compare(group, pass_name) for (_, pass_name), group in groups.items() if len(group) > 1]
 
 
 def _compare(studies: Sequence[Study], pass_name: str | None) -> Comparison:
@@ -113,7 +113,8 @@ def _compare(studies: Sequence[Study], pass_name: str | None) -> Comparison:
         for name, study in zip(names, studies, strict=True)
     ]
     grid = Grid.of(columns, sorted({place for own in figures.values() for place in own}))
-    return Comparison(f"one block, {pass_name}" if pass_name else "shapes", keys, grid.without_empty_columns())
+    title = f"{studies[0].scope.lower()}, {pass_name}" if pass_name else "shapes"
+    return Comparison(title, keys, grid.without_empty_columns())
 
 
 def _work_of(study: Study, pass_name: str | None) -> str:

@@ -117,4 +117,4 @@ def layer_sentences(study: Study, world: int) -> list[str]:
 
 def describe_pass(study: Study, pass_name: str) -> str:
     step = f" A step has {study.blocks} blocks." if study.blocks and pass_name == FORWARD else ""
-    return f"One block, {pass_name}: {', '.join(study.layers)}.{step}"
+    return f"{study.scope}, {pass_name}: {', '.join(study.layers)}.{step}"

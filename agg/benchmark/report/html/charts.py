@@ -39,7 +39,7 @@ def block_pictures(study: Study) -> list[Picture]:
     panels = {}
     for name in study.passes:
         totals = study.totals(name)
-        panels[f"One block, {name}"] = [
+        panels[f"{study.scope}, {name}"] = [
             Curve(
                 f"world {world}", style, [(t.tokens, t.speedup) for t in totals if t.world == world and t.speedup]
             )
