@@ -85,7 +85,7 @@ class Comparison(NamedTuple):
 
 
 def side_by_side(studies: Sequence[Study]) -> list[Comparison]:
-    """The same part of the models' blocks for each pass, and the bare shapes, wherever several studies have them."""
+    """Each part of the models' blocks for each pass, and the bare shapes, wherever several studies have them."""
     groups: dict[tuple[str, str | None], list[Study]] = {}
     for study in studies:
         for pass_name in study.passes if study.model else (None,):
