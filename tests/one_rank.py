@@ -9,7 +9,7 @@ from agg.benchmark.plan.links import choose_link
 from agg.comm.bootstrap import Bootstrap
 from agg.comm.topology import describe_gpu
 from agg.config.device import NOMINAL_H100
-from agg.config.exchange_layout import Peer, State
+from agg.config.exchange_layout import BUFFERS, Peer, State
 from agg.config.options import LaunchOptions
 from agg.kernels.protocol.instructions import INTERPRETED
 from agg.ops.ag_gemm.launch import all_gather_gemm
@@ -34,7 +34,9 @@ class AnyRank(SoloFabric):
 
 def silence(workspace, peer):
     """The peer with this local index never begins a call, and none of its flags arrive."""
-    workspace.nowhere = torch.zeros(len(workspace.flags[0]) + 64, dtype=torch.int32, device=DEVICE)
+    size = len(workspace.flags[0]) + len(workspace.inboxes[0]) + 64
+    workspace.nowhere = torch.zeros(size, dtype=torch.int32, device=DEVICE)
+    workspace.peers[BUFFERS:, peer, Peer.DATA] = workspace.nowhere.data_ptr()
     workspace.peers[:, peer, Peer.FLAGS : Peer.STARTED + 1] = workspace.nowhere.data_ptr()
     return workspace
 

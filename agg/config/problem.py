@@ -33,6 +33,7 @@ class Gemm:
     least_tile_edge: int = TILE_EDGES[0]  # on the portable back end
     unused_options: Mapping[str, Any] = field(default_factory=dict)  # at the values that its rows store
     widest_exact_fp8_tile: int = TILE_EDGES[-1]  # on sm90, where exact sums take a second accumulator
+    sm90_by_default: bool = True  # otherwise that back end runs only where it is asked for
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -170,10 +171,11 @@ def fill_options(problem: Problem, given: Mapping[str, Any]) -> LaunchOptions:
         given.setdefault("mechanism", SMS)
     if backends.asks_for_sm90(given) or "backend" in given:
         return _fill_on(given.get("backend", SM90), problem, given)
-    with suppress(BadInput):
-        options = _fill_on(SM90, problem, given)
-        problem.check(options)
-        return options
+    if problem.gemm.sm90_by_default:
+        with suppress(BadInput):
+            options = _fill_on(SM90, problem, given)
+            problem.check(options)
+            return options
     return _fill_on(PORTABLE, problem, given)
 
 

@@ -9,7 +9,17 @@ import torch
 from agg.comm.fabric import Fabric
 from agg.comm.symmetric import Symmetric
 from agg.config.chunks import ceil_div
-from agg.config.exchange_layout import BUFFERS, MOST_CTAS, Peer, PortableState, Role, State, flag_count
+from agg.config.exchange_layout import (
+    BUFFERS,
+    MOST_CTAS,
+    MOST_ROW_PARTS,
+    Peer,
+    PortableState,
+    Role,
+    State,
+    flag_count,
+    inbox_bytes,
+)
 from agg.config.names import SCALE_BYTES
 from agg.config.options import LaunchOptions
 from agg.config.problem import Operator, Problem
@@ -77,39 +87,42 @@ class Workspace:
         self.partial_sums = torch.empty(
             partial_sum_bytes(self.shard_bytes) // 4, dtype=torch.float32, device=fabric.device
         )
+        self.row_squares = torch.zeros(MOST_ROW_PARTS, dtype=torch.int64, device=fabric.device)
         scale_bytes = SCALE_BYTES if self.is_fp8 and not self.scatters else 0
         flags = flag_count(max_rows // fabric.world, fabric.world, row_bytes, self.scatters)
         self._allocate(max_rows * (row_bytes + scale_bytes), 4 * flags)
 
     def _allocate(self, buffer_bytes: int, flag_bytes: int) -> None:
-        """One symmetric allocation: both buffers, the flags of each, `started`, and the barriers' signal pad."""
+        """One symmetric allocation: both buffers with their flags and inboxes, `started`, and the signal pad."""
         fabric = self.fabric
-        parts = [buffer_bytes] * BUFFERS + [flag_bytes] * BUFFERS + [SIGNAL_PAD_BYTES] * 2
+        inbox = inbox_bytes(buffer_bytes, self.partial_sums.nbytes + BUFFERS * flag_bytes) if self.scatters else 0
+        parts = [buffer_bytes] * BUFFERS + [flag_bytes] * BUFFERS + [inbox] * BUFFERS + [SIGNAL_PAD_BYTES] * 2
         sizes = [ceil_div(size, _ALIGNMENT_BYTES) * _ALIGNMENT_BYTES for size in parts]
         starts = [sum(sizes[:part]) for part in range(len(sizes))]
         emulated = fabric.emulated_memory(sizes[0])
         self._memory = memory = fabric.zeroed(sum(sizes), first_byte=starts[BUFFERS])
         local = memory.local.split(sizes)
-        self.buffers, self.flags = local[:BUFFERS], [words(flags) for flags in local[BUFFERS:-2]]
-        self.started = words(local[-2])
+        self.buffers, self.flags = local[:BUFFERS], [words(flags) for flags in local[BUFFERS : 2 * BUFFERS]]
+        self.inboxes, self.started = local[2 * BUFFERS : -2], words(local[-2])
         # The first buffer, which the baselines use too.
         self.buffer = Symmetric(local[0], memory.addresses, memory.mapped, emulated)
         self.signal_pad = Symmetric(local[-1], memory.addresses + starts[-1] + 4 * fabric.local_rank)
-        offsets = [[starts[buffer], starts[BUFFERS + buffer], starts[-2], 0] for buffer in range(BUFFERS)]
-        # By buffer, rank of the node and `Peer`.
+        landings = *range(BUFFERS), *range(2 * BUFFERS, 3 * BUFFERS)
+        offsets = [[starts[part], starts[BUFFERS + part % BUFFERS], starts[-2], 0] for part in landings]
+        # By buffer, rank of the node and `Peer`. The inboxes follow, as two more buffers with the same flags.
         self.peers = memory.addresses[None, :, None] + memory.addresses.new_tensor(offsets)[:, None, :]
         self._peers_on_host = None
         if self.scatters and emulated is not None and emulated.device != memory.local.device:
             self._peers_on_host = self.peers.clone()
             self._peers_on_host[:, :, Peer.DATA.value] = emulated.data_ptr()
+            self.inboxes = tuple(inbox[:0] for inbox in self.inboxes)  # they would not cross the link
         self.network = fabric.network(self.buffer)
 
     @property
     def size_bytes(self) -> int:
         network = (self.network.table, self.network.signals.local) if self.network else ()
-        return sum(
-            held.nbytes for held in (self.state, self.partial_sums, self._memory.local, self.peers, *network)
-        )
+        own = self.state, self.partial_sums, self.row_squares, self.peers
+        return sum(held.nbytes for held in (*own, self._memory.local, *network))
 
     def wiring(
         self, buffer: int, rows_per_rank: int, scatters: bool = False

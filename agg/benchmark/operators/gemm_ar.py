@@ -25,8 +25,7 @@ from agg.kernels.launch import Launch
 from agg.ops.buffer_turns import AlternatingCall
 from agg.ops.gemm_ar.defaults import choose_algorithm, rows_for_a_sweep
 from agg.ops.gemm_ar.epilogue import PLAIN_SUM, AfterSum
-from agg.ops.gemm_ar.launch import gemm_all_reduce, gemm_all_reduce_call, prepare_gemm_all_reduce
-from agg.ops.gemm_ar.portable import trace_slots
+from agg.ops.gemm_ar.launch import gemm_all_reduce, gemm_all_reduce_call, prepare_gemm_all_reduce, trace_slots
 from agg.ops.gemm_ar.rules import GEMM_AR
 from agg.ops.workspace import TORCH_DTYPES, Workspace
 

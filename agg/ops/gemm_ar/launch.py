@@ -96,3 +96,8 @@ def gemm_all_reduce_call(
         workspace.turn,
         lambda buffer: portable.portable_call(a, weight, out, workspace, options, buffer, trace_events, after),
     )
+
+
+def trace_slots(out: torch.Tensor, workspace: Workspace, options: LaunchOptions) -> int:
+    """The trace events that one call can leave."""
+    return portable.trace_slots(out, workspace, options)

@@ -72,7 +72,6 @@ def portable_call(
 
 
 def trace_slots(out: torch.Tensor, workspace: Workspace, options: LaunchOptions) -> int:
-    """The trace events that one call can leave."""
     (m, n), owners, height = out.shape, _owners(workspace, options), _level_rows(options)
     rows = ceil_div(m, owners)
     tiles = ceil_div(owners * rows, options.block_m) * ceil_div(n, options.block_n)
