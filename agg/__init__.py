@@ -9,9 +9,8 @@ from agg.errors import PeerTimeout, Unavailable
 
 if TYPE_CHECKING:
     from agg import symm_mem
-    from agg.api.all_reduce import matmul_all_reduce
     from agg.api.case import Case
-    from agg.api.functions import all_gather_matmul, matmul_reduce_scatter
+    from agg.api.functions import all_gather_matmul, matmul_all_reduce, matmul_reduce_scatter
     from agg.api.models.layers import ColumnParallelLinear, RowParallelLinear
     from agg.api.models.parallelize import parallelize
     from agg.api.models.styles import ColwiseParallel, RowwiseParallel
@@ -47,7 +46,7 @@ _MODULES = {
     "RowwiseParallel": "agg.api.models.styles",
     "Workspace": "agg.api.workspace",
     "all_gather_matmul": "agg.api.functions",
-    "matmul_all_reduce": "agg.api.all_reduce",
+    "matmul_all_reduce": "agg.api.functions",
     "matmul_reduce_scatter": "agg.api.functions",
     "parallelize": "agg.api.models.parallelize",
 }

@@ -43,7 +43,7 @@ def time_block(order: Order, fabric: Any) -> dict[str, Any]:
     import torch
     import torch.distributed as dist
 
-    from agg.api.open_workspace import OpenWorkspace
+    from agg.api.runtime.open_workspace import OpenWorkspace
     from agg.benchmark.measure.environment import describe
     from agg.benchmark.measure.monitor import Monitor
     from agg.benchmark.measure.stopwatch import make_stopwatch

@@ -13,6 +13,7 @@ from agg.config.options import KernelOptions
 from agg.errors import BadInput
 
 OPEN_OPTIONS = KernelOptions()
+_LARGEST_EPS = 3e38  # the kernel takes it in float32
 
 
 class Caller(NamedTuple):
@@ -122,3 +123,15 @@ def check_operands(
         for weight, scale in zip(weights, scales.weights, strict=True):
             if refusal := scales_refusal(a, weight, scales.a, scale):
                 caller.refuse(refusal)
+
+
+def check_all_reduce(caller: Caller, a: Tensor, weight: Tensor, extras: list[Any], eps: float) -> None:
+    if a.dtype.itemsize == 1:
+        caller.refuse(f"a is {a.dtype}, which matmul_all_reduce does not take. Use bfloat16 or float16.")
+    check_operands(caller, "a", a, a.shape[-1], [weight], extras[:1])
+    n = weight.shape[0]
+    for name, given, shape in (("residual", extras[1], (*a.shape[:-1], n)), ("norm_weight", extras[2], (n,))):
+        if given is not None and (tuple(given.shape), given.device) != (shape, a.device):
+            caller.refuse(f"{name} has shape {tuple(given.shape)} on {given.device}. Use {shape} on {a.device}.")
+    if isinstance(eps, bool) or not isinstance(eps, int | float) or not 0 <= eps <= _LARGEST_EPS:
+        caller.refuse(f"eps cannot be {eps!r}. Use a small number from 0 up, such as 1e-6.")

@@ -8,6 +8,7 @@ from torch import Tensor
 from agg.api.library import (
     all_gather_matmul,
     all_gather_matmuls,
+    matmul_all_reduce,
     matmul_reduce_scatter,
     scaled_matmul_reduce_scatter,
     scatter_gradients,
@@ -15,7 +16,7 @@ from agg.api.library import (
     unfused_gather,
     unfused_scatter,
 )
-from agg.api.operands import flat, joined
+from agg.api.operands import flat, joined, widened
 from agg.errors import BadInput
 
 
@@ -83,6 +84,32 @@ def _times_gathered_backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     return grad_left, grad_shard, None, None
 
 
+def _save_for_all_reduce(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    a, weight, _, _, norm_weight, ctx.eps = inputs[:6]
+    ctx.save_for_backward(a, weight, norm_weight, None if norm_weight is None else output[0])
+
+
+def _all_reduce_backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
+    """Every rank computes the same loss from the same result, so it has the whole gradient. Nothing travels."""
+    if torch.is_grad_enabled():
+        raise BadInput("matmul_all_reduce has no second derivative. Leave out create_graph=True.")
+    (a, weight, norm_weight, hidden), wanted = ctx.saved_tensors, ctx.needs_input_grad
+    grad, grad_norm_weight = grads[0], None
+    if norm_weight is not None:
+        scales = torch.rsqrt(widened(hidden).square().mean(-1, keepdim=True) + ctx.eps)
+        unit, weighted = hidden * scales, widened(grads[1]) * norm_weight
+        grad = (grad + scales * (weighted - unit * (weighted * unit).mean(-1, keepdim=True))).to(a.dtype)
+        grad_norm_weight = flat(grads[1] * unit).sum(0).to(a.dtype) if wanted[4] else None
+    return (
+        grad @ weight if wanted[0] else None,
+        flat(grad).T @ flat(a) if wanted[1] else None,
+        flat(grad).sum(0) if wanted[2] else None,
+        grad if wanted[3] else None,
+        grad_norm_weight,
+        *_no_gradients(wanted[5:]),
+    )
+
+
 def _save_peers(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.peers = inputs[1:3]
 
@@ -97,6 +124,7 @@ matmul_reduce_scatter.register_autograd(_scatter_backward, setup_context=_save)
 scaled_matmul_reduce_scatter.register_autograd(_scatter_backward, setup_context=_save)
 times_gathered.register_autograd(_times_gathered_backward, setup_context=_save)
 all_gather_matmuls.register_autograd(_several_backward, setup_context=_save_for_several)
+matmul_all_reduce.register_autograd(_all_reduce_backward, setup_context=_save_for_all_reduce)
 unfused_gather.register_autograd(
     lambda ctx, grad: (unfused_scatter(grad, *ctx.peers, ""), None, None, None), setup_context=_save_peers
 )

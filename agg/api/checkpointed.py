@@ -12,7 +12,6 @@ from torch._library.effects import EffectType
 
 import agg.api.backward  # noqa: F401  registers the gradients, which the twins share
 from agg.api import library
-from agg.api.all_reduce_operator import matmul_all_reduce
 
 _SUFFIX = "_recomputable"
 
@@ -26,7 +25,7 @@ _mark_used.register_fake(lambda result: None)
 _mark_used.register_effect(EffectType.ORDERED)
 
 _operator: Any
-for _operator in (*library.FORWARD_OPERATORS, matmul_all_reduce):
+for _operator in library.FORWARD_OPERATORS:
     _twin = torch.library.custom_op(_operator._qualname + _SUFFIX, _operator._init_fn, mutates_args=())
     _twin.register_fake(_operator._abstract_fn)
     _twin.register_autograd(_operator._backward_fn, setup_context=_operator._setup_context_fn)

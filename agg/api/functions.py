@@ -1,4 +1,4 @@
-"""The two operators of a tensor-parallel layer."""
+"""The functions of a tensor-parallel layer."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -19,7 +19,7 @@ from agg.api.arguments import (
 )
 from agg.api.dtensors import as_dtensor, local_part, local_replica, mesh_of, sharded_dim, why_uneven
 from agg.api.operands import PLAIN_TYPES
-from agg.api.products import autocast, gather_products, own_chunk, scatter_product, with_bias
+from agg.api.products import all_reduce_product, autocast, gather_products, own_chunk, scatter_product, with_bias
 from agg.api.workspace import Workspace, by_handle
 from agg.config.options import KernelOptions
 
@@ -116,6 +116,38 @@ def matmul_reduce_scatter(
         bias = local_replica(bias)
         out = with_bias(out, bias.narrow(0, *own_chunk(length, workspace)) if dim == last else bias)
     return as_dtensor(out, mesh, dim, length) if mesh else out
+
+
+def matmul_all_reduce(
+    a: Tensor,
+    weight: Tensor,
+    workspace: Workspace,
+    *,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    norm_weight: Tensor | None = None,
+    eps: float = 1e-6,
+    strict: bool = False,
+    options: KernelOptions | None = None,
+) -> Any:
+    """`hidden`: all ranks' sum of `linear(a, weight)`, plus `bias` and `residual`. Collective.
+
+    With `norm_weight` the result is `(rms_norm(hidden, norm_weight, eps), hidden)`. `weight` is N × K. The other
+    tensors must be the same on every rank, and so then are the result's bits. What the kernel cannot take runs
+    unfused, unless `strict`.
+    """
+    caller = make_caller(workspace, options, strict)
+    check_types(caller, "a", a, [weight], [bias])
+    for name, given in (("residual", residual), ("norm_weight", norm_weight)):
+        if given is not None and not isinstance(given, Tensor):
+            caller.refuse(f"{name} is a {type(given).__name__}. Pass a Tensor.")
+    mesh = mesh_of(caller, [a, weight, bias, residual, norm_weight])
+    own, part = autocast(local_part(a, Shard(a.dim() - 1))), autocast(local_part(weight, Shard(1)))
+    extras = [None if one is None else local_part(one, Replicate()) for one in (bias, residual, norm_weight)]
+    outs = all_reduce_product(caller, own, part, extras, eps, why_uneven([a, weight], -1, workspace.world_size))
+    if mesh:
+        outs = [DTensor.from_local(out, mesh, [Replicate()]) for out in outs]
+    return outs[0] if norm_weight is None else (outs[1], outs[0])
 
 
 def _plain_call(

@@ -10,11 +10,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch._library.effects import EffectType
 from torch.utils.flop_counter import register_flop_formula
 
-from agg.api.operands import why_unreadable
+from agg.api.operands import flat, why_unreadable, widened
 from agg.api.workspace import by_handle
 from agg.config.option_values import AUTO, OPTION_NAMES, decode_option, encode_option
 from agg.config.options import KernelOptions
@@ -96,6 +97,31 @@ def scaled_matmul_reduce_scatter(
     return by_handle(handle).matmul_scatter(a, weight, _decode(*options), scale_a, scale_weight)
 
 
+@torch.library.custom_op("agg::matmul_all_reduce", mutates_args=())
+def matmul_all_reduce(
+    a: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    norm_weight: Tensor | None,
+    eps: float,
+    handle: int,
+    options: list[int],
+    unfused: str | None,
+) -> list[Tensor]:
+    """The hidden state and, with a norm, the normed one. `unfused` is a reason to use the process group."""
+    if unfused is None:
+        return by_handle(handle).matmul_all_reduce(a, weight, _decode(*options), bias, residual, norm_weight, eps)
+    opened, partial = _warned(handle, unfused), F.linear(a, weight)
+    # In two steps, which gives every rank the same bits whatever the group's back end.
+    padded = F.pad(flat(partial), (0, 0, 0, -len(flat(partial)) % opened.fabric.world))
+    summed = opened.unfused_gather(opened.unfused_scatter(padded))[: len(flat(partial))].view(partial.shape)
+    hidden = sum((one for one in (bias, residual) if one is not None), widened(summed)).to(a.dtype, copy=True)
+    if norm_weight is None:
+        return [hidden]
+    return [hidden, F.rms_norm(widened(hidden), hidden.shape[-1:], widened(norm_weight), eps).to(a.dtype)]
+
+
 @torch.library.custom_op("agg::unfused_gather", mutates_args=())
 def unfused_gather(shard: Tensor, handle: int, world: int, reason: str) -> Tensor:
     """The warning is given here, where compiled and exported programs give it too."""
@@ -138,6 +164,11 @@ def _(a: Tensor, weight: Tensor, handle: int, world: int, *rest: Any) -> Tensor:
     return a.new_empty(a.shape[0] // world, *a.shape[1:-1], weight.shape[0], dtype=_product_dtype(a))
 
 
+@matmul_all_reduce.register_fake
+def _(a: Tensor, weight: Tensor, bias: Any, residual: Any, norm_weight: Tensor | None, *rest: Any) -> list[Tensor]:
+    return [a.new_empty(*a.shape[:-1], weight.shape[0]) for _ in range(1 if norm_weight is None else 2)]
+
+
 @times_gathered.register_fake
 def _(left: Tensor, shard: Tensor, handle: int, world: int) -> Tensor:
     return left.new_empty(left.shape[-1], shard.shape[-1])
@@ -178,6 +209,7 @@ _FLOPS_BY_SHAPES: dict[Any, Any] = {
     all_gather_matmuls: lambda a, weights, handle, world, *_, **__: world * _flops(a, sum(n for n, _ in weights)),
     matmul_reduce_scatter: lambda a, weight, *_, **__: _flops(a, weight[0]),
     scaled_matmul_reduce_scatter: lambda a, weight, *_, **__: _flops(a, weight[0]),
+    matmul_all_reduce: lambda a, weight, *_, **__: _flops(a, weight[0]),
     times_gathered: lambda left, shard, *_, **__: _flops(left, shard[-1]),
     scatter_gradients: lambda grad, a, weight, *_, **__: 2 * _flops(a, weight[0]),
 }
@@ -186,6 +218,7 @@ FORWARD_OPERATORS: tuple[Any, ...] = (
     all_gather_matmuls,
     matmul_reduce_scatter,
     scaled_matmul_reduce_scatter,
+    matmul_all_reduce,
     unfused_gather,
     unfused_scatter,
 )

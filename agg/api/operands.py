@@ -41,6 +41,10 @@ def joined(tensors: Sequence[Tensor], dim: int) -> Tensor:
     return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors), dim)
 
 
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
 def as_rows(tensor: Tensor) -> Tensor:
     """A matrix with contiguous, aligned rows; a copy if need be."""
     rows = flat(tensor)

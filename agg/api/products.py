@@ -1,14 +1,14 @@
 """From a rank's own tensors, of any layout and size, to operators that take equal shards of the first dimension."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from agg.api import library
-from agg.api.arguments import Caller, Scales
+from agg.api.arguments import Caller, Scales, check_all_reduce
 from agg.api.checkpointed import call_operator
 from agg.api.operands import is_unobserved, joined, why_unreadable
 from agg.api.workspace import KERNEL_DTYPES, BaseWorkspace, by_handle
@@ -139,6 +139,25 @@ def scatter_product(
         name = "scaled_matmul_reduce_scatter" if scales else "matmul_reduce_scatter"
         out = call_operator(name, rows, weight, *peers, *factors)
     return _own_rows(out, length, dim, workspace), rows is a
+
+
+def all_reduce_product(
+    caller: Caller, a: Tensor, weight: Tensor, extras: list[Any], eps: float, obstacle: str | None
+) -> list[Tensor]:
+    """On a rank's own tensors. `extras` are the bias, the residual and the norm's weight, each of them or None."""
+    workspace = caller.workspace
+    check_all_reduce(caller, a, weight, extras, eps)
+    bias, residual, norm_weight = [None if one is None else one.to(a.dtype) for one in extras]
+    if workspace._nodes > 1:
+        obstacle = "the all-reduce is fused only within one node"
+    reason = _why_unfused(caller, a, [weight], obstacle)
+    if reason is None and is_unobserved(a, weight, bias, residual, norm_weight):
+        return by_handle(workspace._handle).matmul_all_reduce(
+            a, weight, caller.options, bias, residual, norm_weight, eps
+        )
+    options = library.encode(caller.options, workspace._arch)
+    operands = a, weight, bias, residual, norm_weight
+    return call_operator("matmul_all_reduce", *operands, float(eps), workspace._handle, options, reason)
 
 
 def unfused_gather(caller: Caller, shard: Tensor, reason: str) -> Tensor:

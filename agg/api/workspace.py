@@ -16,7 +16,7 @@ from agg.config.names import MAX_WORLD, check_timeout
 from agg.errors import BadInput
 
 if TYPE_CHECKING:
-    from agg.api.open_workspace import OpenWorkspace
+    from agg.api.runtime.open_workspace import OpenWorkspace
 
 KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float8_e4m3fn)
 _TIMEOUT_S = 60.0
@@ -187,7 +187,7 @@ def _import_open_workspace(device: torch.device) -> type["OpenWorkspace"]:
 
     with triton.knobs.runtime.scope():
         triton.knobs.runtime.interpret = device.type == "cpu"
-        from agg.api.open_workspace import OpenWorkspace
+        from agg.api.runtime.open_workspace import OpenWorkspace
         from agg.kernels.protocol.instructions import INTERPRETED
     if (device.type == "cpu") != INTERPRETED:
         raise BadInput(f"This process has used agg on another kind of device than {device}. Use one kind in each.")

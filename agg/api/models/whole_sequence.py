@@ -11,11 +11,10 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from agg.api.all_reduce import all_reduce_product
 from agg.api.arguments import Caller
 from agg.api.dtensors import local_part, local_replica, why_uneven
 from agg.api.models.styles import ColwiseLinear, RowwiseLinear, distributed
-from agg.api.products import autocast
+from agg.api.products import all_reduce_product, autocast
 
 Gather = Callable[[Tensor], Tensor]
 

@@ -1,4 +1,4 @@
-"""What lies behind a workspace's handle: the buffers, and the calls that launch kernels on them."""
+"""A workspace's buffers, and the calls that launch kernels on them."""
 
 import warnings
 from collections.abc import Hashable, Sequence
@@ -8,18 +8,21 @@ import torch
 from torch import Tensor
 from torch.distributed.distributed_c10d import _resolve_process_group
 
-from agg.api import turns
-from agg.api.all_reduce_launch import matmul_all_reduce
 from agg.api.operands import as_rows, flat, fresh, readable_copy, why_unreadable
-from agg.api.turns import Prepared, Turns
+from agg.api.runtime import turns
+from agg.api.runtime.turns import Prepared, Turns
 from agg.comm.bootstrap import START_GRACE_S, GivenUp, RefusedTogether
 from agg.comm.fabric import Fabric
 from agg.comm.out_of_memory import sharing_lack_of_memory
 from agg.comm.process_group import leave_group
+from agg.config.backends import ONE_SHOT, TWO_SHOT
 from agg.config.options import KernelOptions
 from agg.errors import BadInput, PeerTimeout
 from agg.ops.ag_gemm.launch import prepare_all_gather_gemm
 from agg.ops.gather.launch import prepare_gather
+from agg.ops.gemm_ar.defaults import rows_needed
+from agg.ops.gemm_ar.epilogue import AfterSum
+from agg.ops.gemm_ar.launch import prepare_gemm_all_reduce
 from agg.ops.gemm_rs.launch import prepare_gemm_reduce_scatter
 from agg.ops.operands import Scales
 from agg.ops.workspace import Workspace as Buffers
@@ -132,7 +135,37 @@ class OpenWorkspace:
 
         return self.turns.take(turns.MATMUL_SCATTER, shape := a.shape, prepare)
 
-    matmul_all_reduce = matmul_all_reduce
+    def matmul_all_reduce(
+        self,
+        a: Tensor,
+        weight: Tensor,
+        options: KernelOptions,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        norm_weight: Tensor | None,
+        eps: float,
+    ) -> list[Tensor]:
+        """The hidden state and, with a norm, the normed one."""
+
+        def prepare() -> Prepared:
+            rows, readable, n = as_rows(a), self._readable(weight), weight.shape[0]
+            buffers = None if self._grows else self.buffers
+            if buffers is None:
+                algorithm = ONE_SHOT if options.algorithm == ONE_SHOT else TWO_SHOT
+                buffers = self._room(rows_needed(algorithm, len(rows), self.fabric.world), n, rows.dtype)
+            outs = [fresh((*a.shape[:-1], n), a.dtype, a.is_cuda) for _ in range(1 if norm_weight is None else 2)]
+            after = AfterSum(
+                bias=_aligned(bias),
+                residual=None if residual is None else as_rows(residual),
+                norm_weight=_aligned(norm_weight),
+                normed=None if norm_weight is None else flat(outs[1]),
+                eps=eps,
+            )
+            launch = prepare_gemm_all_reduce(rows, readable, flat(outs[0]), buffers, options, after)
+            given = bias is not None, residual is not None, norm_weight is not None
+            return launch, outs, (a.shape, n, given), (rows, readable, after)
+
+        return self.turns.take(turns.MATMUL_ALL_REDUCE, a.shape, prepare)
 
     def gather(self, shard: Tensor) -> Tensor:
         """As `gathered`."""
@@ -259,6 +292,12 @@ def _scales(scale_a: Tensor | None, scale_weight: Tensor | None) -> Scales | Non
     if scale_a is None or scale_weight is None:
         return None
     return Scales(scale_a.contiguous(), scale_weight.contiguous())
+
+
+def _aligned(vector: Tensor | None) -> Tensor | None:
+    if vector is None or (vector.is_contiguous() and not vector.data_ptr() % 16):
+        return vector
+    return vector.clone(memory_format=torch.contiguous_format)
 
 
 def _across(call: dict[str, Any]) -> tuple[list[int], list[int]]:
