@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from agg.config import backends
 from agg.config.backends import PORTABLE, SM90, SM90_ARCH, SM_COUNTS, SMS
 from agg.config.device import FP8_ARCH, DeviceSpec
+from agg.config.experts import Experts
 from agg.config.links import Link
 from agg.config.names import ELEMENT_BYTES, operand_bytes
 from agg.config.options import LaunchOptions
@@ -16,7 +17,7 @@ from agg.config.tiles import TILE_EDGES
 from agg.config.triton_releases import KNOWN, installed_triton, knows_triton
 from agg.errors import BadInput
 
-ALL_REDUCE = "all-reduce"
+ALL_REDUCE, ALL_TO_ALL = "all-reduce", "all-to-all"
 _LEAST_FP8_STEP = 32
 # Tuned for one mechanism, these say nothing about another.
 _OF_A_MECHANISM = ("mechanism", *SM_COUNTS, "rejoin", "chunk_kib")
@@ -42,22 +43,36 @@ class Operator:
 
     name: str
     title: str = field(compare=False)
-    collective: str  # "gather", "reduce-scatter" or "all-reduce"
+    collective: str  # "gather", "reduce-scatter", "all-reduce" or "all-to-all"
     travels: str  # "k" or "n": the width of the rows that cross the link; "" if none do
     divides: str = "n"  # "n" or "k": the extent of a layer that the ranks divide
     takes_fp8: bool = False
     spans_nodes: bool = False
     epilogues: tuple[str, ...] = ()  # that a sweep can add
+    # Of a mixture of experts, whose shape is tokens over all ranks × an expert's width × hidden.
+    dispatches: bool = False
+    combines: bool = False
     gemm: Gemm | None = field(default=None, compare=False)
 
     @property
     def summary(self) -> str:
+        if self.dispatches and self.combines:
+            return f"{self.title} in two launches"
         return f"{self.title} in one launch" if self.gemm else self.title
+
+    @property
+    def has_experts(self) -> bool:
+        return self.collective == ALL_TO_ALL
+
+    @property
+    def matrices(self) -> int:
+        """The weights of N × K that a row is multiplied by. A whole layer has gate, up and down."""
+        return 3 if self.dispatches and self.combines else 1
 
     @property
     def crossings(self) -> int:
         """How often (world − 1) / world of the travelling bytes must cross a rank's link."""
-        return 2 if self.collective == ALL_REDUCE else 1
+        return 2 if self.collective == ALL_REDUCE or (self.dispatches and self.combines) else 1
 
     def row_multiple(self, world: int) -> int:
         """What M must be a multiple of."""
@@ -78,6 +93,7 @@ class Problem(NamedTuple):
     link: Link
     device: DeviceSpec  # one rank's part
     sm90_fault: str | None = None  # why Triton failed to build its Hopper kernel, if it has
+    experts: Experts | None = None  # where the operator has them
 
     @property
     def op(self) -> str:
@@ -105,6 +121,8 @@ class Problem(NamedTuple):
         if self.link.nodes > 1 and (self.is_fp8 or not operator.spans_nodes):
             what = "FP8" if self.is_fp8 else operator.title
             raise BadInput(f"{what} works within one node, and these ranks are on {self.link.nodes}. Use one node.")
+        if self.experts:
+            self.experts.check(self.world)
 
     @property
     def why_not_sm90(self) -> str | None:

@@ -50,6 +50,7 @@ def key_of(problem: Problem) -> dict[str, Any]:
         **({} if latency_us in (None, DEFAULT_LATENCY_US) else {"link_latency_us": latency_us}),
         "op": problem.op,
         **problem.shape._asdict(),
+        **({"experts": problem.experts.total, "top_k": problem.experts.top_k} if problem.experts else {}),
         "dtype": problem.dtype,
         "world": problem.world,
         "placement": problem.placement,

@@ -9,7 +9,7 @@ from agg.ops.estimate import GROUP_M, Estimate
 from agg.ops.tile_choice import candidate_tiles, tile_options
 
 # What one SM pulls and adds beside a GEMM on an H100, a little under the 32 GB/s of its traces.
-_REDUCE_BYTES_PER_US = 30_000
+REDUCE_BYTES_PER_US = 30_000
 
 
 def scatter_defaults(problem: Problem, given: dict[str, int]) -> dict[str, Any]:
@@ -27,7 +27,7 @@ def balanced_split(
     The product is in `parts` of `rows` each.
     """
     shape, world, sm_count = problem.shape, problem.world, problem.device.sm_count
-    reduce_sm_us = reduced_bytes / _REDUCE_BYTES_PER_US
+    reduce_sm_us = reduced_bytes / REDUCE_BYTES_PER_US
     link_us = sent_bytes / problem.link.expected_bytes_per_s * 1e6
     plans = {}
     for tile in candidate_tiles(problem.device, given):

@@ -1,0 +1,1 @@
+"""What the operators of a mixture of experts share."""

@@ -1,0 +1,1 @@
+"""Grouped GEMM + combine."""

@@ -1,0 +1,16 @@
+"""What grouped GEMM + combine takes."""
+
+from agg.config.backends import PORTABLE
+from agg.config.problem import ALL_TO_ALL, Gemm, Operator
+from agg.config.tiles import LEAST_SCATTER_EDGE
+from agg.ops.gemm_combine.defaults import combine_defaults
+from agg.ops.gemm_rs.rules import ONLY_GATHERING
+
+GEMM_COMBINE = Operator(
+    name="gemm-combine",
+    title="grouped GEMM + combine",
+    collective=ALL_TO_ALL,
+    travels="k",
+    combines=True,
+    gemm=Gemm({PORTABLE: combine_defaults}, LEAST_SCATTER_EDGE, ONLY_GATHERING | {"algorithm": None}),
+)
