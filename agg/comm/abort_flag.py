@@ -16,6 +16,7 @@ _WAITS = {
     Wait.LANDING: "rank {peer}, on another node, to finish its previous call",
     Wait.PUT: "rank {peer}, on another node, to send its shard (put {block})",
     Wait.PARTIAL: "rank {peer} to offer its partial sums (row {block})",
+    Wait.TOKENS: "rank {peer} to send its tokens to their experts",
     Wait.NODES: "rank {peer}, on another node, to reach the start of a timed call",
 }
 # These report a peer's index in its node.

@@ -32,3 +32,4 @@ class Wait(IntEnum):
     PUT = 10
     NODES = 12
     PARTIAL = 13
+    TOKENS = 14

@@ -51,6 +51,12 @@ class Constants(NamedTuple):
     load_stages: int = 0  # of a reduce
     grain: int = 1  # chosen columns come in runs of this many, which tells the compiler their alignment
     level_rows: int = 0  # of a two-shot all-reduce
+    top_k: int = 0
+    # Powers of two that cover a token's choices, a rank's experts, and all experts.
+    choice_lanes: int = 0
+    expert_lanes: int = 0
+    list_lanes: int = 0
+    matrices: int = 1  # of an expert, in one weight: 2 for its gate and up
 
 
 def constants_for(spec: DeviceSpec, **fields: int) -> Constants:

@@ -3,6 +3,7 @@
 from collections.abc import Hashable
 from dataclasses import dataclass
 from types import TracebackType
+from typing import Protocol
 
 import torch
 
@@ -56,6 +57,16 @@ class Launched:
     compute_ctas: int
 
 
+class Attached(Protocol):
+    """Memory that an operator adds to a workspace when it first needs it."""
+
+    def check(self) -> None:
+        """Raise what a kernel has found wrong with its input, once."""
+
+    def close(self) -> None:
+        """Collective."""
+
+
 class Workspace:
     """Serves any M up to `max_rows`, one call at a time. Making and closing it are collective.
 
@@ -83,6 +94,7 @@ class Workspace:
         self.has_gathered = self.closed = False
         self.launches: dict[Hashable, Launch] = {}
         self.turn = Turn()
+        self.attached: dict[Hashable, Attached] = {}
         self.state = torch.zeros(PortableState.WORDS.value, dtype=torch.int32, device=fabric.device)
         self.partial_sums = torch.empty(
             partial_sum_bytes(self.shard_bytes) // 4, dtype=torch.float32, device=fabric.device
@@ -190,6 +202,8 @@ class Workspace:
         if not self.closed:
             self.closed = True
             self.launches.clear()
+            while self.attached:
+                self.attached.popitem()[1].close()
             if self.network:
                 self.fabric.free(self.network.signals)
             self.fabric.free(self._memory)

@@ -41,7 +41,7 @@ TILES_DONE, NEXT_OWN_CHUNK, NEXT_PUT, CHUNKS_OFFERED, BARRIERS, ROWS_PUT, _ = (
     tl.constexpr(word.value) for word in PortableState
 )
 # In timeouts. A wait outlasts those that it depends on, so the report names the rank that is really late.
-_LONGEST_WAIT = tl.constexpr(8)
+LONGEST_WAIT = tl.constexpr(8)
 
 
 class Network(NamedTuple):
@@ -180,7 +180,7 @@ def acquire_parts(call: Call, split_tile: tl.tensor, parts: tl.tensor) -> tl.ten
     False after any abort, which may have left an earlier call's count here.
     """
     counter = call.exchange.state + PARTS_STORED + split_tile
-    stored = wait_until(counter, parts, call.abort_flag, FOR_TILES, "gpu", _LONGEST_WAIT)
+    stored = wait_until(counter, parts, call.abort_flag, FOR_TILES, "gpu", LONGEST_WAIT)
     return stored & (is_raised(call.abort_flag) == 0)
 
 
@@ -193,7 +193,7 @@ def wait_for_wave(call: Call, finished: tl.tensor, whole_tiles: tl.tensor) -> No
     state = call.exchange.state
     begun = tl.minimum(tl.atomic_add(state + NEXT_TILE, 0, sem="relaxed"), whole_tiles)
     tl.atomic_add(state + TILES_DONE, finished, sem="relaxed")
-    wait_until(state + TILES_DONE, begun, call.abort_flag, FOR_TILES, "gpu", _LONGEST_WAIT)
+    wait_until(state + TILES_DONE, begun, call.abort_flag, FOR_TILES, "gpu", LONGEST_WAIT)
 
 
 @device_function

@@ -56,6 +56,16 @@ def wait_for_latency(link: EmulatedLink | None, abort_flag: AbortFlag, peer: tl.
 
 
 @device_function
+def arrival_time(link: EmulatedLink | None, booking: tl.tensor, size_bytes: tl.tensor) -> tl.tensor:
+    """When the link will have carried booked bytes, without its latency."""
+    due_ns = tl.full((), 0, tl.int64)
+    if link is not None:
+        if size_bytes > 0:
+            due_ns = finish_add(booking) + _cost_ns(link, size_bytes)
+    return due_ns
+
+
+@device_function
 def signal_time(link: EmulatedLink | None, booking: tl.tensor, size_bytes: tl.tensor) -> tl.tensor:
     """When bytes that have just been stored may be signalled: the latency after both that and their arrival."""
     due_ns = tl.full((), 0, tl.int64)

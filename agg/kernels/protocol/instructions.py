@@ -29,7 +29,7 @@ _ADD_TO_EITHER, _EITHER_OPERANDS = map(tl.constexpr, _add_to_either_ptx(HALF_SHA
 
 if not INTERPRETED:
     device_function = triton.jit
-    cdiv, lowest, sum_of = tl.cdiv, tl.min, tl.sum
+    cdiv, lowest, sum_of, running_sums = tl.cdiv, tl.min, tl.sum, tl.cumsum
 
     @triton.jit
     def now_ns() -> tl.tensor:
@@ -121,7 +121,16 @@ if not INTERPRETED:
     def row_sums(values: tl.tensor) -> tl.tensor:
         return tl.sum(values, 1)
 
+    @triton.jit
+    def _union(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+        return left | right
+
+    @triton.jit
+    def row_unions(bits: tl.tensor) -> tl.tensor:
+        return tl.reduce(bits, 1, _union)
+
 else:
+    import numpy as np
     from triton.runtime.interpreter import interpreter_builder
 
     # Outside its debug mode the interpreter works out each overflow check and drops it, at a third of its time.
@@ -140,10 +149,19 @@ else:
     def sum_of(values: tl.tensor) -> tl.tensor:
         return tl.full((), values.handle.data.sum().item(), values.dtype)
 
+    def _holding(data: np.ndarray, like: tl.tensor) -> tl.tensor:
+        tensor = tl.full(data.shape, 0, like.dtype)
+        tensor.handle.data = data.astype(like.handle.data.dtype)
+        return tensor
+
     def row_sums(values: tl.tensor) -> tl.tensor:
-        sums = tl.full(values.shape[:1], 0, values.dtype)
-        sums.handle.data = values.handle.data.sum(1)
-        return sums
+        return _holding(values.handle.data.sum(1), values)
+
+    def row_unions(bits: tl.tensor) -> tl.tensor:
+        return _holding(np.bitwise_or.reduce(bits.handle.data, 1), bits)
+
+    def running_sums(values: tl.tensor, axis: int) -> tl.tensor:
+        return _holding(values.handle.data.cumsum(axis), values)
 
     def now_ns() -> tl.tensor:
         return tl.full((), time.monotonic_ns(), tl.int64)

@@ -28,6 +28,7 @@ FOR_LANDING = tl.constexpr(Wait.LANDING.value)
 FOR_PUT = tl.constexpr(Wait.PUT.value)
 FOR_NODES = tl.constexpr(Wait.NODES.value)
 FOR_PARTIAL = tl.constexpr(Wait.PARTIAL.value)
+FOR_TOKENS = tl.constexpr(Wait.TOKENS.value)
 
 # A wait this short does not look at the abort flag, which would double the time that each poll takes.
 _BRIEF_NS = tl.constexpr(50_000)

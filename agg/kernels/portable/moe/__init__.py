@@ -1,0 +1,1 @@
+"""A mixture of experts: dispatch + grouped GEMM, and grouped GEMM + combine."""

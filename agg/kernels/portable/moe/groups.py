@@ -1,0 +1,51 @@
+"""The tiles of a grouped GEMM. They go expert by expert, so that each weight comes from memory once."""
+
+from typing import NamedTuple
+
+import triton.language as tl
+
+from agg.kernels.portable.moe.tables import Tables
+from agg.kernels.protocol.instructions import cdiv, device_function, running_sums, sum_of
+from agg.kernels.protocol.tile_order import swizzle
+
+
+class Groups(NamedTuple):
+    """A lane for each of this rank's experts."""
+
+    first_rows: tl.tensor
+    rows: tl.tensor
+    first_blocks: tl.tensor
+    blocks: tl.tensor  # of all experts
+
+
+class Tile(NamedTuple):
+    expert: tl.tensor
+    row: tl.tensor
+    rows: tl.tensor
+    column_block: tl.tensor
+
+
+@device_function
+def load_groups(tables: Tables, healthy: tl.tensor, CONST: tl.constexpr) -> Groups:
+    """After an abort they are all empty."""
+    experts = tl.arange(0, CONST.expert_lanes)
+    present = experts < tl.where(healthy, tables.experts, 0)
+    first_rows = tl.load(tables.offsets + experts, mask=present, other=0, cache_modifier=".cg")
+    rows = tl.load(tables.offsets + experts + 1, mask=present, other=0, cache_modifier=".cg") - first_rows
+    blocks = cdiv(rows, CONST.block_m)
+    return Groups(first_rows, rows, running_sums(blocks, 0) - blocks, sum_of(blocks))
+
+
+@device_function
+def locate_tile(
+    groups: Groups, tile: tl.tensor, columns: tl.tensor, group_m: tl.tensor, CONST: tl.constexpr
+) -> Tile:
+    """Where each row block has this many `columns` of tiles."""
+    block = tile // columns
+    its = (block >= groups.first_blocks) & (block < groups.first_blocks + cdiv(groups.rows, CONST.block_m))
+    expert = sum_of(tl.where(its, tl.arange(0, CONST.expert_lanes), 0))
+    first_row, rows = sum_of(tl.where(its, groups.first_rows, 0)), sum_of(tl.where(its, groups.rows, 0))
+    in_expert = tile - sum_of(tl.where(its, groups.first_blocks, 0)) * columns
+    row_block, column_block = swizzle(in_expert, cdiv(rows, CONST.block_m), columns, group_m)
+    top = row_block * CONST.block_m
+    return Tile(expert, first_row + top, tl.minimum(CONST.block_m, rows - top), column_block)
