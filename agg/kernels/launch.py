@@ -52,6 +52,7 @@ class Constants(NamedTuple):
     grain: int = 1  # chosen columns come in runs of this many, which tells the compiler their alignment
     level_rows: int = 0  # of a two-shot all-reduce
     top_k: int = 0
+    warps: int = 0
     # Powers of two that cover a token's choices, a rank's experts, and all experts.
     choice_lanes: int = 0
     expert_lanes: int = 0

@@ -16,6 +16,7 @@ from agg.errors import BadInput
 from agg.kernels.launch import Constants, constants_for
 from agg.kernels.portable.moe.signals import PANELS
 from agg.kernels.portable.moe.tables import Mailbox, Tables
+from agg.ops.operands import check_width
 from agg.ops.workspace import Workspace
 
 _WARP_LANES = 32
@@ -87,7 +88,8 @@ class Routing:
             self.fabric.spec, block_m=options.block_m, block_n=options.block_n, block_k=options.block_k,
             top_k=self.experts.top_k, choice_lanes=triton.next_power_of_2(self.experts.top_k),
             expert_lanes=max(_WARP_LANES, triton.next_power_of_2(self.own_experts)),
-            list_lanes=max(_WARP_LANES, triton.next_power_of_2(self.experts.total)), **fields,
+            list_lanes=max(_WARP_LANES, triton.next_power_of_2(self.experts.total)),
+            warps=options.num_warps, **fields,
         )._replace(bulk_copy=False)  # fmt: skip
 
     def check(self) -> None:
@@ -110,6 +112,7 @@ def routing_of(workspace: Workspace, experts: Experts, hidden: int | None = None
     key = experts, hidden or workspace.k
     if key not in workspace.attached:
         experts.check(workspace.fabric.world)
+        check_width(f"The tokens have {key[1]} columns", key[1], workspace)
         if workspace.max_rows > MAX_TOKENS:
             raise BadInput(
                 f"The workspace has max_rows = {workspace.max_rows}. For experts use at most {MAX_TOKENS}."

@@ -8,7 +8,7 @@ from agg.config.experts import PANEL_COLUMNS
 from agg.config.options import LaunchOptions
 from agg.kernels.launch import KernelCall, assembler
 from agg.kernels.portable.moe.gemm_combine import gemm_combine_kernel
-from agg.kernels.portable.moe.sum_role import PER_SUM, SUM_COLUMNS, SUM_ROWS, Combine
+from agg.kernels.portable.moe.sum_role import PER_SUM, SUM_ROWS, WARP_COLUMNS, Combine
 from agg.kernels.portable.reduce_role import load_stages
 from agg.kernels.protocol.call import CtaRoles
 from agg.kernels.protocol.trace_events import PER_PARTIAL
@@ -53,7 +53,7 @@ def gemm_combine_call(
             trace_of(trace_events, spec.sm_count),
             TensorDescriptor.from_tensor(a, [options.block_m, options.block_k]),
             TensorDescriptor.from_tensor(weight.flatten(0, 1), [options.block_n, options.block_k]),
-            routing.constants(options, load_stages=load_stages(SUM_ROWS.value * SUM_COLUMNS.value, spec)),
+            routing.constants(options, load_stages=load_stages(SUM_ROWS.value * _step_columns(options), spec)),
             num_warps=options.num_warps,
             num_stages=options.num_stages,
             **assembler(options.opt_level),
@@ -62,9 +62,13 @@ def gemm_combine_call(
     return AlternatingCall(workspace.turn, for_buffer)
 
 
+def _step_columns(options: LaunchOptions) -> int:
+    return options.num_warps * WARP_COLUMNS.value
+
+
 def trace_slots(routing: Routing, width: int, options: LaunchOptions) -> int:
     """The trace events that one call can leave."""
     tiles = routing.most_blocks(options) * ceil_div(routing.hidden, options.block_n)
     strips = ceil_div(routing.rows_per_rank, SUM_ROWS.value)
-    sums = routing.panels * strips * (routing.fabric.world + PANEL_COLUMNS // SUM_COLUMNS.value)
+    sums = routing.panels * strips * (routing.fabric.world + PANEL_COLUMNS // _step_columns(options))
     return 2 * routing.fabric.spec.sm_count + tiles * PER_PARTIAL.value + sums * PER_SUM.value

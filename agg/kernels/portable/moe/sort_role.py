@@ -49,14 +49,17 @@ from agg.kernels.protocol.instructions import (
 from agg.kernels.protocol.signals import finish_add
 
 _NO_EXPERT, _ENTRY_BYTES = tl.constexpr(experts.NO_EXPERT), tl.constexpr(experts.ENTRY_BYTES)
-# What one step of a pass over the choices takes, and one over the entries.
-_STEP_CHOICES, _STEP_ENTRIES = tl.constexpr(4096), tl.constexpr(1024)
+# What a warp takes in one step of a pass over the choices, and the CTA in one over the entries.
+_WARP_CHOICES, _STEP_ENTRIES = tl.constexpr(512), tl.constexpr(1024)
 
 
 @device_function
 def _load_choices(tokens: Tokens, rank: tl.tensor, first: tl.tensor, CONST: tl.constexpr) -> tl.tuple:
     """From token `first` of the `rank`th in `tokens`: a step's indices, its choices' places, and their ids."""
-    indices, choices = first + tl.arange(0, _STEP_CHOICES // CONST.choice_lanes), tl.arange(0, CONST.choice_lanes)
+    indices, choices = (
+        first + tl.arange(0, CONST.warps * _WARP_CHOICES // CONST.choice_lanes),
+        tl.arange(0, CONST.choice_lanes),
+    )
     places = (rank * tokens.per_rank + indices)[:, None] * CONST.top_k + choices[None, :]
     inside = (indices < tokens.per_rank)[:, None] & (choices < CONST.top_k)[None, :]
     return indices, places, tl.load(tokens.expert_ids + places, mask=inside, other=_NO_EXPERT)
@@ -67,7 +70,7 @@ def _count_earlier(
     tokens: Tokens, rank: tl.tensor, first_id: tl.tensor, expert_id: tl.tensor, CONST: tl.constexpr
 ) -> tl.tuple:
     """The choices of the receiver's experts before this one, and the tokens that made any."""
-    STEP: tl.constexpr = _STEP_CHOICES // CONST.choice_lanes
+    STEP: tl.constexpr = CONST.warps * _WARP_CHOICES // CONST.choice_lanes
     counts = tl.full((STEP,), 0, tl.int64)
     for first in range(0, loop_bound(tokens.per_rank), STEP):
         _, _, ids = _load_choices(tokens, rank, first, CONST)
@@ -93,7 +96,7 @@ def _sort_expert(
     )
     start, sent = _count_earlier(tokens, rank, first_id, expert_id, CONST)
     end = start
-    for first in range(0, loop_bound(tokens.per_rank), _STEP_CHOICES // CONST.choice_lanes):
+    for first in range(0, loop_bound(tokens.per_rank), CONST.warps * _WARP_CHOICES // CONST.choice_lanes):
         indices, places, ids = _load_choices(tokens, rank, first, CONST)
         there, chosen = (ids >= first_id) & (ids < first_id + tables.experts), (ids == expert_id).to(tl.int32)
         weights = widen(tl.load(tokens.expert_weights + places, mask=chosen != 0, other=0))
@@ -171,7 +174,7 @@ def survey_tokens(call: Call, tables: Tables, own: Tokens, report: tl.tensor, CO
 
     `report` is for a bad id, in the host's memory: a flag, the token and the id.
     """
-    STEP: tl.constexpr = _STEP_CHOICES // CONST.choice_lanes
+    STEP: tl.constexpr = CONST.warps * _WARP_CHOICES // CONST.choice_lanes
     total, none = call.exchange.world * tables.experts, own.per_rank * CONST.top_k
     first = (tl.num_programs(0) - 1 - call.ticket) * STEP
     while first < own.per_rank:

@@ -34,8 +34,8 @@ from agg.kernels.protocol.instructions import (
 from agg.kernels.protocol.signals import finish_add
 from agg.kernels.protocol.trace_events import WAITING, record_event
 
-# What one step of a sum loads.
-SUM_ROWS, SUM_COLUMNS = tl.constexpr(32), tl.constexpr(512)
+# What one step of a sum loads: these rows, by so many columns for each warp.
+SUM_ROWS, WARP_COLUMNS = tl.constexpr(32), tl.constexpr(64)
 PER_SUM = tl.constexpr(2)  # trace events
 
 
@@ -80,11 +80,12 @@ def _add_terms(
 ) -> None:  # fmt: skip
     """Each token's sum begins at its value in `starts`. One loop, so that loads stay in flight between sums."""
     POINTER: tl.constexpr = combine.out.dtype
+    STEP: tl.constexpr = CONST.warps * WARP_COLUMNS
     writes, hidden = tl.multiple_of(targets.to(POINTER), 16)[:, None], tables.hidden_vectors * 8
-    empty = tl.broadcast_to(starts[:, None], (SUM_ROWS, SUM_COLUMNS))
+    empty = tl.broadcast_to(starts[:, None], (SUM_ROWS, STEP))
     accumulator = empty
-    for step in tl.range(0, loop_bound(cdiv(columns, SUM_COLUMNS) * terms.depth), num_stages=CONST.load_stages):
-        term, across = step % terms.depth, column + step // terms.depth * SUM_COLUMNS + tl.arange(0, SUM_COLUMNS)
+    for step in tl.range(0, loop_bound(cdiv(columns, STEP) * terms.depth), num_stages=CONST.load_stages):
+        term, across = step % terms.depth, column + step // terms.depth * STEP + tl.arange(0, STEP)
         matrix = tl.where(
             term == terms.apart, terms.apart_address, token_address(tables, terms.first, term * terms.stride)
         )
@@ -135,7 +136,7 @@ def _finish_tokens(
     else:
         terms = _Terms(offsets, present, exchange.world, combine.returned, combine.tokens, exchange.rank, own)
     starts, targets = tl.where(sound, 0.0, float("nan")), combine.out.to(tl.int64) + offsets
-    columns = tl.minimum(SUM_COLUMNS, tables.hidden_vectors * 8 - column)
+    columns = tl.minimum(CONST.warps * WARP_COLUMNS, tables.hidden_vectors * 8 - column)
     _add_terms(tables, combine, terms, starts, targets, indices < combine.tokens, column, columns, CONST)
 
 
@@ -148,7 +149,8 @@ def add_panels(
 
     A CTA counts its pushes of a panel together, with one fence. After an abort it goes on, to poison the rest.
     """
-    ACROSS: tl.constexpr = PANEL_COLUMNS // SUM_COLUMNS
+    STEP: tl.constexpr = CONST.warps * WARP_COLUMNS
+    ACROSS: tl.constexpr = PANEL_COLUMNS // STEP
     repeated, panels = tl.load(tables.repeated), cdiv(tables.hidden_vectors * 8, PANEL_COLUMNS)
     pushes = tl.maximum(1, cdiv(repeated, SUM_ROWS))
     per_panel = pushes + tl.maximum(1, cdiv(combine.tokens, SUM_ROWS)) * ACROSS
@@ -180,7 +182,7 @@ def add_panels(
         while item < start + per_panel:
             record_event(trace_events, first_slot + item * PER_SUM + 1, activity)
             next_claim, strip = begin_claim(tables, NEXT_SUM), item - start - pushes
-            column = panel * PANEL_COLUMNS + strip % ACROSS * SUM_COLUMNS
+            column = panel * PANEL_COLUMNS + strip % ACROSS * STEP
             if column < tables.hidden_vectors * 8:
                 _finish_tokens(call, tables, combine, healthy, strip // ACROSS * SUM_ROWS, column, CONST)
             item = finish_add(next_claim)
