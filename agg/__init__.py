@@ -10,6 +10,7 @@ from agg.errors import PeerTimeout, Unavailable
 if TYPE_CHECKING:
     from agg import symm_mem
     from agg.api.case import Case
+    from agg.api.experts.function import moe
     from agg.api.functions import all_gather_matmul, matmul_all_reduce, matmul_reduce_scatter
     from agg.api.models.layers import ColumnParallelLinear, RowParallelLinear
     from agg.api.models.parallelize import parallelize
@@ -32,6 +33,7 @@ __all__ = [
     "all_gather_matmul",
     "matmul_all_reduce",
     "matmul_reduce_scatter",
+    "moe",
     "parallelize",
     "symm_mem",
 ]
@@ -48,6 +50,7 @@ _MODULES = {
     "all_gather_matmul": "agg.api.functions",
     "matmul_all_reduce": "agg.api.functions",
     "matmul_reduce_scatter": "agg.api.functions",
+    "moe": "agg.api.experts.function",
     "parallelize": "agg.api.models.parallelize",
 }
 
@@ -57,6 +60,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("agg.symm_mem")
     if name not in _MODULES:
         raise AttributeError(f"module 'agg' has no attribute {name!r}")
-    importlib.import_module("agg.api.functions")  # any of them registers torch.ops.agg, for exported programs
+    for module in ("functions", "experts.function"):  # any name registers torch.ops.agg, for exported programs
+        importlib.import_module(f"agg.api.{module}")
     globals()[name] = getattr(importlib.import_module(_MODULES[name]), name)
     return globals()[name]

@@ -178,6 +178,11 @@ class Workspace:
             raise BadInput("The workspace is closed. Make a new one.")
         self.fabric.abort_flag.check()
 
+    def raise_reports(self) -> None:
+        """Of bad input that a kernel has found by now. The workspace goes on serving."""
+        for attached in self.attached.values():
+            attached.check()
+
     def launched(self) -> Launched:
         """Of the latest call, which this waits for."""
         roles = self._roles()

@@ -6,7 +6,7 @@ from tests.commands import run, torchrun
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("worker", "ranks", "checks"), [("two_ranks", 2, 21), ("four_ranks", 4, 7)])
+@pytest.mark.parametrize(("worker", "ranks", "checks"), [("two_ranks", 2, 21), ("four_ranks", 4, 8)])
 def test_every_check_of_the_worker_passes(tmp_path, worker, ranks, checks):
     command = [*torchrun(ranks), "-m", f"tests.api.workers.{worker}", tmp_path]
     done = run(command, tmp_path, GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="", TESTS_INTERPRETED_SMS="4")

@@ -10,6 +10,7 @@ from torch.distributed.distributed_c10d import _resolve_process_group
 
 from agg.api.operands import as_rows, flat, fresh, readable_copy, why_unreadable
 from agg.api.runtime import turns
+from agg.api.runtime.expert_layer import run_layer
 from agg.api.runtime.turns import Prepared, Turns
 from agg.comm.bootstrap import START_GRACE_S, GivenUp, RefusedTogether
 from agg.comm.fabric import Fabric
@@ -58,6 +59,11 @@ class OpenWorkspace:
             raise
 
     def check(self) -> None:
+        self._finish()
+        for buffers in self._all_buffers:
+            buffers.raise_reports()
+
+    def _finish(self) -> None:
         self.turns.raise_fault()
         try:
             self.fabric.synchronize()
@@ -65,9 +71,12 @@ class OpenWorkspace:
             raise self.turns.explained(error) from None
 
     def close(self) -> None:
-        self.check()
-        self.buffers.close()
-        leave_group(self.fabric)
+        self._finish()
+        try:
+            self.buffers.raise_reports()
+        finally:  # only this rank may have one, and its peers wait for it
+            self.buffers.close()
+            leave_group(self.fabric)
 
     def warn_once(self, message: str) -> None:
         if message not in self._warnings:
@@ -166,6 +175,9 @@ class OpenWorkspace:
             return launch, outs, (a.shape, n, given), (rows, readable, after)
 
         return self.turns.take(turns.MATMUL_ALL_REDUCE, a.shape, prepare)
+
+    def moe(self, *operands: Tensor) -> Tensor:
+        return run_layer(self.turns, self.buffers, self.warn_once, *operands)
 
     def gather(self, shard: Tensor) -> Tensor:
         """As `gathered`."""

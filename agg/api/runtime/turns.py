@@ -18,6 +18,7 @@ T = TypeVar("T")
 REFUSED, GATHER_MATMUL, MATMUL_SCATTER, GATHER, MEETING, UNFUSED_GATHER, UNFUSED_SCATTER, MATMUL_ALL_REDUCE = range(
     8
 )
+MOE = 8
 _NAMES = (
     "a call that it refused",
     "all_gather_matmul",
@@ -27,8 +28,9 @@ _NAMES = (
     "an unfused all-gather",
     "an unfused reduce-scatter",
     "matmul_all_reduce",
+    "moe",
 )
-_EXTENT_BITS = 30
+_EXTENT_BITS = 29  # two of these leave five bits of a signed word for the kind
 _EXTENT_MASK = 2**_EXTENT_BITS - 1
 
 

@@ -7,8 +7,9 @@ import torch
 from agg.errors import BadInput
 from agg.ops.experts.routing import Routing
 from agg.ops.operands import check_matrix
+from agg.ops.workspace import Workspace
 
-ID_DTYPES = (torch.int32, torch.int64)
+_ID_DTYPES = (torch.int32, torch.int64)
 
 
 class Tokens(NamedTuple):
@@ -26,19 +27,19 @@ class EmulatedPeers(NamedTuple):
     returned: torch.Tensor  # what each sends back for each of this rank's tokens
 
 
-def too_many(tokens: int, routing: Routing) -> BadInput | None:
-    if tokens <= routing.rows_per_rank:
+def too_many(tokens: int, workspace: Workspace) -> BadInput | None:
+    rank, world = workspace.fabric.rank, workspace.fabric.world
+    if tokens <= workspace.max_rows // world:
         return None
-    world = routing.fabric.world
     return BadInput(
-        f"Rank {routing.fabric.rank} has {tokens} tokens, and the workspace holds {routing.rows_per_rank} for each "
-        f"of {world} ranks. Raise max_rows to {tokens * world}."
+        f"Rank {rank} has {tokens} tokens, and the workspace holds {workspace.max_rows // world} for each of "
+        f"{world} ranks. Raise max_rows to {tokens * world}."
     )
 
 
 def check_rows(name: str, rows: torch.Tensor, routing: Routing) -> None:
     """A row for each of this rank's tokens, of which there may be none."""
-    if refusal := too_many(len(rows), routing):
+    if refusal := too_many(len(rows), routing.workspace):
         raise refusal
     if len(rows):
         check_matrix(name, rows, (len(rows), routing.hidden), routing.workspace)
@@ -47,7 +48,7 @@ def check_rows(name: str, rows: torch.Tensor, routing: Routing) -> None:
 def check_tokens(tokens: Tokens, routing: Routing) -> None:
     check_rows("x", tokens.x, routing)
     shape, device = (len(tokens.x), routing.experts.top_k), routing.fabric.device
-    for name, dtypes in (("expert_ids", ID_DTYPES), ("expert_weights", (torch.float32, routing.workspace.dtype))):
+    for name, dtypes in (("expert_ids", _ID_DTYPES), ("expert_weights", (torch.float32, routing.workspace.dtype))):
         given = getattr(tokens, name)
         if (given.shape, given.device) != (shape, device) or given.dtype not in dtypes:
             raise BadInput(

@@ -20,6 +20,7 @@ from torch.distributed.tensor import DTensor
 
 import agg
 from agg.api.workspace import by_handle
+from tests.api.workers import experts
 from tests.api.workers.harness import DEVICE, run_checks, same, warns_once
 
 VOCABULARY = 37
@@ -220,4 +221,5 @@ run_checks(
     a_checkpoint_of_two_ranks_loads_on_four_and_on_one,
     a_layer_under_fsdp_has_the_whole_weight_as_its_full_state,
     what_cannot_be_sharded_is_refused_and_left_as_it_was,
+    *experts.CHECKS,
 )

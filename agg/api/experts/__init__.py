@@ -1,0 +1,1 @@
+"""A layer of experts, divided among the ranks."""
