@@ -34,7 +34,7 @@ def main():
         "ag-gemm",
         "ag-gemm",
         "gather",
-        *(("gemm-rs", "gemm-rs", "gemm-ar", "gemm-ar", "chosen-rows") * (flags.nodes == 1)),
+        *(("gemm-rs", "gemm-rs", "gemm-ar", "gemm-ar", "moe", "chosen-rows") * (flags.nodes == 1)),
     )
     pairs = (option.partition("=") for option in flags.option)
     options = {name: int(text) if text.isdigit() else _TRUTHS.get(text, text) for name, _, text in pairs}

@@ -3,6 +3,7 @@
 import random
 import time
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -19,6 +20,7 @@ from agg.ops.gemm_ar.launch import gemm_all_reduce_call
 from agg.ops.gemm_rs.launch import gemm_reduce_scatter_call
 from agg.ops.gemm_rs.rules import GEMM_RS, ONLY_GATHERING
 from agg.ops.workspace import Workspace
+from tests.stress import experts
 from tests.stress.order import BUFFER_GUARDS
 from tests.stress.tampering import tamper
 
@@ -87,6 +89,8 @@ class Calls:
         self.a = {k: draw(DATA_SETS, m, k) for k in TRAVELLING}
         self.thin, self.wide = draw(DATA_SETS, self.world, m, 8), draw(max(TRAVELLING), 8)
         self.seeds = torch.randint(2**40, (order.calls + BURST, 2), generator=generator).to(self.device)
+        count, width = self.world * experts.OWN_EXPERTS, experts.WIDTH
+        self.experts = {k: (draw(count, width, k), draw(count, k, width)) for k in TRAVELLING}
         generator.manual_seed(own.getrandbits(32))
         self.weights = {k: draw(max(OTHER), k) for k in TRAVELLING}
         self.products = {k: (a.double() @ self.weights[k].double().T).to(a.dtype) for k, a in self.a.items()}
@@ -148,6 +152,12 @@ class Calls:
             parts[self.rank], weight, out, self.workspace, options, self.seeds[call], AfterSum(residual=residual)
         )
         return fused.bind(), out, (parts.float().sum(0) @ weight.float().T + residual).to(out.dtype)
+
+    def moe(self, call, rows, k):
+        """On the portable back end, whichever the other operators take."""
+        options = partial(random_options, self.own, self.workspace.fabric.spec.sm_count)
+        shard = self.rows_of(call, rows, k)[1]
+        return experts.layer(self.workspace, self.own, shard, self.experts[k], options, self.seeds[call])
 
     def gather(self, call, rows, k):
         (a, shard), out = self.rows_of(call, rows, k), self.poisoned(self.world * rows, k)

@@ -10,13 +10,15 @@ GUARDS = {
     "rows": ("acquire_rows", "portable.compute_role", "portable.gather", "portable.gemm_ar.two_shot"),
     "cells": ("acquire_cells", "portable.gemm_rs", "portable.gemm_ar.two_shot"),
     "row-of-cells": ("acquire_row_of_cells", "portable.gemm_ar.one_shot"),
+    "tokens": ("acquire_tokens", "portable.moe.dispatch_gemm"),
+    "panels": ("acquire_panel", "portable.moe.sum_role"),
     "offers": ("acquire_offers", "portable.gather"),
     "landing": ("wait_for_landings", "portable.put_role"),
     "puts": ("wait_for_puts", "portable.push_role"),
 }
 # These wait only in a call that repeats a buffer.
 BUFFER_GUARDS = ("buffer", "landing")
-OPERATORS = ("ag-gemm", "gemm-rs", "gemm-ar", "gather", "chosen-rows")
+OPERATORS = ("ag-gemm", "gemm-rs", "gemm-ar", "moe", "gather", "chosen-rows")
 
 
 class Tally:

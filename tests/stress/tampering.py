@@ -9,6 +9,7 @@ import triton.language as tl
 
 from agg.kernels.portable import ag_gemm, compute_role, gemm_rs, push_role, put_role
 from agg.kernels.portable.gemm_ar import kernel, one_shot, two_shot
+from agg.kernels.portable.moe import dispatch_gemm, gemm_combine, send_role, sum_role
 from agg.kernels.protocol import arrivals, inter_node
 from agg.kernels.protocol.instructions import INTERPRETED, device_function
 from tests.stress import sm90_tampering
@@ -48,7 +49,8 @@ def tamper(without, seed):
         if chance.random() < 0.02:
             time.sleep(chance.uniform(0, 0.6))
 
-    for module in (ag_gemm, compute_role, gemm_rs, push_role, put_role, kernel, one_shot, two_shot):
+    of_experts = dispatch_gemm, send_role, gemm_combine, sum_role
+    for module in (ag_gemm, compute_role, gemm_rs, push_role, put_role, kernel, one_shot, two_shot, *of_experts):
         module.record_event = dawdle_in_interpreter if INTERPRETED else _dawdle_on_gpu
     sm90_tampering.tamper(without)
     # So that small shards travel in several puts.

@@ -32,6 +32,8 @@ def test_no_element_is_wrong(world, nodes):
         ("rows", "ag-gemm", 2, 1),
         ("cells", "gemm-rs", 2, 1),
         pytest.param("row-of-cells", "gemm-ar", 2, 1, marks=pytest.mark.gpu),
+        pytest.param("tokens", "moe", 2, 1, marks=pytest.mark.gpu),
+        pytest.param("panels", "moe", 2, 1, marks=pytest.mark.gpu),
         ("offers", "chosen-rows", 2, 1),
         ("landing", "ag-gemm", 2, 2),
         ("puts", "ag-gemm", 2, 2),
@@ -42,6 +44,14 @@ def test_without_a_guard_some_are(guard, operator, world, nodes):
     assert done.returncode == 1, done.stderr
     print(done.stdout)
     assert json.loads(done.stdout)["wrong_elements"] > 0, done.stderr
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("world", [2, 4, 8])
+def test_no_element_of_a_mixture_of_experts_is_wrong(world):
+    done = stress(world, 1, 10_000, "--op", "moe")
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout).items() >= {"calls": 10_000, "wrong_elements": 0}.items()
 
 
 @pytest.mark.gpu
