@@ -11,11 +11,8 @@ from agg.errors import AggError, BadInput
 MAX_INPUT_BYTES = 256 * 2**20
 
 
-def read_text(path: Path, what: str, any_size_from: bytes | None = None) -> str:
-    """UTF-8, or the UTF-16 that PowerShell writes, with any line ending.
-
-    The limit on its size catches a wrong path, so it spares a regular file that starts with `any_size_from`.
-    """
+def read_bytes(path: Path, what: str, any_size_from: bytes | None = None) -> bytes:
+    """The limit on its size catches a wrong path, so it spares a regular file that starts with `any_size_from`."""
     try:
         with path.open("rb") as file:
             spared = any_size_from and path.is_file() and file.peek().startswith(any_size_from)
@@ -24,6 +21,12 @@ def read_text(path: Path, what: str, any_size_from: bytes | None = None) -> str:
         raise BadInput(f"Cannot read the {what} {path}: {error.strerror}. Check the path.") from None
     if not spared and len(data) > MAX_INPUT_BYTES:
         raise BadInput(f"The {what} {path} is over {MAX_INPUT_BYTES >> 20} MiB. Check the path.")
+    return data
+
+
+def read_text(path: Path, what: str, any_size_from: bytes | None = None) -> str:
+    """UTF-8, or the UTF-16 that PowerShell writes, with any line ending."""
+    data = read_bytes(path, what, any_size_from)
     utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = data.decode("utf-16" if utf16 else "utf-8-sig")

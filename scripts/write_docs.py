@@ -134,8 +134,18 @@ def _presets() -> str:
     cells = [
         [name, str(model.hidden), *(str(layer.width // 8) for layer in model.column_parallel())]
         for name, model in PRESETS.items()
+        if not model.experts
     ]
     return _markdown(["preset", "K", "qkv's N at world 8", "mlp's N at world 8"], cells)
+
+
+def _expert_presets() -> str:
+    cells = [
+        [name, *map(str, (model.hidden, experts.width, experts.total, experts.top_k, experts.shared_width))]
+        for name, model in PRESETS.items()
+        if (experts := model.experts)
+    ]
+    return _markdown(["preset", "hidden", "an expert's width", "experts", "top-k", "shared experts' width"], cells)
 
 
 _TIMES = "fused ms,gemm ms,serial ms,pipelined ms"
@@ -145,6 +155,7 @@ _BLOCKS: dict[str, Callable[[], str]] = {
     "tuning-fields": lambda: _fields(Tuning.model_json_schema(), "Search"),
     "stress": _stress,
     "presets": _presets,
+    "expert-presets": _expert_presets,
     "grid-summary": _grid_summary,
     "grid": _grid,
     "large": lambda: _table(_rows("large"), f"M x N x K,mechanism,{_TIMES},limit ratio"),

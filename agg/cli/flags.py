@@ -20,7 +20,8 @@ Shapes = Annotated[
     list[str] | None,
     Option(
         metavar="LIST",
-        help="S (M = K = S, N = S / world; for gemm-rs and gemm-ar K = S / world) or MxNxK, as in 4096,8k,8192x7168x8192.",
+        help="S (M = K = S, N = S / world; for gemm-rs and gemm-ar K = S / world) or MxNxK, as in 4096,8k,8192x7168x8192. "
+        "With experts: tokens x an expert's width x hidden.",
     ),
 ]
 Model = Annotated[

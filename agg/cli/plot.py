@@ -22,6 +22,7 @@ _ASPECTS: tuple[Callable[[Setup], str], ...] = (
     lambda setup: setup.op,
     lambda setup: f"w{setup.world}",
     lambda setup: setup.dtype,
+    lambda setup: setup.routing or "",
 )
 
 
@@ -84,7 +85,7 @@ def plot(
         if limits := list(render_limits(groups)):
             _write(out, free_stem(file, "-layers"), limits)
         for setup, rows in groups.items():
-            ending = re.sub(r"[^\w-]", "_", "".join(f"-{of(setup)[:24]}" for of in aspects))
+            ending = re.sub(r"[^\w-]", "_", "".join(f"-{of(setup)[:24]}" for of in aspects if of(setup)))
             stem = free_stem(file, ending)
             overlays.setdefault(ending, {})[stem] = setup, rows
             _write(out, stem, chain(render(setup, rows), render_traces(setup, rows, file.parent)))

@@ -11,6 +11,7 @@ import typer
 from typer import Option
 
 from agg.benchmark.placements.peak import clock_from_flag
+from agg.benchmark.plan.experts.choice import EXPERTS_PER_RANK, TOP_K
 from agg.benchmark.plan.job import Given, impls_of
 from agg.benchmark.plan.placement import Torchrun
 from agg.benchmark.plan.settings import Override, Settings, give, split_assignment, split_paths
@@ -46,6 +47,10 @@ def sweep(
     out: Annotated[Path | None, Option(metavar="FILE", help="The results file. Default: agg-DATE-TIME.json.")] = None,
     op: Annotated[list[str] | None, Option(metavar="LIST", help=f"{_OPS}. Default: {DEFAULT_OP}.")] = None,
     backward: Annotated[bool, Option("--backward", help="Add the input's and the weight's gradient for each shape.")] = False,
+    experts: Annotated[int | None, Option(parser=whole_number, metavar="E", help=f"For dispatch-gemm, gemm-combine and moe: the experts of all ranks. Default: the model's, or {EXPERTS_PER_RANK} a rank.")] = None,
+    top_k: Annotated[int | None, Option(parser=whole_number, metavar="K", help=f"The experts that a token chooses. Default: the model's or the routing file's, or {TOP_K}.")] = None,
+    routing: Annotated[list[str] | None, Option(metavar="LIST", help="How tokens choose: uniform (default), zipf:S, or a .npy file of recorded expert ids.")] = None,
+    routing_seed: Annotated[int | None, Option(parser=whole_number, metavar="N", help="For uniform and zipf. Default: 0.")] = None,
     epilogue: Annotated[str | None, Option(metavar="NAME", help="For gemm-ar: rmsnorm adds a residual and the norm, to the baselines too.")] = None,
     dtype: flags.Dtypes = None,
     impls: Annotated[list[str] | None, Option(metavar="LIST", help=f"What to time. {_IMPLS}. Default: all, with copy only on gpus.")] = None,
@@ -85,6 +90,10 @@ def sweep(
         inter_link=inter_link,
         shapes=flags.items(shapes),
         tokens=flags.items(tokens),
+        experts=experts,
+        top_k=top_k,
+        routing=flags.items(routing, split_paths),
+        routing_seed=routing_seed,
         sizes=flags.items(sizes),
         variant=flags.items(variant),
         impls=flags.items(impls),
@@ -116,6 +125,7 @@ def sweep(
         "sweep file": [file],
         "link's log": settings.all_of("link"),
         "model's config": settings.all_of("model"),
+        "routing": [source for source in settings.routing or [] if isinstance(source, str)],
     }
     for what, source in ((what, source) for what, sources in inputs.items() for source in sources):
         if out and source and os.path.exists(source):

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from agg.benchmark.plan.job import Job
+from agg.benchmark.plan.job import Job, is_tunable
 from agg.benchmark.plan.placement import Torchrun
 from agg.benchmark.plan.request import make_job
 from agg.benchmark.plan.settings import ENVIRONMENT_PREFIX, Settings
@@ -36,7 +36,7 @@ def tune(
     tokens: flags.Tokens = None,
     world: flags.World = None,
     out: Annotated[Path, Option(metavar="FILE", help="Lists every variant. An interrupted search resumes from it.")] = Path("tuned.json"),
-    op: Annotated[str | None, Option(metavar="NAME", help=f"One of {', '.join(name for name, operator in OPERATORS.items() if operator.gemm)}. Default: {DEFAULT_OP}.")] = None,
+    op: Annotated[str | None, Option(metavar="NAME", help=f"One of {', '.join(name for name, operator in OPERATORS.items() if is_tunable(operator))}. Default: {DEFAULT_OP}.")] = None,
     dtype: flags.Dtype = None,
     placement: flags.Placement = None,
     link: flags.Link = None,
@@ -95,7 +95,13 @@ def _targets(archs: list[str] | None, listing: Path | None, compile_only: bool) 
 
 def _job(settings: Settings, compiles_only: bool) -> Job:
     """The base is the default, so no variable overrides it. A shape is searched once."""
-    if settings.op and (operator := OPERATORS.get(settings.op.strip().lower())) and not operator.gemm:
+    operator = OPERATORS.get((settings.op or "").strip().lower())
+    if operator and operator.has_experts:
+        raise BadInput(
+            f"agg tune does not search --op {settings.op}, whose best options depend on the routing. Sweep them "
+            f"with yours, as in agg sweep --op {operator.name} --routing zipf:1 --option block_m=64,128."
+        )
+    if operator and not operator.gemm:
         raise BadInput(f"--op {settings.op} has nothing to tune. Sweep its SM count with agg sweep.")
     environ = {name: value for name, value in os.environ.items() if not name.startswith(ENVIRONMENT_PREFIX)}
     job, warnings = make_job(settings, environ, (lambda: max(1, count_gpus())) if compiles_only else count_gpus)

@@ -2,11 +2,16 @@
 
 from agg.config.problem import Operator
 from agg.ops.ag_gemm.rules import AG_GEMM
+from agg.ops.dispatch_gemm.rules import DISPATCH_GEMM
 from agg.ops.gather.rules import GATHER
 from agg.ops.gemm_ar.rules import GEMM_AR
+from agg.ops.gemm_combine.rules import GEMM_COMBINE
 from agg.ops.gemm_rs.rules import GEMM_RS
+from agg.ops.moe.rules import MOE
 
-OPERATORS = {operator.name: operator for operator in (AG_GEMM, GEMM_RS, GEMM_AR, GATHER)}
+OPERATORS = {
+    operator.name: operator for operator in (AG_GEMM, GEMM_RS, GEMM_AR, DISPATCH_GEMM, GEMM_COMBINE, MOE, GATHER)
+}
 DEFAULT_OP = AG_GEMM.name
 
 # A weight's gradient has no kernel of agg's, and only a sweep's backward pass asks for it.

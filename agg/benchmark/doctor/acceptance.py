@@ -147,6 +147,8 @@ def _settings(operator: Operator, dtype: str, placement: str, gpus: int) -> Sett
         check_calls=_CALLS_ON_CPU if on_cpu else _CALLS_ON_A_GPU,
         impls=[impls_of(operator)[0], operator.collective],
     )  # fmt: skip
+    if operator.has_experts:
+        settings = replace(settings, routing=["zipf:1"])
     if operator.gemm:
         return replace(settings, shapes=shapes if dtype == "bf16" else shapes[:1])
     return replace(settings, sizes=["16KiB" if on_cpu else "32MiB"], variant=["ragged_last_tile"])

@@ -34,6 +34,8 @@ class PluginRun:
             raise Unavailable("a plug-in needs real ranks: the gpus, shared or cpu placement")
         if trial.workspace.is_fp8:
             raise Unavailable("a plug-in is not given FP8's scales")
+        if trial.operator.has_experts:
+            raise Unavailable("a plug-in is not given the experts' routing")
         if trial.epilogue:
             raise Unavailable("a plug-in is not given the epilogue's operands")
         a, weight = self._copies = [operand.clone() for operand in trial.operands]

@@ -14,7 +14,7 @@ from agg.config.exchange_layout import BUFFERS
 from agg.config.problem import Operator
 from agg.errors import Unavailable
 from agg.kernels.protocol.instructions import INTERPRETED
-from agg.ops.workspace import TORCH_DTYPES, Workspace
+from agg.ops.workspace import TORCH_DTYPES, Launched, Workspace
 
 # The `rel_error` of an output, infinite for NaN, and what is wrong, if anything.
 Finding = tuple[float, str | None]
@@ -76,6 +76,10 @@ class Trial(ABC):
         for slab in matrix.split(1024):  # torch draws no FP8
             slab.copy_(torch.empty_like(slab, dtype=torch.bfloat16).normal_(std=std, generator=generator))
         return matrix
+
+    def launched(self) -> Launched:
+        """The CTAs of agg's own kernel, which must be the last that has run."""
+        return self.workspace.launched()
 
     def poison_buffers(self) -> None:
         """These bytes are NaN in every dtype."""

@@ -3,6 +3,7 @@
 from typing import Any
 
 from agg.benchmark.operators.ag_gemm import AgGemmTrial
+from agg.benchmark.operators.experts.trials import DispatchGemmTrial, GemmCombineTrial, MoeTrial
 from agg.benchmark.operators.gather import GatherTrial
 from agg.benchmark.operators.gemm_ar import GemmArTrial
 from agg.benchmark.operators.gemm_rs import GemmRsTrial
@@ -10,5 +11,8 @@ from agg.benchmark.operators.weight_gradient import AgWgradTrial, WgradTrial
 
 TRIALS: dict[str, Any] = {
     trial.operator.name: trial
-    for trial in (AgGemmTrial, GemmRsTrial, GemmArTrial, GatherTrial, AgWgradTrial, WgradTrial)
-}
+    for trial in (
+        AgGemmTrial, GemmRsTrial, GemmArTrial, DispatchGemmTrial, GemmCombineTrial, MoeTrial, GatherTrial,
+        AgWgradTrial, WgradTrial,
+    )
+}  # fmt: skip

@@ -51,6 +51,12 @@ def group_all_reduce(partial: torch.Tensor) -> torch.Tensor:
     return partial
 
 
+def group_all_to_all(sent: torch.Tensor, received: torch.Tensor, sends: list[int], receives: list[int]) -> None:
+    """The counts are of rows, for each rank."""
+    with _in_plain_words(f"The {dist.get_backend()} all-to-all", dist.get_rank()):
+        dist.all_to_all_single(received.view(torch.uint8), sent.view(torch.uint8), receives, sends)
+
+
 @contextmanager
 def _in_plain_words(what: str, rank: int) -> Iterator[None]:
     """The libraries report a lost peer with a page of C++ frames."""

@@ -3,10 +3,11 @@
 from dataclasses import fields
 from typing import Any
 
-from agg.benchmark.plan.job import impls_of
+from agg.benchmark.plan.job import impls_of, is_tunable
 from agg.benchmark.plan.links import LINK_NAMES
 from agg.benchmark.plan.placement import PLACEMENTS
 from agg.benchmark.plan.variants import VARIANTS
+from agg.config.experts import MAX_EXPERTS, MAX_TOP_K
 from agg.config.names import DTYPES, MAX_WORLD, operand_bytes
 from agg.config.option_values import accepted_values, describe_accepted
 from agg.config.options import GatherOptions, LaunchOptions
@@ -20,7 +21,7 @@ def describe_benches() -> list[dict[str, Any]]:
             "name": name,
             "summary": op.summary,
             "impls": list(impls_of(op)),
-            "tunable": bool(op.gemm),
+            "tunable": is_tunable(op),
             "axes": _axes(op),
         }
         for name, op in OPERATORS.items()
@@ -36,6 +37,12 @@ def _axes(operator: Operator) -> list[dict[str, Any]]:
     cases = [_axis("shapes", "S or MxNxK")]
     if not operator.gemm:
         cases = [_axis("sizes", "a size such as 256MiB"), _choice("variant", list(VARIANTS))]
+    if operator.has_experts:
+        cases += [
+            _axis("experts", "a multiple of world", min=1, max=MAX_EXPERTS),
+            _axis("top_k", f"a whole number from 1 to {MAX_TOP_K}", "--top-k", min=1, max=MAX_TOP_K),
+            _axis("routing", "uniform, zipf:S or a .npy file"),
+        ]
     nodes = [_axis("nodes", "a divisor of world"), _axis("inter_link", "on solo: a rate", "--inter-link")]
     return [
         *cases,

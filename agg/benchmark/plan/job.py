@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from agg.benchmark.plan.experts.routing import Routing
 from agg.config.device import DeviceSpec
 from agg.config.links import Link
 from agg.config.option_values import OptionValue
@@ -60,6 +61,8 @@ class RowRequest:
     label: str | None = None
     role: Role = NO_ROLE
     same_as: str | None = None  # the id of an earlier row that does the same work
+    routing: Routing | None = None
+    gated: bool = False  # whether a dispatch multiplies by gate and up, and applies SiLU
 
 
 @dataclass(frozen=True)
@@ -127,12 +130,19 @@ class Job:
         return 1 if self.placement == "solo" else self.world
 
 
+def is_tunable(operator: Operator) -> bool:
+    """The best options for experts depend on the routing, which a call's host never sees."""
+    return operator.gemm is not None and not operator.has_experts
+
+
 def impls_of(operator: Operator) -> tuple[str, ...]:
     """The first is what agg runs, which is checked even when it is not timed. The others are its baselines."""
     if operator.name in WEIGHT_GRADIENTS:
         return ("serial", "gemm", operator.collective) if operator.collective else ("serial",)
     if not operator.gemm:
         return "copy", operator.collective
+    if operator.has_experts:
+        return "fused", "gemm", operator.collective, "serial"
     if operator.collective == ALL_REDUCE:
         return "fused", "gemm", operator.collective, "serial", "pipelined", *_TORCH_ALL_REDUCES
     own_collective = COPIES if operator.collective == "gather" else ()

@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
-from agg.benchmark.plan.job import Job
+from agg.benchmark.plan.experts.load import load_of
+from agg.benchmark.plan.experts.routing import Routing
+from agg.benchmark.plan.job import Job, RowRequest
 from agg.config.exchange_layout import MOST_CTAS
 from agg.config.names import ELEMENT_BYTES
 from agg.config.problem import ALL_REDUCE
@@ -24,27 +26,31 @@ class Needs(NamedTuple):
     emulated_bytes: int  # of the emulated peers' buffer, which on the host link is pinned
 
 
-def rank_needs_bytes(job: Job, shape: Shape) -> int:
+def rank_needs_bytes(job: Job, row: RowRequest) -> int:
+    shape = row.shape
     slabs = _SLABS_AT_ONCE * min(4 * SLAB_ELEMENTS, 2 * max(_matrix_bytes(shape)))
     # A plug-in has copies of the operands, and is taken to need as much again as A and the product.
     plugins = 0 if job.placement == "solo" else len(job.plugins) * 2 * sum(_matrix_bytes(shape))
-    return _needs(job, shape).rank_bytes + plugins + slabs + (0 if job.placement == "cpu" else _GPU_EXTRA_BYTES)
+    return _needs(job, row).rank_bytes + plugins + slabs + (0 if job.placement == "cpu" else _GPU_EXTRA_BYTES)
 
 
-def check_memory(job: Job, shape: Shape, rank_bytes: int, host_bytes: int) -> None:
-    emulated_bytes = _needs(job, shape).emulated_bytes
+def check_memory(job: Job, row: RowRequest, rank_bytes: int, host_bytes: int) -> None:
+    emulated_bytes = _needs(job, row).emulated_bytes
     needs = [("host memory, pinned", emulated_bytes, host_bytes)] if job.link.name == "host" else []
-    needs.append(("memory per rank", rank_needs_bytes(job, shape), rank_bytes))
+    needs.append(("memory per rank", rank_needs_bytes(job, row), rank_bytes))
     for what, needed, free in needs:
         if needed > free:
             raise BadInput(
-                f"Shape {shape} needs {needed / 2**30:,.1f} GiB of {what}, to run and be checked, "
+                f"Shape {row.shape} needs {needed / 2**30:,.1f} GiB of {what}, to run and be checked, "
                 f"and {free / 2**30:,.1f} GiB is free. Use a smaller shape"
                 + (" or fewer ranks." if job.placement in ("shared", "cpu") else ".")
             )
 
 
-def _needs(job: Job, shape: Shape) -> Needs:
+def _needs(job: Job, row: RowRequest) -> Needs:
+    shape = row.shape
+    if row.routing:
+        return experts_needs(job, shape, row.routing, row.gated)
     if not job.has_kernel:
         return weight_gradient_needs(job, shape)
     if job.operator.collective == ALL_REDUCE:
@@ -89,6 +95,23 @@ def gemm_ar_needs(job: Job, shape: Shape) -> Needs:
     burst = BURST_CALLS * (a + outputs) if job.method.check_calls else 0
     # Emulated peers have a third buffer. The baselines hold up to six products, and the checker six in float32.
     return Needs(a + weight + 3 * buffer + outputs + (6 + 2 * 6) * out + burst, buffer + out)
+
+
+def experts_needs(job: Job, shape: Shape, routing: Routing, gated: bool) -> Needs:
+    """On the busiest rank."""
+    operator, (m, n, k) = job.operator, shape
+    rows, matrices = load_of(routing, m, job.world).rows, operator.matrices + gated
+    tokens, weight, _ = _matrix_bytes(shape)
+    wide, narrow = (ELEMENT_BYTES * rows * width for width in (k, n))
+    # The checker draws one more expert, and has it in float32 too.
+    weights = (routing.experts.total // job.world + 3) * matrices * weight
+    tables = routing.experts.routing_bytes(m, job.world, k, n if operator.crossings > 1 else 0)
+    # Every rank's tokens and sums, the workspace's two buffers, the baselines' two, and the checker's in float32.
+    held = (2 + 2 + 2 + 4) * tokens
+    # The baselines' rows before and after each GEMM, and the checker's in float32.
+    held += (3 + 4) * wide + (3 + 4) * matrices * narrow
+    burst = BURST_CALLS * (2 * tokens + narrow) if job.method.check_calls else 0
+    return Needs(weights + tables + held + burst, 0)
 
 
 def weight_gradient_needs(job: Job, shape: Shape) -> Needs:

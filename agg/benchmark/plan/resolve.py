@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+from agg.benchmark.plan.experts.load import load_of
+from agg.benchmark.plan.experts.routing import Routing
 from agg.benchmark.plan.job import NO_ROLE, Job, Role, RowRequest
 from agg.benchmark.plan.memory import check_memory
 from agg.benchmark.plan.variants import VARIANTS
@@ -17,6 +19,7 @@ from agg.config.problem import Winner, choose_options
 from agg.config.shape import Shape
 from agg.errors import BadInput
 from agg.ops.gather.defaults import gather_chunk_kib
+from agg.ops.moe.rules import MOE
 
 # The tuning cache's winners, by the text of their shape.
 Tuned = Mapping[str, Winner]
@@ -35,6 +38,8 @@ class PlannedRow:
     role: Role = NO_ROLE
     same_as: str | None = None
     epilogue: str | None = None
+    routing: Routing | None = None
+    gated: bool = False
 
 
 def plan_rows(
@@ -46,8 +51,8 @@ def plan_rows(
         raise BadInput(f"World size {job.world} leaves each rank under 2 SMs of {device.name}. Use fewer ranks.")
     for request in job.rows:
         if host_bytes is not None:
-            check_memory(job, request.shape, device.memory_bytes, host_bytes)
-        _check_link_time(job, request.shape)
+            check_memory(job, request, device.memory_bytes, host_bytes)
+        _check_link_time(job, request)
     return tuple(_plan_row(job, row, device, (tuned or {}).get(str(row.shape))) for row in job.rows)
 
 
@@ -67,13 +72,22 @@ def _plan_row(job: Job, row: RowRequest, device: DeviceSpec, winner: Winner | No
         row.role,
         row.same_as,
         job.epilogue,
+        row.routing,
+        row.gated,
     )
 
 
-def _check_link_time(job: Job, shape: Shape) -> None:
-    if link_s := job.link_for(shape).rate_limited_s(
-        job.operator.crossings * job.operator.travelling_bytes(shape, job.dtype) / job.world, job.world
-    ):
+def routed_bytes(job: Job, shape: Shape, routing: Routing) -> int:
+    """What crosses the busiest rank's link in a call."""
+    return job.operator.crossings * load_of(routing, shape.m, job.world).link_tokens * shape.k * ELEMENT_BYTES
+
+
+def _check_link_time(job: Job, row: RowRequest) -> None:
+    shape = row.shape
+    shard_bytes = job.operator.crossings * job.operator.travelling_bytes(shape, job.dtype) / job.world
+    if row.routing:
+        shard_bytes = routed_bytes(job, shape, row.routing) / max(1, job.world - 1)
+    if link_s := job.link_for(shape).rate_limited_s(shard_bytes, job.world):
         # One round crosses the link once per implementation, and the host waits for whole rounds.
         round_s = (link_s + job.link.latency_us / 1e6) * len(job.impls)
         way = f"a {job.link.name} link" + (" and the network" if job.link.nodes > 1 else "")
@@ -89,8 +103,12 @@ def resolve_fused(
 ) -> tuple[LaunchOptions, dict[str, str]]:
     fixed = {name: given.value for name, given in request.given.items() if given.value != AUTO}
     _check_split(job, request, fixed, device)
+    problem = job.problem(request.shape, device)
+    if request.routing:
+        # A gated dispatch is the first launch of a whole layer.
+        problem = problem._replace(experts=request.routing.experts, operator=MOE if request.gated else job.operator)
     try:
-        options, taken = choose_options(job.problem(request.shape, device), fixed, winner)
+        options, taken = choose_options(problem, fixed, winner)
     except BadInput as error:
         raise BadInput(f"Shape {request.shape}: {error}") from None
     sources = dict.fromkeys(as_stored(options), "default") | {"num_comm_sms": AUTO}

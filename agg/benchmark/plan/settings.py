@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
+from agg.benchmark.plan.experts.choice import Source
 from agg.benchmark.plan.job import Given
 from agg.benchmark.plan.models.transformer import Model
 from agg.benchmark.plan.shapes import parse_shape
@@ -50,6 +51,10 @@ class Settings:
     shapes: list[str] | None = None
     model: str | Model | None = None
     tokens: list[str] | None = None
+    experts: int | None = None
+    top_k: int | None = None
+    routing: Sequence[Source] | None = None
+    routing_seed: int | None = None
     sizes: list[str] | None = None
     variant: list[str] | None = None
     impls: list[str] | None = None
@@ -68,6 +73,7 @@ class Settings:
     # Of one job in a sweep. `op` stays that of the forward pass.
     phase: str | None = None
     ignored_options: frozenset[str] = frozenset()
+    routes_experts: bool = False  # whether other jobs time a model's routed experts, so that this one need not
 
     def with_lists(self, **lists: Sequence[Any] | None) -> "Settings":
         for name, values in lists.items():

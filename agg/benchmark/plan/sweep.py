@@ -5,14 +5,15 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import fields, replace
 
-from agg.benchmark.plan.backward import FORWARD, GRADIENTS, PHASES, operator_in
+from agg.benchmark.plan.cases import FORWARD, GRADIENTS, PHASES, check_count, operator_in
+from agg.benchmark.plan.experts.choice import read_sources
 from agg.benchmark.plan.job import Job, Plugin, RowRequest, impls_of
 from agg.benchmark.plan.links import LOGGED_LINK, choose_link
 from agg.benchmark.plan.models.lookup import load_model
 from agg.benchmark.plan.models.transformer import Model
 from agg.benchmark.plan.placement import Torchrun, choose_placement
 from agg.benchmark.plan.plugins import choose_plugins, with_plugins
-from agg.benchmark.plan.request import build_job, check_count
+from agg.benchmark.plan.request import build_job
 from agg.benchmark.plan.settings import Settings, unused_overrides
 from agg.config.links import Link
 from agg.config.names import DTYPES, choose, operand_bytes
@@ -29,9 +30,13 @@ def make_sweep(
     """The jobs, with those of one world together, and warnings for their user."""
     plugins, impls, unusable = choose_plugins(given, settings.impls)
     alone = bool(settings.impls) and not impls
+    if settings.routing is not None:
+        settings = replace(settings, routing=read_sources(settings.routing))
     products, warnings = _products(replace(settings, impls=None if alone else impls))
     placement = choose_placement(settings.placement, count_gpus, Torchrun.detect(environ))
     links, models = _links(settings, placement), _models(settings)
+    # Otherwise a model without experts is refused.
+    has_other_rows = any(model and model.experts for model in models) or not all(map(_has_experts, products))
     jobs: list[Job] = []
     unused = []
     for world, link, model in itertools.product(settings.all_of("world"), links, models):
@@ -41,6 +46,11 @@ def make_sweep(
                 if not OPERATORS[str(one.op)].gemm:
                     continue
                 one = replace(one, shapes=None)
+            if model and not model.experts and _has_experts(one) and has_other_rows:
+                warnings.append(f"{model.name} has no experts, so the sweep has no {one.op} rows for it.")
+                if not one.shapes:
+                    continue
+                one = replace(one, model=None, tokens=None)
             job, said = build_job(one if one.model is None else replace(one, model=model), environ, count_gpus)
             jobs.append(with_plugins(job, plugins, alone))
             check_count(sum(len(job.rows) for job in jobs))
@@ -85,12 +95,19 @@ def _operator(one: Settings) -> Operator:
     return operator_in(one.phase, OPERATORS[str(one.op)])
 
 
+def _has_experts(one: Settings) -> bool:
+    return _operator(one).has_experts
+
+
 def _narrowed(one: Settings, products: Sequence[Settings]) -> Settings:
     """Without what is meant for the sweep's other operators and dtypes. What suits none stays, to be refused."""
     elsewhere = set().union(*map(_options_of, products))
     one = replace(one, ignored_options=frozenset(elsewhere - _options_of(one)))
     if not _operator(one).epilogues and any(_operator(other).epilogues for other in products):
         one = replace(one, epilogue=None)
+    if not _has_experts(one) and (routed_dtypes := {other.dtype for other in products if _has_experts(other)}):
+        one = replace(one, routes_experts=one.dtype in routed_dtypes)
+        one = replace(one, experts=None, top_k=None, routing=None, routing_seed=None)
     if one.impls:
         anywhere = list(dict.fromkeys(impl for other in products for impl in impls_of(_operator(other))))
         own = [
@@ -164,7 +181,7 @@ def _named_apart(jobs: Sequence[Job]) -> tuple[Job, ...]:
             row = replace(row, id=next(name for name in names if name not in taken))
             taken.add(row.id)
             given = frozenset((name, repr(one.value)) for name, one in row.given.items())
-            first = firsts.setdefault((job.op, job.dtype, ending, row.shape, given), row)
+            first = firsts.setdefault((job.op, job.dtype, ending, row.shape, row.routing, row.gated, given), row)
             # A shape that is written twice is meant to run twice.
             yield replace(row, same_as=first.id) if row.role.model and row.role != first.role else row
 

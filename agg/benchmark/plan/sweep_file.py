@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from agg.benchmark.plan.experts.choice import is_drawn
 from agg.benchmark.plan.job import Given
 from agg.benchmark.plan.links import is_built_in
 from agg.benchmark.plan.models.lookup import is_preset
@@ -19,9 +20,10 @@ from agg.files import read_text
 
 _KINDS: dict[str, tuple[tuple[type, ...], str]] = {
     **dict.fromkeys(("placement", "inter_link", "epilogue"), ((str,), "a name in quotes")),
-    **dict.fromkeys(("op", "dtype", "link", "model"), ((str, list), "a name in quotes")),
+    **dict.fromkeys(("op", "dtype", "link", "model", "routing"), ((str, list), "a name in quotes")),
     "world": ((int, list), "a whole number"),
     **dict.fromkeys(("nodes", "warmup", "iters", "check_calls"), ((int,), "a whole number")),
+    **dict.fromkeys(("experts", "top_k", "routing_seed"), ((int,), "a whole number")),
     **dict.fromkeys(("shapes", "tokens", "sizes", "variant", "impls"), ((list, str, int), "a list in brackets")),
     **dict.fromkeys(("options", "per_shape"), ((dict,), "a table")),
     "link_latency": ((str,), 'a time in quotes, as in "2.5us"'),
@@ -51,6 +53,8 @@ def read_sweep_file(path: Path) -> Settings:
         per_shape = values.pop("per_shape", {})
         overrides = tuple(override for item in per_shape.items() for override in _overrides(*item))
         lists = {key: _items(key, values.pop(key), path.parent) for key in AXES if key in values}
+        if "routing" in values:
+            values["routing"] = _items("routing", values["routing"], path.parent)
         texts = {key: text for key in ("tokens", "shapes") if isinstance(text := document.get(key), str)}
         notes = tuple(note for key, text in texts.items() for note in grouped_digits(f"{key} =", text))
         return Settings(**values, options=options, overrides=overrides, notes=notes).with_lists(**lists)
@@ -60,7 +64,7 @@ def _items(axis: str, written: list[Any], folder: Path) -> list[Any]:
     """A path counts from the sweep file's folder, so that the files can move together."""
     if axis == "world":
         return written
-    is_name = {"link": is_built_in, "model": is_preset}.get(axis, bool)
+    is_name = {"link": is_built_in, "model": is_preset, "routing": is_drawn}.get(axis, bool)
 
     def located(text: str) -> str:
         return str(folder / text) if text and not is_name(text) and os.path.exists(folder / text) else text
@@ -80,7 +84,7 @@ def _checked_values(document: dict[str, Any]) -> dict[str, Any]:
             raise BadInput(f"{written} cannot be {value!r}. Use {description}{quotes}.")
         if key in values:
             raise BadInput(f"{key} is set twice. Keep one.")
-        if key in AXES:
+        if key in (*AXES, "routing"):
             value = value if isinstance(value, list) else [value]
             if wrong := [item for item in value if type(item) is not kinds[0]]:
                 raise BadInput(f"{written} cannot hold {wrong[0]!r}. Use {description} for each.")

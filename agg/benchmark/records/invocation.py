@@ -19,8 +19,8 @@ _TEXT_NAMES = re.compile(
     "CUBLAS_WORKSPACE_CONFIG|CUDA_MODULE_LOADING|FI_PROVIDER|PYTORCH_(CUDA_)?ALLOC_CONF|NVSHMEM_REMOTE_TRANSPORT"
     "|NCCL_(ALGO|PROTO|DEBUG|NET|IB_HCA|SOCKET_IFNAME|P2P_LEVEL|NET_GDR_LEVEL)"
 )
-_PATH_FLAGS = ("--out", "--model", "--link", "--save-json", "--compare-to", "--space", "--devices")
-_LIST_FLAGS = ("--model", "--link")
+_PATH_FLAGS = ("--out", "--model", "--link", "--routing", "--save-json", "--compare-to", "--space", "--devices")
+_LIST_FLAGS = ("--model", "--link", "--routing")
 _RATE = re.compile(r"[0-9.\s]+[mgt]b/s\s*", re.IGNORECASE)
 _FOLDERS = re.compile(r"""(?<=['"])/[^'"]*/|(?<![\w/])/[^\s'"]*/""")
 _ADDRESS = re.compile(r"\b[0-9]{1,3}(\.[0-9]{1,3}){3}\b|\[[0-9a-f]*:[0-9a-f:.]+[^\]]*\]|\b[\w.-]+:[0-9]{4,5}\b")

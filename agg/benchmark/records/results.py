@@ -15,10 +15,12 @@ from agg.config.shape import Shape
 from agg.ops.registry import OPERATORS, operator_of
 
 FORMAT = 1
+COLLECTIVES = tuple(dict.fromkeys(operator.collective for operator in OPERATORS.values()))
 # The implementations that multiply nothing.
-GATHERS = (*dict.fromkeys(operator.collective for operator in OPERATORS.values()), *COPIES)
+GATHERS = (*COLLECTIVES, *COPIES)
 
 Extent = Annotated[int, Field(gt=0, lt=2**31)]
+Count = Annotated[int, Field(ge=0, lt=2**63)]
 Milliseconds = Annotated[float, Field(ge=1e-9, le=1e12)]
 Latency = Annotated[float, Field(ge=0, le=1e9)]
 Positive = Annotated[float, Field(ge=1e-9, le=1e21)]
@@ -112,14 +114,25 @@ class Row(Record):
     blocks: Extent | None = _optional("How many of the model's blocks have that layer.")
     tokens: Extent | None = _optional("The tokens asked for. A larger `m` means that they were padded to it.")
     phase: str | None = _optional("The layer's `forward`, `input-gradient` or `weight-gradient` product.")
-    op: str = Field(
-        description="`ag-gemm`, `gemm-rs`, `gemm-ar` or `gather`; for a weight's gradient, `ag-wgrad` or `wgrad`."
-    )
+    op: str = Field(description="As `--op` names it; for a weight's gradient, `ag-wgrad` or `wgrad`.")
     variant: str | None = _optional("The gather's variant.")
     epilogue: str | None = _optional("`rmsnorm` where a residual and that norm follow the all-reduce.")
     m: Extent = Field(description="Rows of A over all ranks; for `gemm-rs`, of the ranks' outputs together.")
-    n: Extent = Field(description="Columns of one rank's output.")
-    k: Extent = Field(description="Columns of A; for `gemm-rs` and `gemm-ar`, of one rank's slice.")
+    n: Extent = Field(description="Columns of one rank's output; with `experts`, an expert's width.")
+    k: Extent = Field(
+        description="Columns of A, or with `experts` hidden; for `gemm-rs` and `gemm-ar`, of a rank's slice."
+    )
+    experts: Extent | None = _optional("The experts of all ranks, for `dispatch-gemm`, `gemm-combine` and `moe`.")
+    top_k: Extent | None = _optional("How many of them a token chooses.")
+    gated: bool | None = _optional("Whether a `dispatch-gemm` multiplies by gate and up, and applies SiLU.")
+    routing: str | None = _optional("`uniform`, `zipf:S`, or the name of a file of recorded ids.")
+    routing_seed: int | None = _optional("What the ids were drawn from, unless they were recorded.", ge=0)
+    routing_ids: str | None = _optional("Recorded ids: tokens × `top_k` little-endian int16, as zlib in base64.")
+    routing_digest: str | None = _optional("The first 16 digits of the ids' SHA-256, drawn or recorded.")
+    imbalance: Positive | None = _optional("The busiest rank's rows over the mean of all ranks. 1 is even.")
+    expert_imbalance: Positive | None = _optional("The same for the busiest expert.")
+    expert_rows: Count | None = _optional("The busiest rank's rows: one for each token and chosen expert there.")
+    link_bytes: Count | None = _optional("Over that rank's link: each token of a peer once, or for `moe` twice.")
     dtype: str = Field(description="`bf16`, `fp16`, `fp8` or `fp8-tensor`.")
     world: Extent = Field(description="The number of ranks.")
     nodes: Extent = Field(default=1, description="The nodes that they are on, real or declared.")
@@ -166,11 +179,26 @@ class Row(Record):
 
     @property
     def gathered_bytes(self) -> int:
+        if self.experts:
+            return self.link_bytes or 0
         return operator_of(self.op).travelling_bytes(self.shape, self.dtype)
 
     @property
     def crossings(self) -> int:
         return operator_of(self.op).crossings
+
+    @property
+    def flops(self) -> int:
+        """One rank's. With experts the busiest's, or a mean one's in a file that does not say."""
+        if not self.top_k:
+            return self.shape.flops
+        rows = self.m * self.top_k // self.world if self.expert_rows is None else self.expert_rows
+        return self.shape._replace(m=rows).flops * (operator_of(self.op).matrices + bool(self.gated))
+
+    @property
+    def mixture(self) -> tuple[int | None, int | None, bool]:
+        """What the shape leaves unsaid of a layer of experts."""
+        return self.experts, self.top_k, bool(self.gated)
 
     @property
     def has_link(self) -> bool:
@@ -191,7 +219,7 @@ class Row(Record):
         return timing.median_ms if timing else None
 
     def tflops_at(self, ms: float) -> float:
-        return self.shape.flops / ms / 1e9
+        return self.flops / ms / 1e9
 
     def gb_per_s_at(self, ms: float) -> float:
         """All that is gathered, the own shard included, over the time."""
@@ -211,8 +239,10 @@ class Row(Record):
     @property
     def link_ms(self) -> float | None:
         """Bytes received over the rate of a rate-limited link's slower level, or a real link's fastest gather."""
-        if self.link == "none" or self.status != "ok" or not self.gathered_bytes:
+        if self.link == "none" or self.status != "ok" or (not self.gathered_bytes and self.link_bytes is None):
             return None
+        if self.link_bytes_per_s and self.link_bytes is not None:
+            return self.link_bytes / self.link_bytes_per_s * 1000
         if self.link_bytes_per_s:
             return (
                 self.as_link().rate_limited_s(self.crossings * self.gathered_bytes / self.world, self.world) * 1000
@@ -258,7 +288,7 @@ class Row(Record):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def tflops(self) -> dict[str, float] | None:
-        """2·M·N·K over the time, per rank, for each implementation that multiplies."""
+        """2·M·N·K over the time, per rank, for each implementation that multiplies. Experts count `expert_rows`."""
         return {impl: self.tflops_at(ms) for impl, ms in self._medians_ms(gathers=False).items()} or None
 
     @computed_field  # type: ignore[prop-decorator]
@@ -277,8 +307,10 @@ class Row(Record):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def busbw_gb_per_s(self) -> dict[str, float] | None:
-        """algbw × (world − 1) / world, and twice that for an all-reduce."""
+        """algbw × (world − 1) / world, and twice that for an all-reduce. With experts, both count `link_bytes`."""
         rates = self.algbw_gb_per_s
+        if self.experts:
+            return rates
         return rates and {
             impl: rate * self.crossings * (self.world - 1) / self.world for impl, rate in rates.items()
         }

@@ -71,7 +71,8 @@ def find_warps_bound(spans: Sequence[Span], link_ms: float | None, scatters: boo
 
 
 def bound_of(row: Row, spans: Sequence[Span]) -> str:
-    scatters = operator_of(row.op).collective != "gather"
+    operator = operator_of(row.op)
+    scatters = operator.collective != "gather" and not operator.dispatches
     if row.mechanism == WARPS:
         return find_warps_bound(spans, row.link_ms, scatters)
     return (find_scatter_bound if scatters else find_bound)(spans, row.link_ms)

@@ -132,7 +132,9 @@ def _without_reference(rows: Sequence[Row], expected: Sequence[str]) -> list[Lin
 
 
 def _name(row: Row) -> str:
-    """With a log's rate, which the row's set-up does not show."""
+    """With a log's rate or the routing's digest, which the row's set-up does not show."""
+    if row.routing_digest:
+        return f"{row.id} with the routing {row.routing_digest}"
     rate = row.link_bytes_per_s if row.link == LOGGED_LINK else None
     return f"{row.id} at {rate / 1e9:g} GB/s" if rate else row.id
 
@@ -154,7 +156,11 @@ def _options(row: Row) -> dict[str, object]:
 
 
 def _setup(row: Row) -> dict[str, object]:
-    return {name: getattr(row, name) for name in ("world", "placement", "link", "dtype")}
+    return {
+        name: getattr(row, name)
+        for name in ("world", "placement", "link", "dtype", "routing")
+        if getattr(row, name)
+    }
 
 
 def _which(row_ids: Sequence[str], of: int) -> str:

@@ -28,6 +28,7 @@ class Setup(NamedTuple):
     inter_bytes_per_s: float | None = None
     link_latency_us: float | None = None
     epilogue: str | None = None
+    routing: str | None = None
 
     @property
     def link_text(self) -> str:
@@ -51,6 +52,7 @@ class Setup(NamedTuple):
         parts = (
             self.op,
             self.epilogue and f"with {self.epilogue}",
+            self.routing and f"routing {shorten(self.routing)}",
             self.dtype,
             world,
             f"placement {self.placement}",
@@ -80,9 +82,8 @@ def setup_of(row: Row | Search, device: str) -> Setup:
     # A log gives each row a rate of its own.
     rate = None if row.link == LOGGED_LINK else row.link_bytes_per_s
     link = row.link, rate, row.nodes, row.inter_bytes_per_s, row.link_latency_us or None
-    return Setup(
-        device, row.op, row.dtype, row.world, row.placement, *link, row.epilogue if isinstance(row, Row) else None
-    )
+    setup = Setup(device, row.op, row.dtype, row.world, row.placement, *link)
+    return setup._replace(epilogue=row.epilogue, routing=row.routing) if isinstance(row, Row) else setup
 
 
 def device_of(results: Results) -> str:

@@ -19,11 +19,14 @@ class Matching(NamedTuple):
 def by_setup_and_shape(row: Row) -> Hashable:
     """Whatever the link's latency, so that a run from before links had one is still a reference."""
     link = replace(row.as_link(), latency_us=0.0)
-    return row.op, row.variant, row.epilogue, row.shape, row.dtype, row.world, row.placement, link
+    work = row.op, row.variant, row.epilogue, row.shape, row.mixture, row.routing_digest
+    return *work, row.dtype, row.world, row.placement, link
 
 
 def by_size(row: Row) -> Hashable:
     """As mKernel matches, whatever the set-up: its size is the S of `--shapes`."""
+    if row.experts:
+        return row.op, row.shape, row.mixture
     is_size = operator_of(row.op).gemm and row.shape == layer_shape(row.op, row.m, row.m, row.m // row.world)
     return (row.op, row.epilogue, row.m) if is_size else by_setup_and_shape(row)
 

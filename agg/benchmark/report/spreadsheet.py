@@ -16,6 +16,10 @@ _FIRST = (
     "share_of_peak", "nodes", "inter_bytes_per_s", "crossed_bytes",
 )  # fmt: skip
 _ROLE = ("model", "layer", "blocks", "tokens", "padded_tokens", "phase", "same_as")
+_EXPERTS = (
+    "experts", "top_k", "gated", "routing", "routing_seed", "routing_digest", "imbalance", "expert_imbalance",
+    "expert_rows", "link_bytes",
+)  # fmt: skip
 _RATES = ("tflops", "algbw_gb_per_s", "busbw_gb_per_s")
 _OF_TIMING = ("slowest_rank", "sm_clock_mhz", "energy_mj")
 
@@ -41,6 +45,7 @@ def _line(row: Row, device: object) -> dict[str, object]:
     line |= {"device": device, "flags": "; ".join(row.flags or []), "bound": row.trace and row.trace.bound}
     line |= {"warmup": row.method.warmup, "iters": row.method.iters, "cache": row.method.cache}
     line |= {"link_latency_us": row.link_latency_us, "epilogue": row.epilogue}
+    line |= {name: getattr(row, name) for name in _EXPERTS}
     rates = {name: getattr(row, name) or {} for name in _RATES}
     for impl in timed_impls([row]):
         if timing := row.timing(impl):

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 from agg.benchmark.plan.links import LOGGED_LINK
 from agg.benchmark.records.flags import throttle_reasons
-from agg.benchmark.records.results import Results, Row, Timing
+from agg.benchmark.records.results import COLLECTIVES, Results, Row, Timing
 from agg.benchmark.report.console import print_report
 from agg.benchmark.report.grid import ABSENT, Grid, Notes, Part, as_text
 from agg.benchmark.report.labels import (
@@ -61,6 +62,9 @@ def _naming_columns(op: str, rows: Sequence[Row]) -> Columns:
         columns["layer",] = lambda row: label_of(row) or ABSENT
     if any(row.tokens not in (None, row.m) for row in rows):
         columns["tokens",] = lambda row: str(row.tokens or ABSENT)
+    if any(row.experts for row in rows):
+        columns["experts",] = lambda row: f"{row.top_k} of {row.experts}"
+        columns["imbalance",] = lambda row: format_ratio(row.imbalance)
     if all(row.mechanism == SMS for row in rows):
         columns["comm", "SMs"] = _comm_sms
     else:
@@ -116,14 +120,16 @@ def _derived_columns(lead: str, rows: Sequence[Row]) -> Columns:
         (lead, "TFLOP/s"): lambda row: _shown((row.tflops or {}).get(lead), ".0f"),
         ("share", "of peak"): lambda row: _shown(row.share_of_peak, ".0%"),
         **(overlap if rows[0].has_link else {}),
-        ("gather", "busbw GB/s"): lambda row: format_ms((row.busbw_gb_per_s or {}).get("gather")),
-        ("reduce-scatter", "busbw GB/s"): lambda row: format_ms((row.busbw_gb_per_s or {}).get("reduce-scatter")),
-        ("all-reduce", "busbw GB/s"): lambda row: format_ms((row.busbw_gb_per_s or {}).get("all-reduce")),
+        **{(collective, "busbw GB/s"): partial(_busbw, collective) for collective in COLLECTIVES},
         (lead, "mJ"): of_lead(lambda timing: timing.energy_mj, ",.1f"),
         (lead, "MHz"): of_lead(lambda timing: timing.sm_clock_mhz, ".0f"),
         ("slowest", "rank"): of_lead(lambda timing: timing.slowest_rank if timing.rank_count > 1 else None, "d"),
         ("flags",): lambda row: ", ".join(row.flags or [ABSENT]),
     }
+
+
+def _busbw(collective: str, row: Row) -> str:
+    return format_ms((row.busbw_gb_per_s or {}).get(collective))
 
 
 def _shown(value: float | None, form: str) -> str:

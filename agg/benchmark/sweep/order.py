@@ -76,5 +76,6 @@ def job_facts(job: Job) -> dict[str, Any]:
     facts["link latency"] = job.link.latency_us
     facts["shapes"] = ",".join(str(row.shape) for row in job.rows)
     facts |= {f"{name} of {row.shape}": str(given.value) for row in job.rows for name, given in row.given.items()}
+    facts |= {f"routing of {row.id}": row.routing.digest for row in job.rows if row.routing}
     # The ids hold the variants, and each value of an option that is swept.
     return facts | {"rows": ",".join(row.id for row in job.rows)}

@@ -4,7 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from agg.benchmark.plan.backward import FORWARD_OPS, WEIGHT_GRADIENT
+from agg.benchmark.plan.cases import FORWARD_OPS, WEIGHT_GRADIENT
+from agg.benchmark.plan.experts.choice import Source, choose_routing, is_drawn, read_sources
+from agg.benchmark.plan.experts.recording import unpack
+from agg.benchmark.plan.experts.routing import Routing
 from agg.benchmark.plan.job import Job, Plugin, Role, RowRequest
 from agg.benchmark.plan.links import LOGGED_LINK
 from agg.benchmark.plan.plugins import OWN_IMPLS, with_plugins
@@ -73,4 +76,23 @@ def stored_job(
     given = dict(give(name, value, "stored", f"The stored {name} = {value}") for name, value in stored.items())
     link = row.as_link() if row.placement == "solo" else job.link
     role = Role(row.model, row.layer, row.tokens, row.phase, row.blocks)
-    return replace(job, link=link, rows=(RowRequest(row.id, row.shape, given, row.variant, row.label, role),))
+    request = RowRequest(row.id, row.shape, given, row.variant, row.label, role)
+    if job.operator.has_experts:
+        gated = bool(row.gated) and not job.operator.combines
+        request = replace(request, routing=_stored_routing(row), gated=gated)
+    return replace(job, link=link, rows=(request,))
+
+
+def _stored_routing(row: Row) -> Routing:
+    """A file's name is never opened: recorded ids are in the row."""
+    tokens, name = min(row.tokens or row.m, row.m), str(row.routing)
+    if row.routing_ids and row.top_k:
+        source: Source = unpack(name, row.routing_ids, tokens, row.top_k)
+    elif is_drawn(name):
+        [source] = read_sources([name])
+    else:
+        raise BadInput(f"It has no ids for its routing {name}. Restore the file.")
+    routing, _ = choose_routing(source, row.routing_seed, row.experts, row.top_k, tokens, row.world)
+    if routing.digest != row.routing_digest:
+        raise BadInput(f"Its routing has the digest {routing.digest}, not {row.routing_digest}. Restore the file.")
+    return routing

@@ -142,7 +142,7 @@ def _as_asked(row: Row, job: Job) -> dict[str, Any]:
 
 def _common(row: Row) -> dict[str, Any]:
     return {
-        "link_bytes_per_s": row.link_bytes_per_s,
+        **_fields(row, ("routing_seed", "routing_digest", "link_bytes_per_s")),
         **with_backend(row.options),
         "check_calls": row.method.check_calls,
     }

@@ -111,7 +111,7 @@ def _check_and_time(
         if job.method.check_calls:
             verdicts["in back-to-back calls"] = check_back_to_back(trial, job.method.check_calls, job.skewed)
     measured |= {"skipped": trial.skipped | guests.skipped or None, "faults": guests.faults or None}
-    return measured | _outcome(row, verdicts, workspace), spans
+    return measured | _outcome(row, verdicts, trial), spans
 
 
 def _time(job: Job, trial: Trial, stopwatch: Stopwatch, guest_calls: Calls, turns: Turns) -> dict[str, Any]:
@@ -136,8 +136,8 @@ def _time(job: Job, trial: Trial, stopwatch: Stopwatch, guest_calls: Calls, turn
     return {"method": measured.method, "timings": timings, "gpu_states": measured.gpu_states or None}
 
 
-def _outcome(row: PlannedRow, verdicts: dict[str, Verdict], workspace: Workspace) -> dict[str, Any]:
-    counted, faults = _counts(row, row.options, workspace) if row.options else ({}, [])
+def _outcome(row: PlannedRow, verdicts: dict[str, Verdict], trial: Trial) -> dict[str, Any]:
+    counted, faults = _counts(row, row.options, trial) if row.options else ({}, [])
     faults = [f"{verdict.fault} {when}." for when, verdict in verdicts.items() if verdict.fault] + faults
     worst = max(verdict.rel_error for verdict in verdicts.values())
     return counted | {
@@ -148,10 +148,10 @@ def _outcome(row: PlannedRow, verdicts: dict[str, Verdict], workspace: Workspace
 
 
 def _counts(
-    row: PlannedRow, options: LaunchOptions | GatherOptions, workspace: Workspace
+    row: PlannedRow, options: LaunchOptions | GatherOptions, trial: Trial
 ) -> tuple[dict[str, Any], list[str]]:
     """What agg's kernel counted, and where that is not what was planned."""
-    fabric, counted = workspace.fabric, (asdict(workspace.launched()), workspace.put_bytes())
+    fabric, counted = trial.fabric, (asdict(trial.launched()), trial.workspace.put_bytes())
     launched, put_bytes = zip(*fabric.bootstrap.exchange(counted, "count its CTAs"), strict=True)
     roles, least_bytes = options.roles(fabric.nodes), (fabric.nodes - 1) * row.shape.shard_bytes(fabric.world)
     faults = [

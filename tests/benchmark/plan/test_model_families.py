@@ -3,10 +3,12 @@
 import json
 import re
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
 from agg.benchmark.plan.models.hf_config import GATED_FAMILIES, PLAIN_FAMILIES, read_config
+from agg.benchmark.plan.models.lookup import PRESETS
 from agg.errors import BadInput
 
 pytestmark = pytest.mark.slow
@@ -90,3 +92,10 @@ def test_a_key_that_is_left_out_is_read_as_transformers_reads_it_or_is_not_passe
 
 def _default(config, document, key):
     return {key: getattr(type(config)(**document), key, None)}
+
+
+@pytest.mark.parametrize(("preset", "family"), [("mixtral-8x7b", "mixtral"), ("deepseek-v3", "deepseek_v3")])
+def test_a_preset_is_the_model_that_transformers_takes_its_familys_defaults_from(preset, family, tmp_path):
+    from transformers import AutoConfig
+
+    assert replace(read(AutoConfig.for_model(family).to_dict(), tmp_path), name=preset) == PRESETS[preset]

@@ -13,3 +13,28 @@ def test_the_layers_with_an_all_reduce_do_not_stand_beside_a_whole_block():
         ("one block, forward", 2),
         ("one block's layers with gemm-ar, forward", 2),
     ]
+
+
+def expert_rows(routing, serial_ms):
+    """Layers that eight of the ten blocks have."""
+    ops = {"dispatch": "dispatch-gemm", "combine": "gemm-combine", "moe": "moe"}
+    layer = {"experts": 8, "top_k": 2, "routing": routing, "imbalance": 1.5, "blocks": 8}
+    return [layer_row(name, 4096, {"fused": 5.0, "serial": serial_ms}, op=op, **layer) for name, op in ops.items()]
+
+
+def test_a_block_counts_its_routed_experts_once_for_each_routing_and_way():
+    """The dense layers take 10 ms unfused, and 7.5 ms at best."""
+    dense = [row for row in block_rows() if row.tokens == 4096]
+    studies = find_studies({"a": make_results(*dense, *expert_rows("uniform", 10), *expert_rows("zipf:1", 20))})
+    assert {(one.name, *total[2:4]) for one in studies for total in one.totals("forward")} == {
+        ("tiny, routing uniform", 26, 15.5),
+        ("tiny with moe, routing uniform", 18, 11.5),
+        ("tiny, routing zipf:1", 42, 15.5),
+        ("tiny with moe, routing zipf:1", 26, 11.5),
+    }
+
+
+def test_the_routed_experts_alone_do_not_stand_beside_a_whole_block():
+    runs = {"a": make_results(*block_rows()), "b": make_results(*expert_rows("uniform", 10))}
+    [found] = side_by_side(find_studies(runs))
+    assert (found.title, len(found.keys)) == ("one block's routed experts, forward", 2)

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from agg.benchmark.plan.models.hf_config import read_config
-from agg.benchmark.plan.models.transformer import Model
+from agg.benchmark.plan.models.transformer import Experts, Latent, Model
 from agg.config.names import choose
 from agg.errors import BadInput, first_line
 
@@ -16,8 +16,14 @@ PRESETS = {
         Model("llama3-70b", 8192, 28672, heads=64, kv_heads=8, blocks=80),
         Model("llama3-405b", 16384, 53248, heads=128, kv_heads=8, blocks=126),
         Model("gpt3-175b", 12288, 49152, heads=96, kv_heads=96, blocks=96, gated=False),
+        Model("mixtral-8x7b", 4096, None, heads=32, kv_heads=8, blocks=32, experts=Experts(8, 2, 14336, 0, 32)),
+        Model("qwen3-235b-a22b", 4096, None, heads=64, kv_heads=4, blocks=94, experts=Experts(128, 8, 1536, 0, 94)),
+        Model(
+            "deepseek-v3", 7168, 18432, heads=128, kv_heads=128, blocks=61,
+            latent=Latent(1536, 512, 128, 64), experts=Experts(256, 8, 2048, 2048, 58),
+        ),
     )
-}
+}  # fmt: skip
 _CONFIG = "config.json"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.json)", re.ASCII)
 

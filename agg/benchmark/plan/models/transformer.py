@@ -48,6 +48,7 @@ class Model:
     latent: Latent | None = None
     experts: Experts | None = None
     caveats: tuple[str, ...] = ()
+    routes_experts: bool = False  # whether ranks hold whole routed experts, so that only the shared ones are sliced
 
     def column_parallel(self) -> list[Layer]:
         """The ranks divide N. Projections of one input are one GEMM: Q, K and V, or gate and up."""
@@ -74,8 +75,10 @@ class Model:
         if self.intermediate:
             dense_blocks = self.blocks and self.blocks - ((experts and experts.blocks) or 0)
             found.append(Layer("mlp", self.hidden, self.intermediate, dense_blocks))
-        if experts:
+        if experts and not self.routes_experts:
             found.append(Layer(EXPERT_LAYERS[0], self.hidden, experts.active_width, experts.blocks))
+        elif experts and experts.shared_width:
+            found.append(Layer("shared-experts", self.hidden, experts.shared_width, experts.blocks))
         return found
 
     def warnings(self, world: int) -> list[str]:
@@ -85,11 +88,11 @@ class Model:
                 f"{self.name} has {self.kv_heads} KV heads for {world} ranks. agg divides their columns evenly; "
                 "a framework that repeats KV heads has a wider qkv, which you can give with --shapes."
             )
-        if experts := self.experts:
+        if (experts := self.experts) and not self.routes_experts:
             shared = f", and {experts.shared_width} shared" if experts.shared_width else ""
             found.append(
                 f"{self.name} has {experts.total} experts. They are timed as one GEMM as wide as those that a "
                 f"token uses ({experts.top_k} x {experts.width}{shared}), which has their FLOPs and traffic but "
-                "reads fewer weights."
+                "reads fewer weights. With --op moe in the sweep, they are routed instead."
             )
         return found

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from agg.benchmark.plan.models.transformer import EXPERT_LAYERS
-from agg.benchmark.report.answer.studies import FORWARD, SEQUENCE_PARALLEL, Study
+from agg.benchmark.report.answer.studies import FORWARD, PAIRS, Study
 from agg.benchmark.report.grid import Notes
-from agg.benchmark.report.labels import shorten, timed_impls
+from agg.benchmark.report.labels import format_ratio, shorten, timed_impls
 from agg.benchmark.report.nccl_estimate import describe_estimates
 from agg.benchmark.report.table import row_notes
 
@@ -23,15 +23,14 @@ def in_brief(study: Study) -> str:
     modelled = "; the link and the peers are a model" if study.setup.placement == "solo" else ""
     others = ", with their norms: attention does not" if study.setup.epilogue else ": attention and norms do not"
     uncounted = f" Only linear layers count{others}." if study.model else ""
-    half = f" Only the {op} half of each block was swept." if (op := _lone_operator(study)) else ""
-    return f"Timed {where}{modelled}.{uncounted}{half}"
+    halves = "".join(f" Only the {op} half of each block was swept." for op, _ in _lone_operators(study))
+    return f"Timed {where}{modelled}.{uncounted}{halves}"
 
 
-def _lone_operator(study: Study) -> str | None:
-    forward_ops = {entry.row.op for entry in study.entries if entry.product.phase == FORWARD}
-    return (
-        min(forward_ops) if study.model and len(forward_ops) == 1 and forward_ops < set(SEQUENCE_PARALLEL) else None
-    )
+def _lone_operators(study: Study) -> list[tuple[str, str]]:
+    """Each with the `--op` of its whole pair."""
+    forward_ops = {entry.row.op for entry in study.entries if study.model and entry.product.phase == FORWARD}
+    return [(min(swept), ",".join(pair)) for pair in PAIRS if len(swept := forward_ops & set(pair)) == 1]
 
 
 def basis(study: Study) -> list[Notes]:
@@ -55,6 +54,10 @@ def _measured(study: Study) -> Iterator[str]:
     )
     if any(product.phase == "weight-gradient" for product in study.products):
         yield "agg has no fused kernel for a weight's gradient, so that counts as serial on both sides."
+    if imbalances := sorted(row.imbalance for row in study.routed_rows if row.imbalance):
+        span = " to ".join(dict.fromkeys(map(format_ratio, (imbalances[0], imbalances[-1]))))
+        yield f"Each rank holds whole experts. With this routing the busiest has {span} times the mean of rows."
+        yield "Unfused gets the routing's indices and counts for nothing, and fused works them out in its call."
     if len(study.rows) > len(study.entries):
         yield "Where a product has several rows, as with a list of options, the one with the fastest fused counts."
     if padded := sorted({entry.tokens for entry in study.entries if entry.row.m > entry.tokens}):
@@ -65,6 +68,8 @@ def _measured(study: Study) -> Iterator[str]:
 def _modelled(study: Study) -> Iterator[str]:
     if study.setup.placement == "solo":
         yield f"The other ranks are emulated, over {study.setup.link_text}."
+    if any(row.routing_seed is not None for row in study.rows):
+        yield f"The routing is drawn, as {shorten(study.setup.routing)}. --routing FILE.npy takes a recorded one."
     yield from describe_estimates(study.rows, study.logs)
     if not study.model:
         return
@@ -86,8 +91,13 @@ def _uncounted(study: Study) -> Iterator[str]:
     if not study.model:
         return
     norms = "" if study.setup.epilogue else " norms,"
-    yield f"Attention,{norms} activations, embeddings and any layer that has no collective."
-    if op := _lone_operator(study):
-        yield f"The block's other half: this run has only {op}. Sweep with --op ag-gemm,gemm-rs."
-    if study.passes == [FORWARD]:
+    activations = "the router, activations outside the routed experts" if study.routed_rows else "activations"
+    yield f"Attention,{norms} {activations}, embeddings and any layer that has no collective."
+    for op, pair in _lone_operators(study):
+        yield f"The block's other half: this run has only {op}. Sweep with --op {pair}."
+    if len(study.routed_rows) == len(study.rows):
+        yield "Attention's projections, dense MLPs and shared experts. Add ag-gemm,gemm-rs to --op for those."
+    if study.routed_rows:
+        yield "The routed experts' backward pass, for which agg has no kernel."
+    elif study.passes == [FORWARD]:
         yield "The backward pass, which --backward adds."

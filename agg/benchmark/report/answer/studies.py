@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from agg.benchmark.plan.models.lookup import PRESETS
+from agg.benchmark.plan.models.transformer import EXPERT_LAYERS
 from agg.benchmark.plan.nccl_log import NcclLog
 from agg.benchmark.records.results import Results, Row
 from agg.benchmark.report.labels import Setup, device_of, setup_of, shorten
@@ -14,8 +15,8 @@ from agg.benchmark.report.ranking import UNFUSED, Ranking, rank
 from agg.ops.registry import OPERATORS, operator_of
 
 FORWARD, TRAINING = "forward", "forward + backward"
-# These two make one block. Any other operator is another way to run some of its layers, and is summed apart.
-SEQUENCE_PARALLEL = ("ag-gemm", "gemm-rs")
+# Each pair is the two halves of some layers. Any other operator is another way to run some, and is summed apart.
+PAIRS = ("ag-gemm", "gemm-rs"), ("dispatch-gemm", "gemm-combine")
 
 
 class Product(NamedTuple):
@@ -70,18 +71,26 @@ class Study:
 
     run: str
     model: str | None
-    setup: Setup  # with no world; with no operator if that is sequence parallelism
+    setup: Setup  # with no world; with no operator if that is one of the `PAIRS`
     entries: Sequence[Entry]  # of a product's rows with different options, the fastest
     rows: Sequence[Row]
     logs: Sequence[NcclLog]
 
     @property
     def name(self) -> str:
-        return shorten(self.model or "shapes") + (f" with {shorten(self.setup.op)}" if self.setup.op else "")
+        way = f" with {shorten(self.setup.op)}" if self.setup.op else ""
+        routing = f", routing {shorten(self.setup.routing)}" if self.setup.routing else ""
+        return shorten(self.model or "shapes") + way + routing
+
+    @property
+    def routed_rows(self) -> list[Row]:
+        return [row for row in self.rows if row.experts]
 
     @property
     def scope(self) -> str:
         """What its sums are over. Sums over different parts of a block do not belong side by side."""
+        if self.model and self.routed_rows:
+            return "One block" if len(self.routed_rows) < len(self.rows) else "One block's routed experts"
         return f"One block's layers with {shorten(self.setup.op)}" if self.setup.op else "One block"
 
     @property
@@ -152,23 +161,37 @@ class Study:
         return estimate and estimate.ms
 
 
+Groups = dict[tuple[str | None, Setup], list[Entry]]
+
+
 def find_studies(runs: Mapping[str, Results], logs: Sequence[NcclLog] = ()) -> list[Study]:
     """`runs` are by the name that the report gives each. Models come before bare shapes."""
     studies = []
     for run, results in runs.items():
-        groups: dict[tuple[str | None, Setup], list[Entry]] = {}
+        groups: Groups = {}
         for row in results.rows:
             model, entry = _read_role(row)
-            apart = model is not None and row.op in OPERATORS and row.op not in SEQUENCE_PARALLEL
+            apart = model is not None and row.op in OPERATORS and not any(row.op in pair for pair in PAIRS)
             setup = setup_of(row, device_of(results))._replace(op=row.op if apart else "", world=0)
             if row.op != "gather":
                 groups.setdefault((model, setup), []).append(entry)
         studies += [
             Study(run, model, setup, _fastest_of_each(entries, model), [entry.row for entry in entries], logs)
-            for (model, setup), entries in groups.items()
+            for (model, setup), entries in _with_dense_layers(groups).items()
             if any(entry.ranking for entry in entries)
         ]
     return sorted(studies, key=lambda study: study.model is None)
+
+
+def _with_dense_layers(groups: Groups) -> Groups:
+    """A model's other layers join each routing and way of its experts, and so make a whole block."""
+    joined = dict(groups)
+    for (model, setup), routed in groups.items():
+        dense = model, setup._replace(op="", routing=None)
+        if model and setup.routing and dense in groups:
+            joined[model, setup] = [e for e in groups[dense] if e.product.layer not in EXPERT_LAYERS] + routed
+            joined.pop(dense, None)
+    return joined
 
 
 def _read_role(row: Row) -> tuple[str | None, Entry]:
@@ -184,7 +207,7 @@ def _read_role(row: Row) -> tuple[str | None, Entry]:
 def _fastest_of_each(entries: Sequence[Entry], model: str | None) -> list[Entry]:
     alike: dict[object, list[Entry]] = {}
     for entry in entries:
-        size = entry.tokens if model else entry.row.shape
+        size = entry.tokens if model else (entry.row.shape, entry.row.mixture)
         alike.setdefault((entry.row.world, entry.product, size), []).append(entry)
     return [min(group, key=_fastest_first) for group in alike.values()]
 

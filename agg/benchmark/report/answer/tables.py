@@ -40,6 +40,8 @@ def shape_table(study: Study) -> Grid:
         ("M x N x K",): lambda entry: str(entry.row.shape),
         ("product",): lambda entry: str(entry.product),
         ("world",): lambda entry: str(entry.row.world),
+        ("experts",): lambda entry: f"{entry.row.top_k} of {entry.row.experts}" if entry.row.experts else ABSENT,
+        ("imbalance",): lambda entry: format_ratio(entry.row.imbalance),
         ("winner",): winner_of,
         ("unfused", "ms"): lambda entry: format_ms(entry.unfused_ms),
         ("best choice", "ms"): lambda entry: format_ms(entry.best_ms),
@@ -109,7 +111,7 @@ def _compare(studies: Sequence[Study], pass_name: str | None) -> Comparison:
         if work == works[0]:
             columns[f"{name} / A", "best"] = partial(_ratio, figures[name], figures["A"])
     keys = [
-        f"{name}: {study.run}; {_work_of(study, pass_name)}; {study.setup.one_line}"
+        f"{name}: {study.run}; {_work_of(study, pass_name)}; {study.setup._replace(routing=None).one_line}"
         for name, study in zip(names, studies, strict=True)
     ]
     grid = Grid.of(columns, sorted({place for own in figures.values() for place in own}))

@@ -113,6 +113,8 @@ def _tick(row: Row, swept: Sequence[str]) -> str:
     if row.status != "ok":
         return f"{row.shape}\n{row.status}"
     lines = [str(row.shape), *tick_lines(row), *option_lines(row, swept)]
+    if row.imbalance:
+        lines.append(f"imbalance {format_ratio(row.imbalance)}")
     if row.mechanism != SMS:
         lines.append(shorten(row.mechanism, 22))
     elif row.launched and "comm_ctas" in row.launched:

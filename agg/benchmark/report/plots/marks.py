@@ -21,6 +21,7 @@ _STYLES = {
     "gather": ("#009E73", "v"),
     "reduce-scatter": ("#009E73", "v"),
     "all-reduce": ("#009E73", "v"),
+    "all-to-all": ("#009E73", "v"),
     "serial": ("#777777", "D"),
     "pipelined": ("#56B4E9", "<"),
     "async-tp": ("#E69F00", ">"),

@@ -85,6 +85,7 @@ def _figures(setup: Setup, rows: Sequence[Row]) -> dict[str, Callable[[], Figure
         rows = _as_by_default(rows, chose_its_split)
     rows = _as_by_default(rows, chose_its_mechanism)
     for quantity in QUANTITIES:
-        if drawn_impls(rows, quantity):
+        # A routing may leave nothing to multiply.
+        if drawn_impls(rows, quantity) and any(quantity.of(row, 1.0) for row in rows):
             figures[quantity.name] = partial(draw, setup, rows, quantity)
     return figures

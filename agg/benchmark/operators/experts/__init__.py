@@ -1,0 +1,1 @@
+"""The trials of a mixture of experts, their baselines and their reference."""
