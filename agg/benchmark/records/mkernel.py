@@ -8,12 +8,21 @@ from pydantic import ValidationError
 from agg.benchmark.plan.shapes import layer_shape
 from agg.benchmark.records.results import Results, Row, Timing
 from agg.errors import BadInput
+from agg.ops.registry import OPERATORS
 
-_OPS = {"ag_gemm": "ag-gemm", "gemm_rs": "gemm-rs", "gemm_ar": "gemm-ar"}
+_OPS = {
+    "ag_gemm": "ag-gemm",
+    "gemm_rs": "gemm-rs",
+    "gemm_ar": "gemm-ar",
+    "dispatch_gemm": "dispatch-gemm",
+    "dispatch_gemm_glu_combine": "moe",
+}
 _KERNELS = {op: kernel for kernel, op in _OPS.items()}
 # Its NCCL baseline is NCCL's collective and cuBLAS, one after the other.
 _IMPLS = {"fused_ms": "fused", "nccl_ms": "serial"}
 _MOST_GPUS_PER_NODE = 8
+# mKernel's layer of experts, by a row's fields. Its files do not state it, and agg's do.
+EXPERT_LAYER = {"n": 2048, "k": 7168, "experts": 256, "top_k": 8}
 
 
 def is_mkernel(document: object) -> bool:
@@ -33,7 +42,7 @@ def op_of(document: dict[str, Any]) -> str:
 
 
 def to_results(document: dict[str, Any]) -> Results:
-    """A size is the S of `--shapes`, in bf16."""
+    """A size is the S of `--shapes`, or with experts the tokens, in bf16."""
     op = op_of(document)
     world, columns = _world(document), _columns(document)
     setup = {"placement": document.get("placement", "gpus"), "link": document.get("link", "unknown")}
@@ -44,10 +53,14 @@ def to_results(document: dict[str, Any]) -> Results:
             for key, impl in _IMPLS.items()
             if (ms := columns.get(key, {}).get(size)) is not None
         }
+        work: dict[str, Any] = layer_shape(op, size, size, size // world)._asdict()
+        if OPERATORS[op].has_experts:
+            work = {"m": size, "routing": document.get("routing")}
+            work |= {name: document.get(name, value) for name, value in EXPERT_LAYER.items()}
         try:
             rows.append(
                 Row(
-                    id=f"M={size}", op=op, **layer_shape(op, size, size, size // world)._asdict(), dtype="bf16",
+                    id=f"{_size_unit(op)}={size}", op=op, **work, dtype="bf16",
                     world=world, **setup, options={}, option_sources={}, status="ok", timings=timings,
                 )
             )  # fmt: skip
@@ -74,15 +87,25 @@ def merge(document: dict[str, Any], results: Results) -> dict[str, Any]:
     first, nodes = results.rows[0], len({rank["node"] for rank in results.environment["ranks"]})
     return document | {
         "kernel": _KERNELS[first.op],
-        "sizes": [f"M={size}" for size in sizes],
+        "sizes": [f"{_size_unit(first.op)}={size}" for size in sizes],
         **{key: [column.get(size) for size in sizes] for key, column in columns.items()},
         "world_size": first.world,
         "num_nodes": nodes,
         "placement": first.placement,
         "link": first.link,
         "device": results.environment["device"],
+        **expert_facts(first),
         "_note": f"agg {_KERNELS[first.op]} bench (world={first.world})",
     }
+
+
+def expert_facts(row: Row) -> dict[str, Any]:
+    """What a file's times depend on beside the tokens. Empty without experts."""
+    return {name: getattr(row, name) for name in (*EXPERT_LAYER, "routing") if row.experts}
+
+
+def _size_unit(op: str) -> str:
+    return "tokens" if OPERATORS[op].has_experts else "M"
 
 
 def _sizes(document: dict[str, Any]) -> list[int]:
@@ -90,10 +113,11 @@ def _sizes(document: dict[str, Any]) -> list[int]:
     if not isinstance(written, list):
         raise BadInput("sizes is not a list")
     sizes: dict[int, None] = {}
+    unit = _size_unit(op_of(document))
     for size in written:
-        found = re.fullmatch(r"\s*(?:[Mm]\s*=\s*)?([1-9][0-9]{0,8})\s*", str(size))
+        found = re.fullmatch(rf"\s*(?:(?i:{unit})\s*=\s*)?([1-9][0-9]{{0,8}})\s*", str(size))
         if not found:
-            raise BadInput(f'a size is {size!r}, where 4096 or "M=4096" belongs')
+            raise BadInput(f'a size is {size!r}, where 4096 or "{unit}=4096" belongs')
         if int(found[1]) in sizes:
             raise BadInput(f"size {size} is there twice")
         sizes[int(found[1])] = None

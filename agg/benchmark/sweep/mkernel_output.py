@@ -10,8 +10,9 @@ from typing import Any
 from agg.benchmark.plan.job import Job
 from agg.benchmark.plan.resolve import PlannedRow
 from agg.benchmark.records import mkernel, store
-from agg.benchmark.records.results import Results
-from agg.benchmark.report.comparison import DEFAULT_THRESHOLD, compare
+from agg.benchmark.records.planned import planned_record
+from agg.benchmark.records.results import Results, Row
+from agg.benchmark.report.comparison import DEFAULT_THRESHOLD, compare, differences
 from agg.benchmark.report.console import print_note, print_report, printable
 from agg.benchmark.report.grid import as_text
 from agg.benchmark.report.table import print_results
@@ -29,13 +30,13 @@ class MkernelOutput(Output):
         [job] = jobs
         if self.path:
             check_output(self.path, overwrite=True, flag="--save-json")
-            self._earlier(self.path, job.op, job.placement, job.link.name, job.world, device)
+            self._earlier(self.path, planned_record(job, rows[0]), device)
 
     def save(self, results: Results, whole: bool) -> None:
         row = results.rows[-1]
         if self.path and row.status == "ok":
             device = results.environment["device"]
-            earlier = self._earlier(self.path, row.op, row.placement, row.link, row.world, device)
+            earlier = self._earlier(self.path, row, device)
             document = mkernel.merge(earlier, results)
             write_atomically(self.path, (json.dumps(document, indent=4) + "\n").encode(), overwrite=True)
 
@@ -50,7 +51,8 @@ class MkernelOutput(Output):
         return not found.regressed
 
     @staticmethod
-    def _earlier(path: Path, op: str, placement: str, link: str, world: int, device: str) -> dict[str, Any]:
+    def _earlier(path: Path, new: Row, device: str) -> dict[str, Any]:
+        op, placement, link, world = new.op, new.placement, new.link, new.world
         if not os.path.exists(path):
             return {}
         document = store.read_document(path)
@@ -66,6 +68,8 @@ class MkernelOutput(Output):
                     f"{path} holds times from placement {row.placement}, link {row.link}, world {row.world}, "
                     f"which do not mix with this run's {placement}, {link}, {world}. Choose another --save-json."
                 )
+            if changes := differences(mkernel.expert_facts(row), mkernel.expert_facts(new)):
+                raise BadInput(f"{path} holds times of another layer: {changes[0]}. Choose another --save-json.")
         if document.get("device", device) != device:
             raise BadInput(
                 f"{path} holds times from {document['device']}, which do not mix with those from {device}. "
