@@ -5,6 +5,9 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from tempfile import NamedTemporaryFile
+
+from tests.startup.forked import Forked, can_fork, start_server
 
 ROOT = Path(__file__).resolve().parents[1]
 AGG = [sys.executable, "-m", "agg"]
@@ -26,16 +29,37 @@ def user_environment(**variables):
     return kept | {"PYTHONPATH": path} | variables
 
 
-def run(command, cwd, timeout=300, **variables):
-    return subprocess.run(
-        [str(part) for part in command],
-        cwd=cwd,
-        env=user_environment(**variables),
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        timeout=timeout,
-    )
+def start(command, cwd, outputs, afresh=False, imports=(), **variables):
+    """In a session of its own, with stdout and stderr added to the files `outputs`.
+
+    Python is forked from a process that interprets kernels, and that imports `imports` once for all its ranks.
+    `afresh` starts a new one instead, which takes seconds.
+    """
+    command, environment = [str(part) for part in command], user_environment(**variables)
+    interprets = variables.get("TRITON_INTERPRET", os.environ["TRITON_INTERPRET"]) == "1"
+    if interprets and can_fork(command) and not afresh:
+        start_server(user_environment(TRITON_INTERPRET="1", TESTS_INTERPRETED_SMS=""))
+        return Forked(command, environment | {"TRITON_INTERPRET": "1"}, cwd, outputs, imports)
+    with open(outputs[0], "a") as out, open(outputs[1], "a") as err:
+        return subprocess.Popen(
+            command,
+            cwd=cwd,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=out,
+            stderr=err,
+            start_new_session=True,
+        )
+
+
+def run(command, cwd, timeout=300, **how):
+    with NamedTemporaryFile("r") as out, NamedTemporaryFile("r") as err:
+        process = start(command, cwd, (out.name, err.name), **how)
+        try:
+            status = process.wait(timeout)
+        finally:
+            process.terminate()
+        return subprocess.CompletedProcess(command, status, out.read(), err.read())
 
 
 def agg(*arguments, cwd, **variables):

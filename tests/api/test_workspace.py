@@ -123,5 +123,5 @@ def test_a_program_that_never_closes_its_second_workspace_ends_well(tmp_path):
         "torch.distributed.barrier()\n"
         "torch.distributed.destroy_process_group()\n"
     )
-    done = run([*torchrun(2), program], tmp_path, GLOO_SOCKET_IFNAME="lo", **FEW_SMS)
+    done = run([*torchrun(2), program], tmp_path, afresh=True, GLOO_SOCKET_IFNAME="lo", **FEW_SMS)
     assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr

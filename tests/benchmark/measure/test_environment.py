@@ -11,6 +11,7 @@ from agg.benchmark.measure.monitor import Monitor
 from agg.benchmark.placements.nvml import NvmlGpu
 from agg.comm.topology import gpu_identity
 from agg.config.device import NOMINAL_H100
+from agg.config.links import Link
 from tests.benchmark.placements.stand_ins import PCI_IDS, UUIDS, stand_in_cuda, stand_in_nvml
 from tests.comm.ranks import on_ranks
 from tests.commands import wait_for
@@ -19,9 +20,10 @@ from tests.commands import wait_for
 def described(record_hosts=False):
     def body(bootstrap):
         device = torch.device("cuda", bootstrap.rank)
-        return describe(
-            SimpleNamespace(bootstrap=bootstrap, device=device, spec=NOMINAL_H100, versions=dict), record_hosts
+        fabric = SimpleNamespace(
+            bootstrap=bootstrap, device=device, spec=NOMINAL_H100, link=Link("p2p"), versions=dict
         )
+        return describe(fabric, record_hosts)
 
     return on_ranks(2, body)[0]
 

@@ -2,12 +2,11 @@
 
 import os
 import signal
-import subprocess
 from contextlib import suppress
 from pathlib import Path
 
 from tests.benchmark.sweep.outcome import rows_in
-from tests.commands import AGG, FEW_SMS, user_environment, wait_for
+from tests.commands import AGG, FEW_SMS, start, wait_for
 
 
 def _process_file(pid, name):
@@ -18,8 +17,8 @@ def _process_file(pid, name):
 
 
 def _status(pid):
-    """State and parent."""
-    return _process_file(pid, "stat").rpartition(b")")[2].split()[:2] or [b"Z", b"0"]
+    """State, parent, process group and session."""
+    return _process_file(pid, "stat").rpartition(b")")[2].split()[:4] or [b"Z", b"0", b"0", b"0"]
 
 
 def is_running(pid):
@@ -27,22 +26,14 @@ def is_running(pid):
 
 
 class RunningSweep:
-    def __init__(self, folder, *arguments, prefix=(), shapes=("16",) * 400, **variables):
+    def __init__(self, folder, *arguments, prefix=(), shapes=("16",) * 400, **how):
         self.out, self._log, self.workers = folder / "run.json", folder / "log", []
         self.temporary = folder / "tmp"
         self.temporary.mkdir()
+        self._log.touch()
         command = [*prefix, *AGG, "sweep", "--placement", "cpu", "--impls", "fused", "--iters", "1", *arguments]
         command += ["--shapes", ",".join(shapes), "--out", str(self.out)]
-        with self._log.open("w") as log:
-            self.launcher = subprocess.Popen(
-                command,
-                cwd=folder,
-                env=user_environment(TMPDIR=str(self.temporary), **FEW_SMS | variables),
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                start_new_session=True,
-            )
+        self.launcher = start(command, folder, [self._log] * 2, TMPDIR=str(self.temporary), **FEW_SMS | how)
 
     def __enter__(self):
         return self
@@ -62,7 +53,7 @@ class RunningSweep:
 
     def wait_for_workers(self):
         self.wait_until(lambda: len(self._find_workers()) == 2, "the workers")
-        self.workers = [pid for _, pid in sorted(self._find_workers().items())]
+        self.workers = self._find_workers()
 
     def wait_for_rows(self, count):
         self.wait_for_workers()
@@ -82,11 +73,8 @@ class RunningSweep:
         return {row["status"] for row in rows_in(self.out)}
 
     def _find_workers(self):
+        """By rank, which is the order in which torchrun starts them."""
         pids = [int(name) for name in os.listdir("/proc") if name.isdigit()]
-        return {
-            variable: pid
-            for pid in pids
-            if int(_status(pid)[1]) == self.launcher.pid
-            for variable in _process_file(pid, "environ").split(b"\0")
-            if variable.startswith(b"LOCAL_RANK=")
-        }
+        return sorted(
+            pid for pid in pids if int(_status(pid)[1]) == self.launcher.pid and _status(pid)[3] == b"%d" % pid
+        )

@@ -30,7 +30,7 @@ def test_ctrl_c_keeps_the_finished_rows(tmp_path):
 
 def test_ctrl_c_while_the_workers_start_is_silent_and_spares_the_old_file(tmp_path):
     (tmp_path / "run.json").write_text("earlier")
-    with RunningSweep(tmp_path, "--force") as sweep:
+    with RunningSweep(tmp_path, "--force", afresh=True) as sweep:
         sweep.wait_for_workers()
         sweep.signal_group(signal.SIGINT)
         assert sweep.finish() == 130
@@ -39,7 +39,7 @@ def test_ctrl_c_while_the_workers_start_is_silent_and_spares_the_old_file(tmp_pa
 
 
 def test_sigterm_while_torch_loads_is_silent_and_leaves_no_files(tmp_path):
-    with RunningSweep(tmp_path) as sweep:
+    with RunningSweep(tmp_path, afresh=True) as sweep:
         maps = f"/proc/{sweep.launcher.pid}/maps"
         sweep.wait_until(lambda: "libtorch" in Path(maps).read_text(), "torch's import")
         sweep.launcher.terminate()
@@ -98,7 +98,7 @@ def test_the_workers_end_with_a_killed_launcher(tmp_path):
 
 
 def test_so_do_workers_that_are_still_starting(tmp_path):
-    with RunningSweep(tmp_path, "--timeout", "3600") as sweep:
+    with RunningSweep(tmp_path, "--timeout", "3600", afresh=True) as sweep:
         sweep.wait_for_workers()
         sweep.launcher.kill()
         assert sweep.finish() == -signal.SIGKILL
@@ -108,6 +108,6 @@ def test_so_do_workers_that_are_still_starting(tmp_path):
 def test_the_workers_give_up_a_torchrun_that_has_frozen(tmp_path):
     with RunningSweep(tmp_path, "--timeout", "4") as sweep:
         sweep.wait_for_rows(1)
-        sweep.launcher.send_signal(signal.SIGSTOP)
+        os.kill(sweep.launcher.pid, signal.SIGSTOP)
         wait_for(lambda: not any(map(is_running, sweep.workers)), "the workers to end", timeout=4 + 15)
     assert "Shape 16x8x16: Rank 1 gets no answer from torchrun on the node of rank 0." in sweep.said()

@@ -1,0 +1,28 @@
+"""What the process that forked.py forks has imported."""
+
+import gc
+import os
+
+import torch._dynamo
+import torch.distributed.run
+import torch.distributed.tensor  # noqa: F401
+from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
+
+import agg.api.functions
+import agg.benchmark.placements.registry
+import agg.benchmark.sweep.driver
+import agg.benchmark.tune.driver
+import agg.cli.main  # noqa: F401
+from tests.startup.forked import Forked
+
+_popen = SubprocessHandler._popen
+
+
+def _start_rank(handler, command, environment):
+    if command[1] != "-u":  # torchrun --no-python
+        return _popen(handler, command, environment)
+    return Forked(command, environment, os.getcwd(), method="fork")
+
+
+SubprocessHandler._popen = _start_rank
+gc.freeze()
