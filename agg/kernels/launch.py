@@ -104,6 +104,15 @@ def _address(argument: Any) -> Any:
     return argument.data_ptr() if isinstance(argument, torch.Tensor) else argument
 
 
+def _interpret(kernel: Callable, arguments: tuple[object, ...], settings: dict[str, object]) -> object:
+    return kernel(*arguments, **settings)
+
+
+# CPython maps and unmaps memory at each call that crosses the end of a 16 KiB block of frames, which makes a kernel
+# five times slower at some depths. A frame this large starts a block with room for all that it calls.
+_interpret.__code__ = _interpret.__code__.replace(co_stacksize=2**15)
+
+
 class KernelCall:
     """Arguments come in named groups, whose ints are run-time values. What is None is compiled out.
     `Constants` come last.
@@ -149,7 +158,7 @@ class KernelCall:
         """Compile and load it now. On a GPU the launch keeps only addresses, so it holds no tensor alive."""
         arguments = _map(_plain, self._arguments)
         if INTERPRETED:
-            return lambda: self._kernel[(self._ctas,)](*arguments, **self._settings)
+            return lambda: _interpret(self._kernel[(self._ctas,)], arguments, self._settings)
         compiled = self.compile()
         with _refusing():
             run = compiled[(self._ctas, 1, 1)]
