@@ -2,6 +2,8 @@
 
 import sys
 
+import pytest
+
 from tests.commands import run
 
 PROGRAM = """
@@ -20,6 +22,7 @@ print(*sys.modules)
 """
 
 
+@pytest.mark.slow
 def test_the_operators_load_neither_the_benchmark_nor_its_libraries(tmp_path):
     done = run([sys.executable, "-c", PROGRAM], tmp_path, GLOO_SOCKET_IFNAME="lo")
     assert done.returncode == 0, done.stderr

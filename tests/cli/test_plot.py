@@ -89,6 +89,7 @@ def test_long_names_are_shortened_and_collapse_no_plot():
 @pytest.mark.slow
 def test_runs_over_several_worlds_overlay_world_by_world_as_curves_over_tokens(monkeypatch):
     monkeypatch.setattr("agg.benchmark.report.plots.render.render", lambda *_: [])
+    monkeypatch.setattr("agg.benchmark.report.plots.render.render_overlays", lambda *_: [])
     monkeypatch.setattr("agg.benchmark.report.plots.overlay.QUANTITIES", QUANTITIES[:1])
     rows = [make_row(m=8 << power, world=world) for power in range(13) for world in (2, 8)]
     rows.append(make_row(op="wgrad"))
@@ -101,6 +102,7 @@ def test_runs_over_several_worlds_overlay_world_by_world_as_curves_over_tokens(m
 @pytest.mark.slow
 def test_a_models_layers_of_both_operators_share_one_picture_unless_their_worlds_differ(monkeypatch):
     monkeypatch.setattr("agg.benchmark.report.plots.render.render", lambda *_: [])
+    monkeypatch.setattr("agg.benchmark.report.plots.render.render_overlays", lambda *_: [])
     assert invoke("plot", ROOT / "results" / "grid.json", ROOT / "results" / "other-worlds.json").status == 0
     assert [name for name in sorted(os.listdir("plots")) if "limit" in name][1:] == ["grid-layers-limit.svg"]
     text = svg_text("plots/grid-layers-limit.svg")

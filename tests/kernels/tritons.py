@@ -37,5 +37,6 @@ def compile_kernels(module, main):
 def print_kernels(builders):
     """Those that the command line names, or all. It then ends the process, which spares a slow shutdown."""
     gc.disable()
+    os.environ["TRITON_DISABLE_LINE_INFO"] = "1"  # which takes time, and changes no instruction
     print(json.dumps({name: builders[name]() for name in sys.argv[1:] or builders}), flush=True)
     os._exit(0)

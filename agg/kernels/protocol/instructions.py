@@ -170,7 +170,8 @@ else:
         return condition
 
     def pause() -> None:
-        time.sleep(0.001)
+        """A poll takes a millisecond here, of a core that the awaited rank may need."""
+        time.sleep(0.01)
 
     def fence_proxy_async() -> None:
         """The interpreter has one view of memory."""

@@ -93,5 +93,5 @@ def test_where_a_count_does_not_fit_the_refusal_gives_a_command_that_works(tmp_p
     refused = run([sys.executable, patched(tmp_path, table, sms=16), *flags], tmp_path)
     assert (refused.returncode, "Use 1 to 15" in refused.stderr) == (2, True)
     python, *command = shlex.split(refused.stderr.partition("This works: ")[2])
-    done = run([sys.executable, *command], tmp_path)
+    done = run([sys.executable, *command], tmp_path, TESTS_INTERPRETED_SMS="16")
     assert (python, done.returncode) == ("python", 0), done.stderr

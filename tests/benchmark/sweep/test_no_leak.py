@@ -3,10 +3,10 @@
 import pytest
 
 from tests.benchmark.sweep.outcome import launched, outcome
-from tests.commands import agg, run, torchrun
+from tests.commands import FEW_SMS, agg, run, torchrun
 
 pytestmark = pytest.mark.slow
-QUICK = ["--placement", "cpu", "--impls", "fused", "--iters", "1", "--out", "run.json"]
+QUICK = ["--placement", "cpu", "--impls", "fused", "--warmup", "0", "--iters", "1", "--out", "run.json"]
 SMS = 66  # room for 64 that copy
 DEVICE = {"TESTS_INTERPRETED_SMS": str(SMS)}
 
@@ -27,9 +27,9 @@ def budget_sweep(folder):
 def intra_sweep(tmp_path_factory):
     """Under the user's own torchrun."""
     folder = tmp_path_factory.mktemp("intra")
-    options = ["--num-comm-sms", 64, "--num-intra-comm-sms", 40, "--intra-per-shape", "16=4,48=4"]
+    options = ["--num-comm-sms", 7, "--num-intra-comm-sms", 5, "--intra-per-shape", "16=4,48=4"]
     command = [*torchrun(2), "-m", "agg", "sweep", "--shapes", "16,32,48,64", *options, *QUICK]
-    return outcome(run(command, folder, AG_GEMM_INTRA_OVERRIDE_48="6", **DEVICE), folder / "run.json")
+    return outcome(run(command, folder, AG_GEMM_INTRA_OVERRIDE_48="6", **FEW_SMS), folder / "run.json")
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +51,7 @@ def test_each_row_records_where_its_count_came_from(budget_sweep):
 
 
 def test_intra_overrides_by_flag_and_by_variable_stay_with_their_shapes(intra_sweep):
-    assert launched(intra_sweep.rows) == launched(intra_sweep.rows, "intra_ctas") == [4, 40, 6, 40]
+    assert launched(intra_sweep.rows) == launched(intra_sweep.rows, "intra_ctas") == [4, 5, 6, 5]
     sources = [row["option_sources"]["num_intra_comm_sms"] for row in intra_sweep.rows]
     assert sources == ["per-shape", "command-line", "environment", "command-line"]
 
