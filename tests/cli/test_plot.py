@@ -89,7 +89,6 @@ def test_long_names_are_shortened_and_collapse_no_plot():
 @pytest.mark.slow
 def test_runs_over_several_worlds_overlay_world_by_world_as_curves_over_tokens(monkeypatch):
     monkeypatch.setattr("agg.benchmark.report.plots.render.render", lambda *_: [])
-    monkeypatch.setattr("agg.benchmark.report.plots.render.render_overlays", lambda *_: [])
     monkeypatch.setattr("agg.benchmark.report.plots.overlay.QUANTITIES", QUANTITIES[:1])
     rows = [make_row(m=8 << power, world=world) for power in range(13) for world in (2, 8)]
     rows.append(make_row(op="wgrad"))

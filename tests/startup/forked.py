@@ -1,9 +1,9 @@
 """Python commands as forks of a process that has done the imports, which take most of a short run's time.
 
-A forked torchrun forks its ranks in turn, so parents, signals and exit statuses are the real ones.
+A forked torchrun forks its ranks in turn, so parents, signals and exit statuses are the real ones. A fork
+ends without Python's shutdown, so start a test of that, or of imports, afresh.
 """
 
-import atexit
 import importlib
 import logging
 import multiprocessing
@@ -64,13 +64,10 @@ def _become(arguments, environment, cwd, outputs, imports):
     for name in ("sitecustomize", *imports):
         importlib.import_module(name)
     sys.argv = arguments if script else arguments[1:]
-    try:
-        if script:
-            runpy.run_path(script, run_name="__main__")
-        else:
-            runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
-    finally:
-        atexit._run_exitfuncs()
+    if script:
+        runpy.run_path(script, run_name="__main__")
+    else:
+        runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
 
 
 def _forget_parent(environment):

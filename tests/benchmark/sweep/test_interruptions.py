@@ -66,7 +66,9 @@ def test_a_killed_rank_is_named_long_before_the_timeout(tmp_path):
         assert sweep.finish() == 1
     assert "Traceback" not in sweep.said()
     assert "Shape 16x8x16: Rank 1 was ended by SIGKILL" in sweep.said()
-    assert sweep.saved_statuses() == {"ok"}
+    # Rank 0 stores the row in hand as failed if it misses its peer before torchrun does.
+    first, *others = rows_in(sweep.out)
+    assert first["status"] == "ok" and all(row["status"] == "ok" or "rank 1" in row["error"] for row in others)
 
 
 @pytest.mark.parametrize("n", [FROZEN, ASLEEP], ids=["stopped", "late"])
