@@ -12,6 +12,7 @@ from agg.api.arguments import Caller, Scales, check_all_reduce
 from agg.api.checkpointed import call_operator
 from agg.api.operands import is_unobserved, joined, why_unreadable
 from agg.api.workspace import KERNEL_DTYPES, BaseWorkspace, by_handle
+from agg.config.options import is_batch_invariant
 
 _AUTOCAST_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -229,6 +230,10 @@ def _why_unfused(caller: Caller, a: Tensor, weights: Sequence[Tensor], obstacle:
             obstacle = f"weight has {int(weight.shape[0])} rows, and 16-byte rows of output need a multiple of 8"
     if obstacle and caller.strict:
         caller.refuse(f"This call cannot be fused: {obstacle}. Change that, or leave out strict=True.")
+    if obstacle and is_batch_invariant(caller.options, caller.workspace._arch):
+        caller.refuse(
+            f"Only a fused call is batch-invariant, and {obstacle}. Change that, or leave the option out."
+        )
     for weight in weights if caller.strict else ():
         if not is_unobserved(weight) or why_unreadable(weight):
             library.require_readable(weight.detach(), caller.workspace._handle)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 from agg.config import backends, tiles
+from agg.config.batch_invariance import check_batch_invariant
 from agg.config.device import FP8_ARCH, NOMINAL_DEVICES, DeviceSpec
 from agg.config.names import ELEMENT_BYTES
 from agg.config.option_values import AUTO, OptionValue, check_value
@@ -51,6 +52,7 @@ class KernelOptions:
     mechanism: OptionValue = AUTO
     backend: OptionValue = AUTO
     algorithm: OptionValue = AUTO
+    batch_invariant: OptionValue = AUTO
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -72,6 +74,11 @@ def given_for(options: KernelOptions, arch: int) -> dict[str, Any]:
     return {name: value for name, value in picked.items() if value != AUTO}
 
 
+def is_batch_invariant(options: KernelOptions, arch: int) -> bool:
+    value = options.batch_invariant
+    return (value.pick(arch, "batch_invariant") if isinstance(value, ByTarget) else value) is True
+
+
 def check_branches(values: Mapping[str, object]) -> None:
     """Refuse values that cannot go together on a target that one of them names."""
     by_target = [value for value in values.values() if isinstance(value, ByTarget)]
@@ -91,6 +98,7 @@ def _on_target(values: Mapping[str, object], target: str) -> dict[str, Any]:
 def _check_together(given: Mapping[str, Any], device: DeviceSpec | None, operand_bytes: int) -> None:
     """An option that is not given counts as its most lenient value."""
     backends.check_mechanism(given)
+    check_batch_invariant(given)
     if on_sm90 := backends.asks_for_sm90(given):
         backends.check_sm90(given, ELEMENT_BYTES)  # wide operands allow the shortest step along K
     budget, intra = given.get("num_comm_sms"), given.get("num_intra_comm_sms", 0)
@@ -131,6 +139,7 @@ class LaunchOptions:
     mechanism: str = backends.SMS  # with `warps` both counts of SMs are 0
     backend: str = backends.PORTABLE
     algorithm: str | None = None  # only an all-reduce has one
+    batch_invariant: bool | None = None  # only where it was given
 
     def roles(self, nodes: int = 1) -> Roles:
         """On one node, the part of the budget that J leaves for other nodes computes."""
@@ -145,7 +154,7 @@ class LaunchOptions:
     @property
     def binary(self) -> tuple[int | str, ...]:
         """Options that agree in this share one compiled kernel."""
-        code = self.num_stages, self.num_warps, self.opt_level, self.fast_accum
+        code = self.num_stages, self.num_warps, self.opt_level, self.fast_accum, bool(self.batch_invariant)
         return self.backend, self.mechanism, self.algorithm or "", *self.tile, *code
 
     def check(self, device: DeviceSpec, shard_bytes: int, nodes: int, operand_bytes: int) -> None:
@@ -180,5 +189,5 @@ class GatherOptions:
 
 
 def as_stored(options: LaunchOptions | GatherOptions) -> dict[str, Any]:
-    """Without an algorithm where the operator has none."""
+    """Without an algorithm where the operator has none, and without a `batch_invariant` that nobody gave."""
     return {name: value for name, value in vars(options).items() if value is not None}

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from agg.config import backends
 from agg.config.backends import PORTABLE, SM90, SM90_ARCH, SM_COUNTS, SMS
+from agg.config.batch_invariance import with_one_order_of_sums
 from agg.config.device import FP8_ARCH, DeviceSpec
 from agg.config.experts import Experts
 from agg.config.links import Link
@@ -187,6 +188,9 @@ def fill_options(problem: Problem, given: Mapping[str, Any]) -> LaunchOptions:
     given = {name: value for name, value in given.items() if value or name != "num_intra_comm_sms"}
     if any(given.get(name) for name in SM_COUNTS):
         given.setdefault("mechanism", SMS)
+    if given.get("batch_invariant"):
+        all_reduces = problem.operator.collective == ALL_REDUCE
+        given = with_one_order_of_sums(given, operand_bytes(problem.dtype), all_reduces)
     if backends.asks_for_sm90(given) or "backend" in given:
         return _fill_on(given.get("backend", SM90), problem, given)
     if problem.gemm.sm90_by_default:
@@ -210,8 +214,9 @@ def choose_options(
     """Checked options, and which of them are the winner's.
 
     Beside other values than its own, a winner gives only what its search set, and the rest follows as defaults.
+    It is for one M, so it gives nothing beside `batch_invariant`.
     """
-    if winner:
+    if winner and not given.get("batch_invariant"):
         with suppress(BadInput):
             options = fill_options(problem, {**_tuned_beside(given, winner), **given})
             problem.check(options)

@@ -17,7 +17,7 @@ from agg.comm.fabric import Fabric
 from agg.comm.out_of_memory import sharing_lack_of_memory
 from agg.comm.process_group import leave_group
 from agg.config.backends import ONE_SHOT, TWO_SHOT
-from agg.config.options import KernelOptions
+from agg.config.options import KernelOptions, is_batch_invariant
 from agg.errors import BadInput, PeerTimeout
 from agg.ops.ag_gemm.launch import prepare_all_gather_gemm
 from agg.ops.gather.launch import prepare_gather
@@ -112,15 +112,20 @@ class OpenWorkspace:
     ) -> list[Tensor]:
         """A product for each weight and, with `keep`, a copy of the gathered A. Scales go with one weight only.
 
-        The gather hides behind the widest product. The others read the rows that it left in the workspace.
+        The gather hides behind the widest product. The others read the rows that it left in the workspace, unless
+        they must be batch-invariant, which cuBLAS is not.
         """
 
         def work() -> list[Tensor]:
             widest = max(range(len(weights)), key=lambda index: len(weights[index]))
             fused = self.gather_matmul(a_shard, weights[widest], options, scale_a, scale_weight)
             rows = self.gathered(a_shard).view(*fused.shape[:-1], -1)
-            products = [fused if index == widest else rows @ weight.T for index, weight in enumerate(weights)]
-            return [*products, rows.clone()] if keep else products
+            kept, fuses_all = [rows.clone()] if keep else [], is_batch_invariant(options, self.fabric.spec.arch)
+
+            def product(weight: Tensor) -> Tensor:
+                return self.gather_matmul(a_shard, weight, options) if fuses_all else rows @ weight.T
+
+            return [fused if index == widest else product(weight) for index, weight in enumerate(weights)] + kept
 
         return self.turns.alone(work)
 
