@@ -6,6 +6,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import replace
 
 import torch
 
@@ -74,6 +75,12 @@ class Fabric(ABC):
             HostAbortFlag(self.device, self.rank, bootstrap.timeout_s, self.node_ranks[0]),
         )
         return own
+
+    def with_sms(self, most: int) -> "Fabric":
+        """The same ranks and memory, whose kernels take at most this many SMs."""
+        limited = copy.copy(self)
+        limited.spec = replace(self.spec, sm_count=min(most, self.spec.sm_count))
+        return limited
 
     @abstractmethod
     def allocate(self, size_bytes: int) -> Symmetric:

@@ -1,5 +1,6 @@
 """A fabric over a process group that is the user's own."""
 
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from agg.comm.driver import describe_current_gpu
 from agg.comm.fabric import Fabric
 from agg.comm.host_memory import InterpretingFabric
 from agg.comm.nvshmem import NvshmemFabric
+from agg.comm.torch_symmetric import TorchSymmetricFabric, serves_any_group
 from agg.config.links import Link
 from agg.errors import BadInput
 
@@ -25,6 +27,8 @@ class _Nvshmem:
 
 
 _NVSHMEM = _Nvshmem()
+# By their ranks' processes, whose link is then measured only once.
+_IN_NODE: dict[tuple[str, ...], Fabric] = {}
 
 
 def meet_group(group: dist.ProcessGroup, timeout_s: float) -> Bootstrap:
@@ -41,22 +45,31 @@ def join_group(
     bootstrap.require_same(sizes | {"device": device.type}, "workspaces")
     if device.type == "cpu":
         return InterpretingFabric(bootstrap, Link("none"))
+    if not (bootstrap.on_one_machine and all(bootstrap.exchange(serves_any_group(device), "name its allocator"))):
+        return _join_nvshmem(group, bootstrap, device)
+    processes = tuple(bootstrap.exchange(f"{os.getpid()} {device}", "name its process"))
+    if processes not in _IN_NODE:
+        _IN_NODE[processes] = _on_gpus(TorchSymmetricFabric, bootstrap, device)
+    return _IN_NODE[processes].with_bootstrap(bootstrap)
+
+
+def _join_nvshmem(group: dist.ProcessGroup, bootstrap: Bootstrap, device: torch.device) -> Fabric:
     place = dist.get_process_group_ranks(group), device
     with bootstrap.together("join the group"):
         if (first := _NVSHMEM.started_on or place) != place:
             raise BadInput(
                 f"NVSHMEM serves one group in a process, and was started for ranks {first[0]} on {first[1]}. "
-                "Use those for every workspace."
+                "Use those for every workspace that spans machines."
             )
     if not _NVSHMEM.fabric:
-        _NVSHMEM.fabric, _NVSHMEM.started_on = _on_gpus(bootstrap, device), place
+        _NVSHMEM.fabric, _NVSHMEM.started_on = _on_gpus(NvshmemFabric, bootstrap, device), place
     _NVSHMEM.workspaces += 1
     return _NVSHMEM.fabric.with_bootstrap(bootstrap)
 
 
 def leave_group(fabric: Fabric) -> None:
     """Collective."""
-    if fabric.placement != "cpu":
+    if isinstance(fabric, NvshmemFabric):
         _NVSHMEM.workspaces -= 1
         # NVSHMEM 3.4.5 crashes at exit if it was restarted and left open; with a network, if left open at all.
         if _NVSHMEM.workspaces or fabric.bootstrap.on_one_machine:
@@ -73,7 +86,9 @@ def count_nodes(machines: list[Any]) -> int:
     return len(machines) // size
 
 
-def _on_gpus(bootstrap: Bootstrap, device: torch.device) -> Fabric:
+def _on_gpus(
+    kind: type[NvshmemFabric | TorchSymmetricFabric], bootstrap: Bootstrap, device: torch.device
+) -> Fabric:
     with bootstrap.together("describe its GPU"):
         spec = describe_current_gpu(device)
     bootstrap.require_same_device(spec)
@@ -81,4 +96,4 @@ def _on_gpus(bootstrap: Bootstrap, device: torch.device) -> Fabric:
     machines, uuids = zip(*bootstrap.exchange(own, "name its GPU"), strict=True)
     shared = len(set(uuids)) < len(uuids)
     link = Link("none" if shared else "p2p", nodes=count_nodes(list(machines)))
-    return NvshmemFabric(bootstrap, "shared" if shared else "gpus", link, device, spec)
+    return kind(bootstrap, "shared" if shared else "gpus", link, device, spec)

@@ -69,7 +69,7 @@ def test_workspaces_on_a_gpu_share_nvshmem_and_no_timeout_or_alarm(alone, monkey
         def close(self):
             events.append("close")
 
-    def start(bootstrap, device):
+    def start(kind, bootstrap, device):
         events.append("start")
         return StandIn(bootstrap, Link("none"))
 
@@ -77,6 +77,8 @@ def test_workspaces_on_a_gpu_share_nvshmem_and_no_timeout_or_alarm(alone, monkey
         return users.join_group(group, users.meet_group(group, timeout_s), torch.device("cuda"), {})
 
     monkeypatch.setattr(users, "_on_gpus", start)
+    monkeypatch.setattr(users, "NvshmemFabric", StandIn)
+    monkeypatch.setattr(users, "serves_any_group", lambda device: False)
     monkeypatch.setattr(users, "_NVSHMEM", users._Nvshmem())
     monkeypatch.setattr(Bootstrap, "on_one_machine", one_machine)
     monkeypatch.setattr(Bootstrap, "require_one_machine", lambda *arguments: None)
