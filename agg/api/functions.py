@@ -23,7 +23,7 @@ from agg.api.products import all_reduce_product, autocast, gather_products, own_
 from agg.api.workspace import Workspace, by_handle
 from agg.config.options import KernelOptions
 
-_GATHER, _SCATTER = range(2)
+_GATHER, _SCATTER, _ALL_REDUCE = range(3)
 
 
 def all_gather_matmul(
@@ -136,6 +136,11 @@ def matmul_all_reduce(
     tensors must be the same on every rank, and so then are the result's bits. What the kernel cannot take runs
     unfused, unless `strict`.
     """
+    plain = None if strict else _plain_call(_ALL_REDUCE, a, weight, workspace, options, None, None)
+    plain = plain and _are_plain_extras(a, bias, residual, norm_weight, eps) and (plain, eps)
+    if plain and plain in (opened := by_handle(workspace._handle)).plain_calls:
+        outs = opened.matmul_all_reduce(a, weight, options or OPEN_OPTIONS, bias, residual, norm_weight, eps)
+        return outs[0] if norm_weight is None else (outs[1], outs[0])
     caller = make_caller(workspace, options, strict)
     check_types(caller, "a", a, [weight], [bias])
     for name, given in (("residual", residual), ("norm_weight", norm_weight)):
@@ -144,7 +149,10 @@ def matmul_all_reduce(
     mesh = mesh_of(caller, [a, weight, bias, residual, norm_weight])
     own, part = autocast(local_part(a, Shard(a.dim() - 1))), autocast(local_part(weight, Shard(1)))
     extras = [None if one is None else local_part(one, Replicate()) for one in (bias, residual, norm_weight)]
-    outs = all_reduce_product(caller, own, part, extras, eps, why_uneven([a, weight], -1, workspace.world_size))
+    obstacle = why_uneven([a, weight], -1, workspace.world_size)
+    outs, fused = all_reduce_product(caller, own, part, extras, eps, obstacle)
+    if plain and fused:
+        by_handle(workspace._handle).remember_plain(plain)
     if mesh:
         outs = [DTensor.from_local(out, mesh, [Replicate()]) for out in outs]
     return outs[0] if norm_weight is None else (outs[1], outs[0])
@@ -155,7 +163,7 @@ def _plain_call(
 ) -> Hashable:
     """All that the checks read of a call, if nothing records, traces or casts it. Otherwise None.
 
-    Every call of a served model comes through here, so it calls nothing of agg's.
+    Every call of a served model comes through here, so it is kept short.
     """
     if (
         torch.compiler.is_compiling()
@@ -170,11 +178,28 @@ def _plain_call(
         or forward_ad._current_level >= 0
     ):
         return None
+    shape = sizes = a.shape
+    # Once no hosts need meet, the checks ask only that there are rows, and that a reduce-scatter can divide them.
+    if by_handle(workspace._handle).is_warm and len(shape) > 1 and 0 not in shape:
+        sizes = shape[-1] if kind != _SCATTER or not shape[0] % workspace.world_size else shape
     if scale_a is None and scale_weight is None:
-        return kind, a.shape, weight.shape, a.dtype
+        return kind, sizes, weight.shape, a.dtype
     if type(scale_a) in PLAIN_TYPES and type(scale_weight) in PLAIN_TYPES:
-        return kind, a.shape, weight.shape, a.dtype, scale_a.shape, scale_weight.shape
+        fits_any_rows = scale_a.numel() == 1 or scale_a.shape in ((*shape[:-1], 1), shape[:-1])
+        return kind, sizes, weight.shape, a.dtype, fits_any_rows or (shape, scale_a.shape), scale_weight.shape
     return None
+
+
+def _are_plain_extras(a: Any, bias: Any, residual: Any, norm_weight: Any, eps: Any) -> bool:
+    """Whether an all-reduce needs no cast of these, and its launch checks all else about them."""
+    for extra in (bias, residual, norm_weight):
+        if extra is not None and (
+            type(extra) not in PLAIN_TYPES
+            or extra.dtype != a.dtype
+            or (extra.requires_grad and torch.is_grad_enabled())
+        ):
+            return False
+    return type(eps) is float and (residual is None or residual.shape[:-1] == a.shape[:-1])
 
 
 def _local_scales(scale_a: Any, dim: int | None, scale_weights: Sequence[Any], sharded: bool) -> Scales | None:

@@ -144,21 +144,18 @@ def scatter_product(
 
 def all_reduce_product(
     caller: Caller, a: Tensor, weight: Tensor, extras: list[Any], eps: float, obstacle: str | None
-) -> list[Tensor]:
-    """On a rank's own tensors. `extras` are the bias, the residual and the norm's weight, each of them or None."""
+) -> tuple[list[Tensor], bool]:
+    """The results, and whether the call was fused. `extras` are the bias, the residual and the norm's weight."""
     workspace = caller.workspace
     check_all_reduce(caller, a, weight, extras, eps)
-    bias, residual, norm_weight = [None if one is None else one.to(a.dtype) for one in extras]
+    cast = [None if one is None else one.to(a.dtype) for one in extras]
     if workspace._nodes > 1:
         obstacle = "the all-reduce is fused only within one node"
     reason = _why_unfused(caller, a, [weight], obstacle)
-    if reason is None and is_unobserved(a, weight, bias, residual, norm_weight):
-        return by_handle(workspace._handle).matmul_all_reduce(
-            a, weight, caller.options, bias, residual, norm_weight, eps
-        )
-    options = library.encode(caller.options, workspace._arch)
-    operands = a, weight, bias, residual, norm_weight
-    return call_operator("matmul_all_reduce", *operands, float(eps), workspace._handle, options, reason)
+    if reason is None and is_unobserved(a, weight, *cast):
+        return by_handle(workspace._handle).matmul_all_reduce(a, weight, caller.options, *cast, eps), True
+    peers = workspace._handle, library.encode(caller.options, workspace._arch)
+    return call_operator("matmul_all_reduce", a, weight, *cast, float(eps), *peers, reason), reason is None
 
 
 def unfused_gather(caller: Caller, shard: Tensor, reason: str) -> Tensor:

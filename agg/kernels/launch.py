@@ -89,11 +89,16 @@ def _map(convert: Callable[[Any], Any], argument: Any) -> Any:
     return getattr(type(argument), "_make", tuple)(_map(convert, field) for field in argument)
 
 
+def is_size(argument: Any) -> bool:
+    """Whether it is an int32, of which every value has the same binary."""
+    return type(argument) is int and abs(argument) < 2**31
+
+
 def _stand_in(argument: Any) -> Any:
     """Triton specialises a group's fields on their values. Compiled with these, one binary serves all values."""
     if isinstance(argument, Unaligned):
         return SimpleNamespace(dtype=argument.tensor.dtype, data_ptr=lambda: 4)
-    return 3 if type(argument) is int and abs(argument) < 2**31 else argument
+    return 3 if is_size(argument) else argument
 
 
 def _plain(argument: Any) -> Any:
@@ -125,45 +130,51 @@ class KernelCall:
         self, kernel: Any, ctas: int, *arguments: object, library: DeviceLibrary | None = None, **settings: object
     ) -> None:
         self._library, settings = library, settings | linked_to(library)
-        self._kernel, self._ctas, self._arguments, self._settings = kernel, ctas, arguments, settings | FP_FUSION
+        self.kernel, self.ctas, self.arguments, self.settings = kernel, ctas, arguments, settings | FP_FUSION
 
     def compile(self) -> Any:
         """Triton's compiled kernel, for the active target."""
-        settle_key(self._kernel)
-        constants = self._arguments[-1]
+        settle_key(self.kernel)
+        constants = self.arguments[-1]
         if not (isinstance(constants, Constants) and constants.bulk_copy):
-            return self._warm_up(self._arguments)
-        if id(self._kernel) not in _WITHOUT_BULK_COPY:
+            return self._warm_up(self.arguments)
+        if id(self.kernel) not in _WITHOUT_BULK_COPY:
             try:
-                if _has_room_for_bulk_copy(compiled := self._warm_up(self._arguments), constants.copy_stages):
+                if _has_room_for_bulk_copy(compiled := self._warm_up(self.arguments), constants.copy_stages):
                     return compiled
             except BadKernel as error:
                 if SHARED_MEMORY not in str(error.__cause__):
                     raise
-            _WITHOUT_BULK_COPY.add(id(self._kernel))
+            _WITHOUT_BULK_COPY.add(id(self.kernel))
             warnings.warn(
                 f"Triton {triton.__version__} does not lay out shared memory as agg's bulk copy needs, so Triton's "
                 "own copy runs, which is slower.",
                 stacklevel=1,
             )
-        return self._warm_up((*self._arguments[:-1], constants._replace(bulk_copy=False)))
+        return self._warm_up((*self.arguments[:-1], constants._replace(bulk_copy=False)))
 
     def _warm_up(self, given: tuple[object, ...]) -> Any:
-        pairs = zip(self._kernel.params, given, strict=True)
+        pairs = zip(self.kernel.params, given, strict=True)
         arguments = [one if parameter.is_constexpr else _map(_stand_in, one) for parameter, one in pairs]
         with _refusing():
-            return self._kernel.warmup(*arguments, grid=(self._ctas,), **self._settings)
+            return self.kernel.warmup(*arguments, grid=(self.ctas,), **self.settings)
 
-    def bind(self) -> Launch:
-        """Compile and load it now. On a GPU the launch keeps only addresses, so it holds no tensor alive."""
-        arguments = _map(_plain, self._arguments)
+    def load(self) -> Callable[..., object]:
+        """Compile and load it now. The result is Triton's launcher, which takes arguments like this call's."""
         if INTERPRETED:
-            return lambda: _interpret(self._kernel[(self._ctas,)], arguments, self._settings)
+            return lambda *arguments: _interpret(self.kernel[(self.ctas,)], arguments, self.settings)
         compiled = self.compile()
         with _refusing():
-            run = compiled[(self._ctas, 1, 1)]
+            run = compiled[(self.ctas, 1, 1)]
         if self._library:
             self._library.register(compiled.module)
+        return run
+
+    def bind(self) -> Launch:
+        """On a GPU the launch keeps only addresses, so it holds no tensor alive."""
+        arguments, run = _map(_plain, self.arguments), self.load()
+        if INTERPRETED:
+            return lambda: run(*arguments)
         addresses = _map(_address, arguments)
         return Replay(lambda stream: run(*addresses, stream=stream))
 

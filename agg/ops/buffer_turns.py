@@ -20,15 +20,19 @@ class AlternatingCall:
     """A kernel's call, which `for_buffer` makes for either buffer."""
 
     def __init__(self, turn: Turn, for_buffer: Callable[[int], KernelCall]) -> None:
-        self._turn, self._for_buffer = turn, for_buffer
+        self._turn, self.for_buffer = turn, for_buffer
 
     def compile(self) -> Any:
         """One binary serves both buffers."""
-        return self._for_buffer(0).compile()
+        return self.for_buffer(0).compile()
+
+    def last_buffer(self, buffer: int) -> int:
+        """Of a call that begins in `buffer`."""
+        return buffer
 
     def bind(self) -> Launch:
         """A launch that takes the buffer which the call before it did not."""
-        turn, launches = self._turn, [self._for_buffer(buffer).bind() for buffer in range(BUFFERS)]
+        turn, launches = self._turn, [self.for_buffer(buffer).bind() for buffer in range(BUFFERS)]
 
         def alternate() -> None:
             turn.buffer ^= 1
@@ -38,7 +42,7 @@ class AlternatingCall:
 
     def bind_to(self, buffer: int) -> Launch:
         """A launch that always takes this buffer. After a call that took it too, it first waits for the peers."""
-        turn, launch = self._turn, self._for_buffer(buffer).bind()
+        turn, launch = self._turn, self.for_buffer(buffer).bind()
 
         def take() -> None:
             turn.buffer = buffer
@@ -49,6 +53,9 @@ class AlternatingCall:
 
 class TwoTurnCall(AlternatingCall):
     """A call that goes on from its buffer to the other one, as two calls would."""
+
+    def last_buffer(self, buffer: int) -> int:
+        return buffer ^ 1
 
     def bind(self) -> Launch:
         return self._then_the_other(super().bind())

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from typing import NamedTuple
 
 import torch
 
@@ -15,9 +16,19 @@ from agg.config.tuning_cache import look_up
 from agg.kernels.launch import Launch
 from agg.ops.back_ends import fallback_note, why_not_built
 from agg.ops.buffer_turns import AlternatingCall
+from agg.ops.warm_launches import rounded_up
 from agg.ops.workspace import Workspace
 
 Options = KernelOptions | LaunchOptions
+
+
+class _Case(NamedTuple):
+    """All that makes a call a first one."""
+
+    options: KernelOptions
+    problem: Problem
+    epilogue: tuple[str | float, ...]
+    transposed: bool
 
 
 def prepare(
@@ -34,6 +45,14 @@ def prepare(
     options, as a benchmark has them, both are bound now. `epilogue` is what else tells one launch from another.
     """
     workspace.check()
+    if (warm := workspace.warm) is not None:
+        layout = (options, epilogue, *[(one.shape, one.stride(), one.dtype, one.device) for one in operands])
+        if launch := warm.find(layout, operands):
+            return launch
+        if warm.is_filling:
+            assert isinstance(options, KernelOptions)
+            case = _Case(options, rounded_up(describe(), workspace.max_rows), epilogue, _is_transposed(operands))
+            return _bind_agreed(workspace, case, lambda agreed: warm.add(layout, call(agreed), operands), call)
     buffer = workspace.turn.buffer ^ 1
     # All that the checks and the launch read of a tensor. An address belongs to one device.
     key = (buffer, options, epilogue, *[(one.data_ptr(), one.shape, one.stride(), one.dtype) for one in operands])
@@ -41,32 +60,38 @@ def prepare(
         return launch
     if isinstance(options, LaunchOptions):
         return workspace.remember(key, workspace.remember((buffer ^ 1, *key[1:]), call(options).bind()))
-    problem = describe()
-    case = options, problem, epilogue, (transposed := not operands[1].is_contiguous())
+    case = _Case(options, describe(), epilogue, _is_transposed(operands))
+    return workspace.remember(key, _bind_agreed(workspace, case, lambda agreed: call(agreed).bind_to(buffer), call))
+
+
+def _is_transposed(operands: Sequence[torch.Tensor]) -> bool:
+    return not operands[1].is_contiguous()
+
+
+def _bind_agreed(
+    workspace: Workspace,
+    case: _Case,
+    bind: Callable[[LaunchOptions], Launch],
+    call: Callable[[LaunchOptions], AlternatingCall],
+) -> Launch:
     if case in workspace.agreed:
-        return workspace.remember(key, call(workspace.agreed[case]).bind_to(buffer))
-    agreed = _agree(workspace, options, problem, transposed, epilogue)
+        return bind(workspace.agreed[case])
+    agreed = _agree(workspace, case)
     if agreed.backend == SM90 and (fault := why_not_built(lambda: call(agreed), workspace.fabric.bootstrap)):
-        agreed = _agree(workspace, options, problem._replace(sm90_fault=fault), transposed, epilogue)
+        agreed = _agree(workspace, case._replace(problem=case.problem._replace(sm90_fault=fault)))
         warnings.warn(fallback_note(fault), stacklevel=1)
     with workspace.fabric.bootstrap.together("compile its kernel", COMPILE_GRACE_S):
-        launch = call(agreed).bind_to(buffer)
+        launch = bind(agreed)
     workspace.agreed[case] = agreed
-    return workspace.remember(key, launch)
+    return launch
 
 
-def _agree(
-    workspace: Workspace,
-    options: KernelOptions,
-    problem: Problem,
-    transposed: bool,
-    epilogue: tuple[str | float, ...],
-) -> LaunchOptions:
+def _agree(workspace: Workspace, case: _Case) -> LaunchOptions:
     """On a shape's first call the hosts meet, so that all use rank 0's tuning and none spins while one compiles.
 
-    They must agree in all that makes a call a first one. Otherwise some would later meet without the others.
+    They must agree in the whole case. Otherwise some would later meet without the others.
     """
-    bootstrap = workspace.fabric.bootstrap
+    bootstrap, (options, problem, epilogue, transposed) = workspace.fabric.bootstrap, case
     call = {"the operator": problem.op, **dict(zip("MNK", problem.shape, strict=True)), "the dtype": problem.dtype}
     layout = "transposed" if transposed else "contiguous"
     call |= {"the weight": layout, "the epilogue": repr(epilogue), "options": repr(options)}

@@ -34,6 +34,7 @@ from agg.kernels.protocol.exchange import Exchange
 from agg.kernels.protocol.signals import AbortFlag
 from agg.ops.buffer_turns import Turn
 from agg.ops.parameters import abort_flag_of, link_of
+from agg.ops.warm_launches import WarmLaunches
 
 TORCH_DTYPES = {
     "bf16": torch.bfloat16,
@@ -93,6 +94,7 @@ class Workspace:
         self.agreed: dict[Hashable, LaunchOptions] = {}
         self.has_gathered = self.closed = False
         self.launches: dict[Hashable, Launch] = {}
+        self.warm: WarmLaunches | None = None
         self.turn = Turn()
         self.attached: dict[Hashable, Attached] = {}
         self.state = torch.zeros(PortableState.WORDS.value, dtype=torch.int32, device=fabric.device)
@@ -209,6 +211,7 @@ class Workspace:
             self.launches.clear()
             while self.attached:
                 self.attached.popitem()[1].close()
+            self.warm = None
             if self.network:
                 self.fabric.free(self.network.signals)
             self.fabric.free(self._memory)

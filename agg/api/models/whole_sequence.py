@@ -53,7 +53,7 @@ def _summed(linear: Any, x: Tensor) -> Tensor:
     weight, caller = autocast(local_part(linear.weight, Shard(1))), linear.caller
     bias = None if linear.bias is None else local_part(linear.bias, Replicate())
     obstacle = why_uneven([linear.weight], 1, caller.workspace.world_size)
-    return all_reduce_product(caller, autocast(x), weight, [bias, None, None], 0.0, obstacle)[0]
+    return all_reduce_product(caller, autocast(x), weight, [bias, None, None], 0.0, obstacle)[0][0]
 
 
 def _unit(norm: Any, x: Tensor) -> Tensor:

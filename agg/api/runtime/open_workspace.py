@@ -1,7 +1,8 @@
 """A workspace's buffers, and the calls that launch kernels on them."""
 
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from agg.api.operands import as_rows, flat, fresh, readable_copy, why_unreadable
 from agg.api.runtime import turns
 from agg.api.runtime.expert_layer import run_layer
 from agg.api.runtime.turns import Prepared, Turns
+from agg.api.runtime.warm_up import rehearsals_that_fit, rehearse_all_reduce, rehearse_gather, rehearse_scatter
 from agg.comm.bootstrap import START_GRACE_S, GivenUp, RefusedTogether
 from agg.comm.fabric import Fabric
 from agg.comm.out_of_memory import sharing_lack_of_memory
@@ -47,6 +49,8 @@ class OpenWorkspace:
         self._agreed: set[Hashable] = set()
         self._has_been_uneven = False
         self._warnings: set[str] = set()
+        self._rehearsals: list[Callable[[], None]] | None = None  # of the calls that an example is making
+        self.is_warm = False
 
     @classmethod
     def open(
@@ -76,12 +80,42 @@ class OpenWorkspace:
             self.buffers.raise_reports()
         finally:  # only this rank may have one, and its peers wait for it
             self.buffers.close()
+            self.turns.close()
             leave_group(self.fabric)
 
     def warn_once(self, message: str) -> None:
         if message not in self._warnings:
             self._warnings.add(message)
             warnings.warn(f"agg: {message}", stacklevel=2)
+
+    def warm_up_weights(self, weights: Sequence[Tensor], options: KernelOptions) -> None:
+        buffers, readable = self.buffers, map(self._readable, weights)
+        self._rehearse(
+            partial(rehearse, buffers, weight, options)
+            for weight in readable
+            for rehearse in rehearsals_that_fit(buffers, weight)
+        )
+
+    def warm_up_like(self, example: Callable[[], object]) -> None:
+        rehearsals = self._rehearsals = []
+        try:
+            example()
+        finally:
+            self._rehearsals = None
+        if not rehearsals:
+            raise BadInput("The function made no fused call on this workspace. Pass one that does, or the weights.")
+        self._rehearse(rehearsals)
+
+    def _rehearse(self, rehearsals: Iterable[Callable[[], None]]) -> None:
+        def prepare() -> Prepared:
+            with torch.no_grad():
+                for rehearse in rehearsals:
+                    rehearse()
+            self.fabric.bootstrap.require_same({"the number of calls": len(self.buffers.warm or ())}, "warm-ups")
+            self.is_warm = True
+            return lambda: None, None, 0, None
+
+        self.turns.take(turns.WARM_UP, torch.Size([0]), prepare)
 
     def gather_matmul(
         self,
@@ -97,6 +131,8 @@ class OpenWorkspace:
             buffers = self._room(world * len(shard), shape[-1], shard.dtype) if self._grows else self.buffers
             out = fresh((world * shape[0], *shape[1:-1], n), buffers.out_dtype, self._on_gpu)
             launch = prepare_all_gather_gemm(shard, readable, flat(out), buffers, options, scales)
+            if self._rehearsals is not None:
+                self._rehearsals.append(partial(rehearse_gather, buffers, readable, options))
             return launch, out, (shape, n), (shard, readable, scales)
 
         return self.turns.take(turns.GATHER_MATMUL, shape := a_shard.shape, prepare)
@@ -145,6 +181,8 @@ class OpenWorkspace:
             buffers = self._room(len(rows), n, rows.dtype) if self._grows else self.buffers
             out = fresh((shape[0] // world, *shape[1:-1], n), buffers.out_dtype, self._on_gpu)
             launch = prepare_gemm_reduce_scatter(rows, readable, flat(out), buffers, options, scales)
+            if self._rehearsals is not None:
+                self._rehearsals.append(partial(rehearse_scatter, buffers, readable, options))
             return launch, out, (shape, n), (rows, readable, scales)
 
         return self.turns.take(turns.MATMUL_SCATTER, shape := a.shape, prepare)
@@ -176,6 +214,8 @@ class OpenWorkspace:
                 eps=eps,
             )
             launch = prepare_gemm_all_reduce(rows, readable, flat(outs[0]), buffers, options, after)
+            if self._rehearsals is not None:
+                self._rehearsals.append(partial(rehearse_all_reduce, buffers, readable, options, after))
             given = bias is not None, residual is not None, norm_weight is not None
             return launch, outs, (a.shape, n, given), (rows, readable, after)
 
@@ -239,10 +279,10 @@ class OpenWorkspace:
     def extents(self, shape: torch.Size, dim: int) -> list[int]:
         """How long each rank's shard is along `dim`, given this rank's shape.
 
-        The hosts meet to find out, except on a shape that all have had before. Once their shards have differed, a
-        known shape proves nothing, and they meet on every call.
+        The hosts meet to find out, except after a warm-up or on a shape that all have had before. Once their
+        shards have differed, a known shape proves nothing, and they meet on every call.
         """
-        if (shape, dim) in self._agreed and not self._has_been_uneven:
+        if (self.is_warm or (shape, dim) in self._agreed) and not self._has_been_uneven:
             return [shape[dim]] * self.fabric.world
         found: list[int] = []
         self.turns.take(turns.MEETING, shape, lambda: (lambda: found.extend(self._meet(shape, dim)), None, 0, None))
@@ -308,7 +348,12 @@ def _allocate(fabric: Fabric, max_rows: int, k: int, n: int, dtype: torch.dtype,
 def _scales(scale_a: Tensor | None, scale_weight: Tensor | None) -> Scales | None:
     if scale_a is None or scale_weight is None:
         return None
-    return Scales(scale_a.contiguous(), scale_weight.contiguous())
+    return Scales(_vector(scale_a), _vector(scale_weight))
+
+
+def _vector(scale: Tensor) -> Tensor:
+    """In one layout, whatever shape it came in."""
+    return scale.contiguous().as_strided((scale.numel(),), (1,))
 
 
 def _aligned(vector: Tensor | None) -> Tensor | None:

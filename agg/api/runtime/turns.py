@@ -7,6 +7,7 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 
+from agg.api.runtime.streams import StreamOrder, shared_gpu
 from agg.comm.driver import bind_thread
 from agg.comm.fabric import Fabric
 from agg.comm.ledger import Ledger
@@ -15,10 +16,8 @@ from agg.errors import AggError, BadInput, OutOfStep, PeerTimeout
 T = TypeVar("T")
 
 # As the ledger knows the calls.
-REFUSED, GATHER_MATMUL, MATMUL_SCATTER, GATHER, MEETING, UNFUSED_GATHER, UNFUSED_SCATTER, MATMUL_ALL_REDUCE = range(
-    8
-)
-MOE = 8
+REFUSED, GATHER_MATMUL, MATMUL_SCATTER, GATHER, MEETING, UNFUSED_GATHER, UNFUSED_SCATTER = range(7)
+MATMUL_ALL_REDUCE, MOE, WARM_UP = range(7, 10)
 _NAMES = (
     "a call that it refused",
     "all_gather_matmul",
@@ -29,6 +28,7 @@ _NAMES = (
     "an unfused reduce-scatter",
     "matmul_all_reduce",
     "moe",
+    "warm_up",
 )
 _EXTENT_BITS = 29  # two of these leave five bits of a signed word for the kind
 _EXTENT_MASK = 2**_EXTENT_BITS - 1
@@ -47,8 +47,14 @@ class Turns:
         self._on_gpu, self._gpu = fabric.device.type == "cuda", fabric.device.index
         self._fault: AggError | None = None  # that has put the ranks out of step for good
         self._lock = threading.RLock()
-        self._stream: torch.cuda.Stream | None = None  # of the latest call
-        self._raw_stream = -1
+        self._streams = StreamOrder()  # calls on two would share the buffers
+        if self._on_gpu:
+            self._shared = shared_gpu(self._gpu)
+            self._shared.free_sms -= fabric.spec.sm_count
+
+    def close(self) -> None:
+        if self._on_gpu:
+            self._shared.free_sms += self._fabric.spec.sm_count
 
     def alone(self, work: Callable[[], T]) -> T:
         """For work of several steps, between which no other thread may call."""
@@ -69,8 +75,8 @@ class Turns:
             try:
                 if self._on_gpu:
                     bind_thread(self._fabric.device)
-                    if torch._C._cuda_getCurrentRawStream(self._gpu) != self._raw_stream:
-                        self._follow_stream()
+                    self._streams.enter(raw_stream := torch._C._cuda_getCurrentRawStream(self._gpu))
+                    self._shared.enter(raw_stream)
                 launch, out, entry, _held = prepare()
             except PeerTimeout:
                 self._ledger.enter((REFUSED,), _note(kind, shape))
@@ -92,14 +98,6 @@ class Turns:
         """If it waited its turn, ranks could run the two threads' calls in different orders."""
         self.count_refusal()
         raise BadInput("Another thread is in a call on this workspace. Give each thread its own.")
-
-    def _follow_stream(self) -> None:
-        """Calls on two streams would share the buffers. A capture cannot wait for work outside it."""
-        stream = torch.cuda.current_stream()
-        if not torch.cuda.is_current_stream_capturing():
-            if self._stream is not None:
-                stream.wait_stream(self._stream)
-            self._stream, self._raw_stream = stream, stream.cuda_stream
 
     def count_refusal(self) -> None:
         """A call that did not launch still counts, or this rank's next call would pair with its peers' last."""

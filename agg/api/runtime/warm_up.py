@@ -1,0 +1,95 @@
+"""Taking a kind of call through every number of rows, on operands that stand in for the real ones."""
+
+import itertools
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from agg.config.backends import ONE_SHOT
+from agg.config.options import KernelOptions, given_for
+from agg.ops.ag_gemm.launch import prepare_all_gather_gemm
+from agg.ops.gemm_ar.epilogue import PLAIN_SUM, AfterSum
+from agg.ops.gemm_ar.launch import prepare_gemm_all_reduce
+from agg.ops.gemm_rs.launch import prepare_gemm_reduce_scatter
+from agg.ops.operands import Scales
+from agg.ops.warm_launches import WarmLaunches
+from agg.ops.workspace import Workspace as Buffers
+
+Rehearsal = Callable[[Buffers, Tensor, KernelOptions], None]
+
+
+def rehearsals_that_fit(buffers: Buffers, weight: Tensor) -> list[Rehearsal]:
+    """Of the functions that can take this weight."""
+    (n, k), one_node = weight.shape, buffers.fabric.nodes == 1
+    fits: dict[Rehearsal, bool] = {
+        rehearse_gather: k in buffers.widths and (one_node or not buffers.is_fp8),
+        rehearse_scatter: n in buffers.widths and one_node,
+        rehearse_all_reduce: n in buffers.widths and one_node and not buffers.is_fp8,
+    }
+    return [rehearsal for rehearsal, fitting in fits.items() if fitting]
+
+
+def rehearse_gather(buffers: Buffers, weight: Tensor, options: KernelOptions) -> None:
+    _rehearse_product(prepare_all_gather_gemm, buffers, weight, options, 1, buffers.fabric.world)
+
+
+def rehearse_scatter(buffers: Buffers, weight: Tensor, options: KernelOptions) -> None:
+    _rehearse_product(prepare_gemm_reduce_scatter, buffers, weight, options, buffers.fabric.world, 1)
+
+
+def _rehearse_product(
+    prepare: Callable[..., object],
+    buffers: Buffers,
+    weight: Tensor,
+    options: KernelOptions,
+    shards_in: int,
+    shards_out: int,
+) -> None:
+    (n, k), most = weight.shape, buffers.max_rows // buffers.fabric.world
+    a, out = weight.new_empty(shards_in * most, k), weight.new_empty(shards_out * most, n, dtype=buffers.out_dtype)
+
+    def prepare_rows(rows: int) -> None:
+        for scales in _scales(by_row, by_column, shards_in * rows) if buffers.is_fp8 else [None]:
+            prepare(a[: shards_in * rows], weight, out[: shards_out * rows], buffers, options, scales)
+
+    by_row, by_column = (weight.new_empty(count, dtype=torch.float32) for count in (len(a), n))
+    _fill(buffers, most, prepare_rows)
+
+
+def _scales(by_row: Tensor, by_column: Tensor, rows: int) -> Iterator[Scales]:
+    """Each is one value, or one per row."""
+    return itertools.starmap(Scales, itertools.product((by_row[:1], by_row[:rows]), (by_column[:1], by_column)))
+
+
+def rehearse_all_reduce(
+    buffers: Buffers, weight: Tensor, options: KernelOptions, after: AfterSum = PLAIN_SUM
+) -> None:
+    """`after` says only which operands there are."""
+    (n, k), fabric = weight.shape, buffers.fabric
+    one_shot = given_for(options, fabric.spec.arch).get("algorithm") == ONE_SHOT
+    most = buffers.max_rows // fabric.world * (1 if one_shot else fabric.world)
+    a, out = weight.new_empty(most, k), weight.new_empty(most, n)
+    extras = {name: torch.empty_like(out if one.dim() == 2 else out[0]) for name, one in after.tensors.items()}
+
+    def prepare_rows(rows: int) -> None:
+        own = {name: one[:rows] if one.dim() == 2 else one for name, one in extras.items()}
+        prepare_gemm_all_reduce(a[:rows], weight, out[:rows], buffers, options, AfterSum(eps=after.eps, **own))
+
+    _fill(buffers, most, prepare_rows)
+
+
+def _fill(buffers: Buffers, most: int, prepare_rows: Callable[[int], None]) -> None:
+    """Every layer of a model has the same kinds of call, so all but the first layer's end at once."""
+    warm = buffers.warm = WarmLaunches(buffers.turn) if buffers.warm is None else buffers.warm
+    warm.is_filling, known = True, len(warm)
+    try:
+        for rows in range(1, most + 1):
+            prepare_rows(rows)
+            if len(warm) == known:
+                break
+    except BaseException:
+        buffers.warm = None  # or a second attempt would take the part for the whole
+        raise
+    finally:
+        warm.is_filling = False
