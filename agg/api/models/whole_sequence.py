@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from functools import partial
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -18,16 +18,22 @@ from agg.api.products import all_reduce_product, autocast
 
 Gather = Callable[[Tensor], Tensor]
 
+# The attribute under which a block's result carries the next norm, and what that gives.
+_NORMED = "_agg_normed"
+
 
 def shard_blocks(base: Any, mesh: DeviceMesh, caller: Caller, all_heads: Gather) -> None:
     """`base` is the model without its head. `all_heads` joins the ranks' attentions."""
     whole = {"weight": Replicate()}
-    for block in base.layers:
+    for block, following in zip(base.layers, [*base.layers[1:], None], strict=True):
+        block.forward = MethodType(_block, block)
+        # In a tuple, or the block would have that norm's weight among its own parameters.
+        block.followed_by = (base.norm,) if following is None else (following.input_layernorm, following)
         attention, mlp = block.self_attn, block.mlp
         for linear in (attention.q_proj, attention.k_proj, attention.v_proj, mlp.gate_proj, mlp.up_proj):
             _convert(linear, mesh, ColwiseLinear.placements, _own_features)
         for linear in (attention.o_proj, mlp.down_proj):
-            _convert(linear, mesh, RowwiseLinear.placements, _summed)
+            _convert(linear, mesh, RowwiseLinear.placements, _left_to_the_block)
             linear.caller = caller
         for norm in (block.input_layernorm, block.post_attention_layernorm):
             _convert(norm, mesh, whole, _norm_before_projections)
@@ -49,11 +55,53 @@ def _own_features(linear: Any, x: Tensor) -> Tensor:
     return F.linear(x, local_part(linear.weight, Shard(0)), bias)
 
 
-def _summed(linear: Any, x: Tensor) -> Tensor:
-    weight, caller = autocast(local_part(linear.weight, Shard(1))), linear.caller
+class _Unsummed(NamedTuple):
+    """What o and down give their block, which has the residual and the norm that go with the sum."""
+
+    linear: Any
+    x: Tensor
+
+
+def _left_to_the_block(linear: Any, x: Tensor) -> _Unsummed:
+    return _Unsummed(linear, x)
+
+
+def _block(block: Any, hidden_states: Tensor, **arguments: Any) -> Tensor:
+    attended = block.self_attn(hidden_states=block.input_layernorm(hidden_states), **arguments)[0]
+    norm = block.post_attention_layernorm
+    hidden, normed = _summed(attended, hidden_states, None if _is_hooked(norm) else norm)
+    down = block.mlp(norm(hidden) if normed is None else _before_projections(normed, norm))
+    # A block that is recomputed for its gradient has only its input, and hooks may change that or bring the weight.
+    hands_on = not (
+        torch.is_grad_enabled() or torch.compiler.is_compiling() or _is_hooked(block, *block.followed_by)
+    )
+    hidden, normed = _summed(down, hidden, block.followed_by[0] if hands_on else None)
+    if normed is not None:
+        setattr(hidden, _NORMED, (block.followed_by[0], normed))
+    return hidden
+
+
+def _is_hooked(*modules: nn.Module) -> bool:
+    everywhere = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
+    return bool(everywhere) or any(module._forward_hooks or module._forward_pre_hooks for module in modules)
+
+
+def _summed(unsummed: _Unsummed, residual: Tensor, norm: Any) -> tuple[Tensor, Tensor | None]:
+    """The residual plus the ranks' sum and, if the same launch can take it, the `norm` of that."""
+    linear, caller = unsummed.linear, unsummed.linear.caller
+    if isinstance(linear.weight, DTensor) and linear.weight.device_mesh.ndim > 1:
+        caller.refuse(
+            "The weight of o or down is not gathered. Apply fully_shard to the blocks, not to their parts."
+        )
+    x, weight = autocast(unsummed.x), autocast(local_part(linear.weight, Shard(1)))
     bias = None if linear.bias is None else local_part(linear.bias, Replicate())
     obstacle = why_uneven([linear.weight], 1, caller.workspace.world_size)
-    return all_reduce_product(caller, autocast(x), weight, [bias, None, None], 0.0, obstacle)[0][0]
+    if residual.dtype != x.dtype:  # under autocast, whose residual keeps its precision
+        return residual + all_reduce_product(caller, x, weight, [bias, None, None], 0.0, obstacle)[0][0], None
+    fuses_norm = norm is not None and norm.weight.device_mesh.ndim == 1
+    gain, eps = (local_part(norm.weight, Replicate()), norm.variance_epsilon) if fuses_norm else (None, 0.0)
+    outs, _ = all_reduce_product(caller, x, weight, [bias, residual, gain], eps, obstacle)
+    return outs[0], outs[1] if fuses_norm else None
 
 
 def _unit(norm: Any, x: Tensor) -> Tensor:
@@ -61,6 +109,8 @@ def _unit(norm: Any, x: Tensor) -> Tensor:
 
 
 def _norm(norm: Any, x: Tensor) -> Tensor:
+    if not torch.compiler.is_compiling() and (ready := vars(x).pop(_NORMED, None)) and ready[0] is norm:
+        return ready[1]
     return local_part(norm.weight, Replicate()) * _unit(norm, x)
 
 
@@ -69,8 +119,11 @@ def _norm_of_own_heads(norm: Any, x: Tensor) -> Tensor:
 
 
 def _norm_before_projections(norm: Any, x: Tensor) -> Tensor:
-    """Each rank's projections give a part of the result's gradient, which the process group adds up."""
-    normed = _norm(norm, x)
+    return _before_projections(_norm(norm, x), norm)
+
+
+def _before_projections(normed: Tensor, norm: Any) -> Tensor:
+    """Each rank's projections give a part of the gradient, which the process group adds up."""
     if not (normed.requires_grad and torch.is_grad_enabled()):
         return normed
     return local_replica(DTensor.from_local(normed, norm.weight.device_mesh, [Replicate()]))

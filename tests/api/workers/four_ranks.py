@@ -7,11 +7,13 @@ import copy
 import functools
 import sys
 import warnings
+from unittest.mock import patch
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+import torch.nn.functional as F
 import transformers
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
@@ -139,12 +141,20 @@ def without_sequence_parallelism_a_block_takes_two_all_reduces():
     before = ledger.calls
     check_against_whole(ours, whole, ids, 0.03)
     assert ledger.calls - before == 2 + 1  # and the gather of the logits
-    whole = small_model(own_families()[1], attn_implementation="eager").double().eval()
+    with torch.no_grad(), patch.object(F, "rms_norm", wraps=F.rms_norm) as apart:
+        logits = ours(ids).logits
+    assert apart.call_count == 1, "the norms that follow an all-reduce are in its launch"
+    assert error(logits, whole(ids).logits) < 0.03
+    whole = small_model(own_families()[1], blocks=2, attn_implementation="eager").double().eval()
     ours = agg.parallelize(copy.deepcopy(whole), pairs()["tp"], sequence_parallel=False)
     with warns_once("float64"):
         same(*(model.generate(ids, max_new_tokens=3, do_sample=False) for model in (ours, whole)))
     check_against_whole(ours, whole, ids, 1e-5)
     assert error(*(model(ids, output_attentions=True).attentions[0] for model in (ours, whole))) < 1e-5
+    for model in (ours, whole):  # the next block's norm must see what a hook has done
+        model.model.layers[0].register_forward_hook(lambda block, args, hidden: hidden.add_(1))
+    with torch.no_grad():
+        assert error(ours(ids).logits, whole(ids).logits) < 1e-5
 
 
 def ten_steps_with_fsdp_follow_the_whole_models_loss():
@@ -162,8 +172,7 @@ def a_checkpoint_of_two_ranks_loads_on_four_and_on_one():
         state = agg.parallelize(copy.deepcopy(whole), pair).state_dict()
         dcp.save(state, checkpoint_id=sys.argv[1], process_group=pair.get_group())
     dist.barrier()
-    # On GPUs a process has one group of ranks.
-    for mesh in (init_device_mesh(DEVICE, (4,)) if DEVICE == "cpu" else pair, None):
+    for mesh in (init_device_mesh(DEVICE, (4,)), None):
         other = small_model("Qwen2", num_key_value_heads=4)
         state = (agg.parallelize(other, mesh) if mesh else other).state_dict()
         dcp.load(state, checkpoint_id=sys.argv[1], no_dist=not mesh)
