@@ -9,6 +9,7 @@ kernels are interpreted, at small sizes.
 import copy
 import os
 import sys
+import warnings
 
 import torch
 import torch.distributed as dist
@@ -68,6 +69,7 @@ def errors_against_whole(device: torch.device, sequence: int, hidden: int, inter
 def main() -> int:
     if "LOCAL_RANK" not in os.environ:
         sys.exit(f"Start this with torchrun, as in: torchrun --nproc-per-node 2 {sys.argv[0]}")
+    warnings.filterwarnings("ignore", "agg: .*clip_grad_norm_")  # this neither clips nor saves
     dist.init_process_group("gloo")  # agg needs only the group's store, so any backend does
     world, device = dist.get_world_size(), torch.device("cpu")
     sizes = 6 * world, 32, 24 * world

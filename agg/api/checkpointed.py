@@ -4,7 +4,8 @@ PyTorch cannot recompute an operator that has an effect. There each operator's t
 marker, which has the effect and is never recomputed, uses the twin's result so that the call is not dropped.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +13,8 @@ from torch._library.effects import EffectType
 
 import agg.api.backward  # noqa: F401  registers the gradients, which the twins share
 from agg.api import library
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _SUFFIX = "_recomputable"
 
@@ -41,12 +44,15 @@ def call_operator(name: str, *arguments: Any) -> Any:
     return result
 
 
+def run_while_tracing(function: Function) -> Function:
+    """As `torch.compiler.assume_constant_result`, which would load the compiler for programs that never use it."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+@run_while_tracing
 def _is_in_checkpoint() -> bool:
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     enclosing = InstructionTranslator.current_tx().output.current_tracer.source_fn_stack
     return any("activation_checkpoint" in str(name) for name, _ in enclosing)
-
-
-# As `torch.compiler.assume_constant_result`, which would load the compiler for programs that never use it.
-_is_in_checkpoint._dynamo_marked_constant = True  # type: ignore[attr-defined]

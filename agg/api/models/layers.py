@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
+from agg.api.checkpointed import run_while_tracing
 from agg.api.dtensors import local_part
 from agg.api.functions import all_gather_matmul, matmul_reduce_scatter
 from agg.api.workspace import Workspace, by_handle, check_is_workspace
@@ -57,7 +58,11 @@ class _ParallelLinear(torch.nn.Module):
         self.weight = torch.nn.Parameter(DTensor.from_local(own, mesh, [Shard(self._split)]) if mesh else own)
 
     def _own_weight(self) -> Tensor:
-        return local_part(self.weight, Shard(self._split)) if self.workspace._mesh else self.weight
+        if self.workspace._mesh:
+            return local_part(self.weight, Shard(self._split))
+        if self.workspace.world_size > 1 and self.weight.requires_grad and torch.is_grad_enabled():
+            _warn_of_shares(self.workspace._handle)
+        return self.weight
 
     def _share_of(self, whole: Tensor) -> Tensor:
         world, rank, split = self.workspace.world_size, self.workspace.rank, self._split
@@ -146,6 +151,14 @@ class _ParallelLinear(torch.nn.Module):
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, ranks={self.workspace.world_size}"
         )
+
+
+@run_while_tracing
+def _warn_of_shares(handle: int) -> None:
+    by_handle(handle).warn_once(
+        "a layer's weight is this rank's share, which clip_grad_norm_ and a checkpoint of the optimiser take for "
+        "the whole. To train with those, make the workspace on a DeviceMesh, or use agg's parallel styles."
+    )
 
 
 def _checked_parts(parts: Any, features: int, workspace: Workspace) -> tuple[int, ...]:
