@@ -1,13 +1,17 @@
 """The operators' gradients, registered on import. The gather's backward is the reduce-scatter, and the reverse."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from agg.api.library import (
     all_gather_matmul,
     all_gather_matmuls,
+    all_gather_matmuls_and_columns,
+    gathered_columns_times,
     matmul_all_reduce,
     matmul_reduce_scatter,
     scaled_matmul_reduce_scatter,
@@ -17,6 +21,7 @@ from agg.api.library import (
     unfused_scatter,
 )
 from agg.api.operands import flat, joined, widened
+from agg.api.workspace import by_handle
 from agg.errors import BadInput
 
 
@@ -42,22 +47,53 @@ def _save_for_several(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -
 
 
 def _several_backward(ctx: Any, grads: list[Tensor | None]) -> tuple[Any, ...]:
-    """Side by side, the products are one, whose gradient takes one reduce-scatter."""
     (a, *weights), wanted = ctx.saved_tensors, ctx.needs_input_grad
     _refuse_fp8(a)
     leading = (a.shape[0] * (1 if ctx.keep else ctx.peers[1]), *a.shape[1:-1])
-    parts = [
-        a.new_zeros(*leading, len(one)) if grad is None else grad for grad, one in zip(grads, weights, strict=False)
-    ]
-    grad, grad_a, grad_weights = joined(parts, -1), None, [None] * len(weights)
-    if wanted[0]:
-        grad_a = matmul_reduce_scatter(grad, joined(weights, 0).T, *ctx.peers, [])
-        if ctx.keep and grads[-1] is not None:
-            grad_a = grad_a + unfused_scatter(grads[-1], *ctx.peers, "")
+    grad, grad_gathered = _side_by_side(grads, weights, leading), grads[-1] if ctx.keep else None
+    grad_a = _input_gradient(ctx, grad, weights, grad_gathered) if wanted[0] else None
+    whole = None
     if any(wanted[1]):
         whole = flat(grad).T @ flat(a) if ctx.keep else times_gathered(grad, a, *ctx.peers)
-        grad_weights = list(whole.split([len(weight) for weight in weights]))
-    return grad_a, grad_weights, *_no_gradients(wanted[2:])
+    return grad_a, _by_weight(whole, weights), *_no_gradients(wanted[2:])
+
+
+def _save_columns(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    _, weights, *ctx.peers, _ = inputs
+    ctx.save_for_backward(output[-1], *weights)
+    ctx.leading = output[0].shape[:-1]
+    ctx.set_materialize_grads(False)
+
+
+def _columns_backward(ctx: Any, grads: list[Tensor | None]) -> tuple[Any, ...]:
+    """The weights' gradient is the transpose of Aᵀ · dY, which is an all-gather + GEMM of the shards of Aᵀ."""
+    (columns, *weights), wanted, world = ctx.saved_tensors, ctx.needs_input_grad, ctx.peers[1]
+    grad, grad_gathered, whole = _side_by_side(grads, weights, ctx.leading), None, None
+    if grads[-1] is not None:  # only in a second derivative
+        rank = by_handle(ctx.peers[0]).fabric.rank
+        around = rank * len(columns), (world - 1 - rank) * len(columns)
+        grad_gathered = F.pad(grads[-1].T, around).unflatten(0, ctx.leading)
+    grad_a = _input_gradient(ctx, grad, weights, grad_gathered) if wanted[0] else None
+    if any(wanted[1]) and torch.is_grad_enabled():
+        whole = (unfused_gather(columns, *ctx.peers, "") @ flat(grad)).T
+    elif any(wanted[1]):
+        whole = gathered_columns_times(columns, flat(grad), *ctx.peers).T.contiguous()
+    return grad_a, _by_weight(whole, weights), *_no_gradients(wanted[2:])
+
+
+def _side_by_side(grads: list[Tensor | None], weights: list[Tensor], leading: Sequence[int]) -> Tensor:
+    """The products are then one, whose gradient takes one reduce-scatter."""
+    pairs = zip(grads, weights, strict=False)
+    return joined([one.new_zeros(*leading, len(one)) if grad is None else grad for grad, one in pairs], -1)
+
+
+def _input_gradient(ctx: Any, grad: Tensor, weights: list[Tensor], grad_gathered: Tensor | None) -> Tensor:
+    grad_a = matmul_reduce_scatter(grad, joined(weights, 0).T, *ctx.peers, [])
+    return grad_a if grad_gathered is None else grad_a + unfused_scatter(grad_gathered, *ctx.peers, "")
+
+
+def _by_weight(whole: Tensor | None, weights: list[Tensor]) -> list[Tensor | None]:
+    return [None] * len(weights) if whole is None else list(whole.split([len(weight) for weight in weights]))
 
 
 def _refuse_fp8(a: Tensor) -> None:
@@ -124,6 +160,7 @@ matmul_reduce_scatter.register_autograd(_scatter_backward, setup_context=_save)
 scaled_matmul_reduce_scatter.register_autograd(_scatter_backward, setup_context=_save)
 times_gathered.register_autograd(_times_gathered_backward, setup_context=_save)
 all_gather_matmuls.register_autograd(_several_backward, setup_context=_save_for_several)
+all_gather_matmuls_and_columns.register_autograd(_columns_backward, setup_context=_save_columns)
 matmul_all_reduce.register_autograd(_all_reduce_backward, setup_context=_save_for_all_reduce)
 unfused_gather.register_autograd(
     lambda ctx, grad: (unfused_scatter(grad, *ctx.peers, ""), None, None, None), setup_context=_save_peers

@@ -90,6 +90,20 @@ def all_gather_matmuls(
     return by_handle(handle).gather_matmuls(a_shard, weights, _decode(*options), keep, scale_a, scale_weight)
 
 
+@torch.library.custom_op("agg::all_gather_matmuls_and_columns", mutates_args=())
+def all_gather_matmuls_and_columns(
+    a_shard: Tensor, weights: list[Tensor], handle: int, world: int, options: list[int]
+) -> list[Tensor]:
+    """A product for each weight, and this rank's shard of the gathered Aᵀ, which is as large as `a_shard`."""
+    return by_handle(handle).gather_matmuls_and_columns(a_shard, weights, _decode(*options))
+
+
+@torch.library.custom_op("agg::gathered_columns_times", mutates_args=())
+def gathered_columns_times(columns: Tensor, right: Tensor, handle: int, world: int) -> Tensor:
+    """all_gather(columns) · right, in one launch."""
+    return by_handle(handle).gathered_columns_times(columns, right)
+
+
 @torch.library.custom_op("agg::scaled_matmul_reduce_scatter", mutates_args=())
 def scaled_matmul_reduce_scatter(
     a: Tensor, weight: Tensor, handle: int, world: int, options: list[int], scale_a: Tensor, scale_weight: Tensor
@@ -187,6 +201,17 @@ def _(
     return [*products, _gathered(a_shard, handle, world, "")] if keep else products
 
 
+@all_gather_matmuls_and_columns.register_fake
+def _(a_shard: Tensor, weights: list[Tensor], handle: int, world: int, options: list[int]) -> list[Tensor]:
+    columns = a_shard.new_empty(a_shard.shape[-1] // world, world * math.prod(a_shard.shape[:-1]))
+    return [*(_gathered_product(a_shard, weight, handle, world) for weight in weights), columns]
+
+
+@gathered_columns_times.register_fake
+def _(columns: Tensor, right: Tensor, handle: int, world: int) -> Tensor:
+    return columns.new_empty(world * columns.shape[0], right.shape[1])
+
+
 @unfused_gather.register_fake
 def _gathered(shard: Tensor, handle: int, world: int, reason: str) -> Tensor:
     return shard.new_empty(world * shard.shape[0], *shard.shape[1:])
@@ -204,9 +229,15 @@ def _flops(a: Sequence[int], n: int) -> int:
     return 2 * math.prod(a) * n
 
 
+def _flops_of_several(a: Sequence[int], weights: Any, handle: int, world: int, *_: Any, **__: Any) -> int:
+    return world * _flops(a, sum(weight[0] for weight in weights))
+
+
 _FLOPS_BY_SHAPES: dict[Any, Any] = {
     all_gather_matmul: lambda a, weight, handle, world, *_, **__: world * _flops(a, weight[0]),
-    all_gather_matmuls: lambda a, weights, handle, world, *_, **__: world * _flops(a, sum(n for n, _ in weights)),
+    all_gather_matmuls: _flops_of_several,
+    all_gather_matmuls_and_columns: _flops_of_several,
+    gathered_columns_times: lambda columns, right, handle, world, **_: world * _flops(columns, right[1]),
     matmul_reduce_scatter: lambda a, weight, *_, **__: _flops(a, weight[0]),
     scaled_matmul_reduce_scatter: lambda a, weight, *_, **__: _flops(a, weight[0]),
     matmul_all_reduce: lambda a, weight, *_, **__: _flops(a, weight[0]),
@@ -216,6 +247,7 @@ _FLOPS_BY_SHAPES: dict[Any, Any] = {
 FORWARD_OPERATORS: tuple[Any, ...] = (
     all_gather_matmul,
     all_gather_matmuls,
+    all_gather_matmuls_and_columns,
     matmul_reduce_scatter,
     scaled_matmul_reduce_scatter,
     matmul_all_reduce,
@@ -229,7 +261,7 @@ def count_flops(operator: Any, like: Any) -> None:
         register_flop_formula(operator._opoverload.overloadpacket)(formula)
 
 
-for _operator in (*FORWARD_OPERATORS, times_gathered, scatter_gradients, require_readable):
+for _operator in (*FORWARD_OPERATORS, times_gathered, gathered_columns_times, scatter_gradients, require_readable):
     count_flops(_operator, like=_operator)
     # Every rank must make every call, in one order, whether or not it uses the result.
     _operator.register_effect(EffectType.ORDERED)

@@ -1,5 +1,6 @@
 """From a rank's own tensors, of any layout and size, to operators that take equal shards of the first dimension."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -96,16 +97,26 @@ def _fused_products(
         )
         return [*(part.contiguous() for part in product.split([len(one) for one in weights], -1)), *kept]
     workspace, factors = caller.workspace, (scales.a, scales.weights[0]) if scales else (None, None)
-    alone = len(weights) == 1 and not keep
     if is_unobserved(shard, *weights, *factors):
-        opened = by_handle(workspace._handle)
-        if alone:
-            return [opened.gather_matmul(shard, weights[0], caller.options, *factors)]
-        return opened.gather_matmuls(shard, weights, caller.options, keep, *factors)
+        return by_handle(workspace._handle).gather_matmuls(shard, weights, caller.options, keep, *factors)
     peers = workspace._handle, workspace.world_size, library.encode(caller.options, workspace._arch)
-    if alone:
+    if not (keep or scales) and _can_overlap_weight_gradient(workspace, shard, weights):
+        return call_operator("all_gather_matmuls_and_columns", shard, list(weights), *peers)[:-1]
+    if len(weights) == 1 and not keep:
         return [call_operator("all_gather_matmul", shard, weights[0], *peers, *factors)]
     return call_operator("all_gather_matmuls", shard, list(weights), *peers, keep, *factors)
+
+
+def _can_overlap_weight_gradient(workspace: BaseWorkspace, shard: Tensor, weights: Sequence[Tensor]) -> bool:
+    """Its gather is that of the transposed A, whose rows the ranks must divide, and which must be 16 bytes wide."""
+    world = workspace.world_size
+    if (
+        world == 1
+        or workspace._nodes > 1
+        or not (torch.is_grad_enabled() and any(w.requires_grad for w in weights))
+    ):
+        return False
+    return shard.shape[-1] % world == 0 and world * math.prod(shard.shape[:-1]) % 8 == 0
 
 
 def scatter_product(

@@ -1,6 +1,7 @@
 """The memory that the operators keep between calls."""
 
-from collections.abc import Hashable
+import copy
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from types import TracebackType
 from typing import Protocol
@@ -86,7 +87,8 @@ class Workspace:
         scatters_fp8: bool = False,
     ) -> None:
         self.fabric, self.max_rows, self.k, self.dtype = fabric, max_rows, k, dtype
-        self.widths, self.is_fp8 = sorted({k, n or k}), dtype.itemsize == 1
+        self.widths: Sequence[int] = sorted({k, n or k})
+        self.is_fp8 = dtype.itemsize == 1
         self.out_dtype = torch.bfloat16 if self.is_fp8 else dtype
         self.scatters = n is not None and (scatters_fp8 or not self.is_fp8)
         row_bytes = self.widths[-1] * (self.out_dtype if self.scatters else dtype).itemsize
@@ -95,6 +97,7 @@ class Workspace:
         self.has_gathered = self.closed = False
         self.launches: dict[Hashable, Launch] = {}
         self.warm: WarmLaunches | None = None
+        self._for_transposes: Workspace | None = None
         self.turn = Turn()
         self.attached: dict[Hashable, Attached] = {}
         self.state = torch.zeros(PortableState.WORDS.value, dtype=torch.int32, device=fabric.device)
@@ -104,6 +107,8 @@ class Workspace:
         self.row_squares = torch.zeros(MOST_ROW_PARTS, dtype=torch.int64, device=fabric.device)
         scale_bytes = SCALE_BYTES if self.is_fp8 and not self.scatters else 0
         flags = flag_count(max_rows // fabric.world, fabric.world, row_bytes, self.scatters)
+        if self.scatters:  # as in training, where Aᵀ is gathered too
+            flags = max(flags, flag_count(self.widths[-1] // fabric.world, fabric.world, 2 * max_rows, False))
         self._allocate(max_rows * (row_bytes + scale_bytes), 4 * flags)
 
     def _allocate(self, buffer_bytes: int, flag_bytes: int) -> None:
@@ -137,6 +142,14 @@ class Workspace:
         network = (self.network.table, self.network.signals.local) if self.network else ()
         own = self.state, self.partial_sums, self.row_squares, self.peers
         return sum(held.nbytes for held in (*own, self._memory.local, *network))
+
+    def for_transposes(self) -> "Workspace":
+        """The same buffers and turns, for a gather of Aᵀ. Only this one is ever closed."""
+        if self._for_transposes is None:
+            view = self._for_transposes = copy.copy(self)
+            view.max_rows, view.widths, view._for_transposes = self.widths[-1], range(1, self.max_rows + 1), None
+            view.agreed, view.launches, view.warm = {}, {}, None
+        return self._for_transposes
 
     def wiring(
         self, buffer: int, rows_per_rank: int, scatters: bool = False
@@ -211,7 +224,7 @@ class Workspace:
             self.launches.clear()
             while self.attached:
                 self.attached.popitem()[1].close()
-            self.warm = None
+            self.warm = self._for_transposes = None
             if self.network:
                 self.fabric.free(self.network.signals)
             self.fabric.free(self._memory)

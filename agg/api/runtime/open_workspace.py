@@ -32,6 +32,7 @@ from agg.ops.workspace import Workspace as Buffers
 
 _LEAST_GROWN_ROWS = 128  # per rank
 _FP8_NAN = 0x7F
+_OPEN_OPTIONS = KernelOptions()
 _COLLECTIVES = torch.ops._c10d_functional
 
 
@@ -155,6 +156,8 @@ class OpenWorkspace:
         def work() -> list[Tensor]:
             widest = max(range(len(weights)), key=lambda index: len(weights[index]))
             fused = self.gather_matmul(a_shard, weights[widest], options, scale_a, scale_weight)
+            if len(weights) == 1 and not keep:
+                return [fused]
             rows = self.gathered(a_shard).view(*fused.shape[:-1], -1)
             kept, fuses_all = [rows.clone()] if keep else [], is_batch_invariant(options, self.fabric.spec.arch)
 
@@ -164,6 +167,30 @@ class OpenWorkspace:
             return [fused if index == widest else product(weight) for index, weight in enumerate(weights)] + kept
 
         return self.turns.alone(work)
+
+    def gather_matmuls_and_columns(
+        self, a_shard: Tensor, weights: Sequence[Tensor], options: KernelOptions
+    ) -> list[Tensor]:
+        """A product for each weight, and this rank's shard of the gathered Aᵀ."""
+
+        def work() -> list[Tensor]:
+            products = self.gather_matmuls(a_shard, weights, options, keep=False)
+            own = self.gathered(a_shard).chunk(self.fabric.world, 1)[self.fabric.rank]
+            return [*products, own.T.clone(memory_format=torch.contiguous_format)]
+
+        return self.turns.alone(work)
+
+    def gathered_columns_times(self, columns: Tensor, right: Tensor) -> Tensor:
+        """Aᵀ · right, from the ranks' shards of Aᵀ."""
+
+        def prepare() -> Prepared:
+            shard, weight, k = as_rows(columns), as_rows(right).T, self.fabric.world * len(columns)
+            buffers = self._room(len(right), k, shard.dtype) if self._grows else self.buffers
+            out = fresh((k, len(weight)), shard.dtype, self._on_gpu)
+            launch = prepare_all_gather_gemm(shard, weight, out, buffers.for_transposes(), _OPEN_OPTIONS)
+            return launch, out, (columns.shape, right.shape), (shard, weight)
+
+        return self.turns.take(turns.GATHER, columns.shape, prepare)
 
     def matmul_scatter(
         self,
