@@ -19,7 +19,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import agg
 from agg.api.workspace import by_handle
-from tests.api.workers import all_reduce, styled, symm_mem
+from agg.config.exchange_layout import State
+from tests.api.workers import all_reduce, serving, styled, symm_mem
 from tests.api.workers.harness import DEVICE, integers, leaf, own, run_checks, same, warns_once
 
 FP8 = torch.float8_e4m3fn
@@ -103,6 +104,20 @@ def what_the_kernels_cannot_take():
         with warns_once("16 bytes") if dist.get_rank() == 0 else torch.no_grad():
             same(agg.all_gather_matmul(own(a), view, workspace), a @ weight.T)
             same(agg.matmul_reduce_scatter(a, view, workspace), own(2 * a @ weight.T))
+
+
+def the_gather_for_a_weights_gradient_is_fused():
+    with open_workspace() as workspace, patch.object(opened := by_handle(workspace._handle), "gather") as alone:
+        check_gather(workspace, integers(2, 4, 16), lambda x: own(x, 1), 1, (8, 16))
+        assert not alone.called and opened.buffers.state[State.EPOCH.value] == 3
+        x, weight, grad = leaf(integers(8, 16)), leaf(integers(16, 16)), integers(8, 16)
+        shard, part, probe = leaf(own(x)), leaf(own(weight)), integers(16, 16)
+        compiled = torch.compile(agg.all_gather_matmul, fullgraph=True, backend="aot_eager")
+        (right,) = torch.autograd.grad(F.linear(x, weight), weight, grad, create_graph=True)
+        same(torch.autograd.grad(compiled(shard, part, workspace), part, own(grad, 1))[0], own(right))
+        out = agg.all_gather_matmul(shard, part, workspace)
+        (first,) = torch.autograd.grad(out, part, own(grad, 1), create_graph=True)
+        same(torch.autograd.grad(first, shard, own(probe))[0], own(torch.autograd.grad(right, x, probe)[0]))
 
 
 def dtensor_operands():
@@ -248,12 +263,15 @@ def each_rank_gets_its_share_of_every_merged_part():
         same(layer.weight, torch.cat([own(part) for part in whole.weight.split([16, 8, 8])]))
         with warns_once("sequence_dim=1"), torch.no_grad():
             layer(integers(1, 2, 16))
+        with warns_once("clip_grad_norm_"):
+            torch.compile(layer, fullgraph=True, backend="eager")(integers(2, 16))
 
 
 run_checks(
     any_dimension_and_several_weights,
     uneven_or_no_rows,
     what_the_kernels_cannot_take,
+    the_gather_for_a_weights_gradient_is_fused,
     dtensor_operands,
     fp8_with_a_pending_scale_and_uneven_rows,
     a_compiled_call_is_made_though_its_result_is_unused,
@@ -263,6 +281,7 @@ run_checks(
     layers_on_a_mesh_clip_by_the_whole_norm,
     each_rank_gets_its_share_of_every_merged_part,
     *all_reduce.CHECKS,
+    *serving.CHECKS,
     *styled.CHECKS,
     *symm_mem.CHECKS,
 )
