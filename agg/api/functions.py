@@ -178,7 +178,7 @@ def _plain_call(
         or forward_ad._current_level >= 0
     ):
         return None
-    shape = sizes = a.shape
+    sizes: Hashable = (shape := a.shape)
     # Once no hosts need meet, the checks ask only that there are rows, and that a reduce-scatter can divide them.
     if by_handle(workspace._handle).is_warm and len(shape) > 1 and 0 not in shape:
         sizes = shape[-1] if kind != _SCATTER or not shape[0] % workspace.world_size else shape

@@ -159,12 +159,14 @@ def all_reduce_product(
     """The results, and whether the call was fused. `extras` are the bias, the residual and the norm's weight."""
     workspace = caller.workspace
     check_all_reduce(caller, a, weight, extras, eps)
-    cast = [None if one is None else one.to(a.dtype) for one in extras]
+    bias, residual, norm_weight = cast = [None if one is None else one.to(a.dtype) for one in extras]
     if workspace._nodes > 1:
         obstacle = "the all-reduce is fused only within one node"
     reason = _why_unfused(caller, a, [weight], obstacle)
     if reason is None and is_unobserved(a, weight, *cast):
-        return by_handle(workspace._handle).matmul_all_reduce(a, weight, caller.options, *cast, eps), True
+        return by_handle(workspace._handle).matmul_all_reduce(
+            a, weight, caller.options, bias, residual, norm_weight, eps
+        ), True
     peers = workspace._handle, library.encode(caller.options, workspace._arch)
     return call_operator("matmul_all_reduce", a, weight, *cast, float(eps), *peers, reason), reason is None
 

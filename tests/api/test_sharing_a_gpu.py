@@ -85,6 +85,6 @@ def test_one_machine_needs_nvshmem_only_where_pytorch_has_another_allocator(alon
 
 @pytest.mark.gpu
 @pytest.mark.slow
-def test_on_gpus_several_groups_and_two_streams_work(tmp_path):
+def test_on_gpus_several_groups_two_streams_and_the_overlapped_gradient_work(tmp_path):
     done = run([*torchrun(3), "-m", "tests.api.workers.on_gpus", tmp_path], tmp_path, GLOO_SOCKET_IFNAME="lo")
-    assert (done.returncode, done.stdout.count(" passed")) == (0, 2), done.stdout + done.stderr
+    assert (done.returncode, done.stdout.count(" passed")) == (0, 3), done.stdout + done.stderr

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import agg
 from agg.api.workspace import by_handle
-from tests.api.workers.harness import integers, own, run_checks, same
+from tests.api.workers.harness import integers, leaf, own, run_checks, same
 
 # Long enough that another stream's kernel takes the SMs first.
 DELAY_CYCLES = 200_000_000
@@ -48,7 +48,17 @@ def two_workspaces_on_two_streams_finish_whichever_starts_first():
             same(out, a @ weight.T)
 
 
+def a_weights_gradient_is_right_at_a_layers_size():
+    for rows in (24, 3000):
+        x, weight, grad = integers(rows, 3072), leaf(integers(1024, 3072)), integers(rows, 1024)
+        with agg.Workspace(max_rows=rows, k=3072) as workspace:
+            agg.all_gather_matmul(own(x), weight, workspace).backward(grad)
+        same(weight.grad, (grad.double().T @ x.double()).bfloat16())
+
+
 torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
 run_checks(
-    a_process_serves_several_groups_without_nvshmem, two_workspaces_on_two_streams_finish_whichever_starts_first
+    a_process_serves_several_groups_without_nvshmem,
+    two_workspaces_on_two_streams_finish_whichever_starts_first,
+    a_weights_gradient_is_right_at_a_layers_size,
 )
