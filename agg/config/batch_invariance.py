@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from agg.config.backends import TWO_SHOT
+from agg.config.backends import PORTABLE, TWO_SHOT, asks_for_sm90
 from agg.errors import BadInput
 
 # Between the tiles of decoding and of prefill, and within every supported GPU's shared memory.
@@ -15,7 +15,9 @@ def with_one_order_of_sums(given: Mapping[str, Any], operand_bytes: int, all_red
     block_m = given.get("block_m", _TILE_EDGE // 2 if given.get("num_warps") == 4 else _TILE_EDGE)
     tile = {"block_m": block_m, "block_n": _TILE_EDGE, "block_k": _STEP_BYTES // operand_bytes}
     fixed = {**tile, "num_warps": 8 if block_m >= _TILE_EDGE else 4, "split_tiles": 0, "split_parts": 1}
-    return {**fixed, **({"algorithm": TWO_SHOT} if all_reduces else {}), **given}
+    if all_reduces and asks_for_sm90(given):
+        raise BadInput("Only the portable all-reduce is batch-invariant. Leave backend and mechanism at auto.")
+    return {**fixed, **({"algorithm": TWO_SHOT, "backend": PORTABLE} if all_reduces else {}), **given}
 
 
 def check_batch_invariant(given: Mapping[str, Any]) -> None:

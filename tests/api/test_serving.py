@@ -133,6 +133,8 @@ def test_a_batch_invariant_call_never_reaches_cublas(workspace):
         agg.all_gather_matmul(a.float(), weights[0].float(), workspace, options=INVARIANT)
     with pytest.raises(ValueError, match=r"split_tiles = 2 .* batch_invariant forbids"):
         agg.KernelOptions(batch_invariant=True, split_tiles=2)
+    with pytest.raises(ValueError, match="Only the portable all-reduce"):
+        choose_options(problem("gemm-ar", 8), {"batch_invariant": True, "backend": "sm90"}, None)
 
 
 @pytest.mark.gpu
