@@ -38,3 +38,9 @@ def test_the_routed_experts_alone_do_not_stand_beside_a_whole_block():
     runs = {"a": make_results(*block_rows()), "b": make_results(*expert_rows("uniform", 10))}
     [found] = side_by_side(find_studies(runs))
     assert (found.title, len(found.keys)) == ("one block's routed experts, forward", 2)
+
+
+def test_too_many_for_one_table_go_by_model():
+    rows = [*expert_rows("uniform", 10), *expert_rows("zipf:1", 20)]
+    run = make_results(*rows, *(row.model_copy(update={"model": "other"}) for row in rows))
+    assert [len(found.keys) for found in side_by_side(find_studies({"a": run}))] == [4, 4]

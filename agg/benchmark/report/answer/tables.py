@@ -12,6 +12,8 @@ from agg.benchmark.report.labels import format_ms, format_ratio
 from agg.benchmark.report.nccl_estimate import ESTIMATE_HEADING
 from agg.benchmark.report.ranking import FUSED
 
+_MOST_SIDE_BY_SIDE = 6
+
 
 def block_table(study: Study, pass_name: str) -> Grid:
     columns: dict[tuple[str, ...], Callable[[Total], str]] = {
@@ -92,7 +94,20 @@ def side_by_side(studies: Sequence[Study]) -> list[Comparison]:
     for study in studies:
         for pass_name in study.passes if study.model else (None,):
             groups.setdefault((study.scope, pass_name), []).append(study)
-    return [_compare(group, pass_name) for (_, pass_name), group in groups.items() if len(group) > 1]
+    return [
+        _compare(part, pass_name)
+        for (_, pass_name), group in groups.items()
+        for part in _narrow_enough(group)
+        if len(part) > 1
+    ]
+
+
+def _narrow_enough(studies: list[Study]) -> list[list[Study]]:
+    """Too many for one table go by model, unless that would leave one out."""
+    by_model = [
+        [study for study in studies if study.model == model] for model in dict.fromkeys(s.model for s in studies)
+    ]
+    return by_model if len(studies) > _MOST_SIDE_BY_SIDE and min(map(len, by_model)) > 1 else [studies]
 
 
 def _compare(studies: Sequence[Study], pass_name: str | None) -> Comparison:
