@@ -97,6 +97,12 @@ def gemm_ar_needs(job: Job, shape: Shape) -> Needs:
     return Needs(a + weight + 3 * buffer + outputs + (6 + 2 * 6) * out + burst, buffer + out)
 
 
+def routing_bytes(job: Job, shape: Shape, routing: Routing) -> int:
+    """What agg's kernel holds beside the workspace's buffers."""
+    hidden, width = shape.k * job.operator.combines, shape.n * (job.operator.crossings > 1)
+    return routing.experts.routing_bytes(shape.m, job.world, hidden, width)
+
+
 def experts_needs(job: Job, shape: Shape, routing: Routing, gated: bool) -> Needs:
     """On the busiest rank."""
     operator, (m, n, k) = job.operator, shape
@@ -105,13 +111,12 @@ def experts_needs(job: Job, shape: Shape, routing: Routing, gated: bool) -> Need
     wide, narrow = (ELEMENT_BYTES * rows * width for width in (k, n))
     # The checker draws one more expert, and has it in float32 too.
     weights = (routing.experts.total // job.world + 3) * matrices * weight
-    tables = routing.experts.routing_bytes(m, job.world, k, n if operator.crossings > 1 else 0)
     # Every rank's tokens and sums, the workspace's two buffers, the baselines' two, and the checker's in float32.
     held = (2 + 2 + 2 + 4) * tokens
     # The baselines' rows before and after each GEMM, and the checker's in float32.
     held += (3 + 4) * wide + (3 + 4) * matrices * narrow
     burst = BURST_CALLS * (2 * tokens + narrow) if job.method.check_calls else 0
-    return Needs(weights + tables + held + burst, 0)
+    return Needs(weights + routing_bytes(job, shape, routing) + held + burst, 0)
 
 
 def weight_gradient_needs(job: Job, shape: Shape) -> Needs:

@@ -89,7 +89,9 @@ class GpuState(Record):
 class Memory(Record):
     """Rank 0's device memory."""
 
-    workspace_bytes: int = Field(description="What the operator held beyond its inputs and output.")
+    workspace_bytes: int = Field(
+        description="What the operator held beyond its inputs and output. Experts' tables are estimated."
+    )
     carried_over_bytes: int | None = _optional("What the row left allocated, its baselines included.")
 
 

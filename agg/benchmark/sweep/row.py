@@ -23,6 +23,7 @@ from agg.benchmark.measure.trial import Trial
 from agg.benchmark.operators.registry import TRIALS
 from agg.benchmark.placements.nvml import NvmlGpu
 from agg.benchmark.plan.job import Job, impls_of
+from agg.benchmark.plan.memory import routing_bytes
 from agg.benchmark.plan.resolve import PlannedRow
 from agg.benchmark.records.flags import find_flags
 from agg.benchmark.records.planned import planned_record
@@ -54,7 +55,9 @@ def run_row(
     try:
         with sharing_lack_of_memory(fabric.bootstrap):
             workspace = TRIALS[job.op].open_workspace(row, fabric.with_link(row.link))
-            workspace_bytes = workspace.size_bytes
+            workspace_bytes = workspace.size_bytes + (
+                routing_bytes(job, row.shape, row.routing) if row.routing else 0
+            )
             measured, spans = _check_and_time(job, row, workspace, stopwatch, announce, turns, blames)
     except GivenUp as reason:
         measured = {"status": "failed", "error": str(reason)}

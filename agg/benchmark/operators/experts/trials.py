@@ -101,6 +101,7 @@ class ExpertsTrial(FusedTrial):
 
     @cached_property
     def _unfused(self) -> Unfused:
+        self.wait_for_compilers()
         unfused, a = Unfused(self._ids, self.routing.experts.total, self.workspace), self.inputs.a[: self.rows]
         if self.operator.dispatches:
             self._steps += unfused.dispatch(self.up, a if self.gated else None)

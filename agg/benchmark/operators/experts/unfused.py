@@ -17,11 +17,14 @@ from agg.benchmark.plan.experts.load import reach
 from agg.comm.fabric import Fabric
 from agg.comm.probe import fastest
 from agg.config.problem import ALL_TO_ALL
+from agg.errors import Unavailable
 from agg.ops.workspace import Workspace
 
 Function = Callable[[torch.Tensor], torch.Tensor]
 # Elsewhere `torch._grouped_mm` reads its offsets back to the host, and then loops over the experts.
 _GROUPED_ARCHS, _MOST_GROUPS = (9, 10), 1023
+# A timed call is queued whole before it starts, so both its loops must fit in the driver's launch queue.
+_MOST_QUEUED = 256
 
 
 class Step(NamedTuple):
@@ -133,5 +136,8 @@ def prepare_grouped_gemm(a: torch.Tensor, weight: torch.Tensor, counts: list[int
     has_kernel = (
         a.dtype == torch.bfloat16 and fabric.spec.arch // 10 in _GROUPED_ARCHS and len(counts) <= _MOST_GROUPS
     )
-    chosen = fastest([grouped, one_by_one] if has_kernel else [one_by_one], fabric)
+    ways = [way for way, can in ((grouped, has_kernel), (one_by_one, len(counts) <= _MOST_QUEUED)) if can]
+    if not ways:
+        raise Unavailable(f"torch has no grouped GEMM here, and {len(counts)} experts are too many for a loop")
+    chosen = fastest(ways, fabric)
     return lambda _: chosen()
