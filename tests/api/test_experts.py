@@ -32,15 +32,20 @@ def test_views_and_other_dtypes_give_the_bits_of_plain_tensors(workspace):
 
 @pytest.mark.slow
 def test_it_compiles_for_any_number_of_tokens_and_refuses_only_the_way_back(workspace):
+    from torch._dynamo.testing import CompileCounterWithBackend
+
     def layer(given):
         return agg.moe(**given, workspace=workspace)
 
-    for call, tokens in ((layer, 0), (torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True), 5)):
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(layer, backend=counter, fullgraph=True, dynamic=True)
+    for call, tokens in ((layer, 0), (compiled, 5), (compiled, 7)):
         given = operands(tokens)
         given["down"].requires_grad_()
         assert_close(out := call(given), plain_layer(**given))
         with pytest.raises(ValueError, match=r"forward only.* torch\.no_grad"):
             out.sum().backward()
+    assert counter.frame_count == 1
 
 
 def test_its_flops_are_counted(workspace):

@@ -21,6 +21,7 @@ from agg.benchmark.tune.compiler import aim_at, small_trial
 from agg.comm.bootstrap import Bootstrap
 from agg.comm.nvshmem import find_bitcode
 from agg.config.device import NOMINAL_DEVICES, DeviceLibrary
+from agg.config.experts import Experts
 from agg.config.links import Link
 from agg.config.options import GatherOptions
 from agg.config.problem import Problem, fill_options
@@ -30,9 +31,13 @@ from agg.kernels.launch import KernelCall, bind, constants_for
 from agg.ops.ag_gemm.launch import all_gather_gemm_call
 from agg.ops.ag_gemm.rules import AG_GEMM
 from agg.ops.buffer_turns import AlternatingCall
+from agg.ops.dispatch_gemm.launch import dispatch_gemm_call
+from agg.ops.experts.operands import Tokens
+from agg.ops.experts.routing import routing_of
 from agg.ops.gather import launch as gather
 from agg.ops.gemm_ar.epilogue import AfterSum
 from agg.ops.gemm_ar.launch import gemm_all_reduce_call
+from agg.ops.gemm_combine.launch import gemm_combine_call
 from agg.ops.gemm_rs.launch import gemm_reduce_scatter_call
 from agg.ops.gemm_rs.rules import ONLY_GATHERING
 from agg.ops.operands import Scales
@@ -109,6 +114,17 @@ def all_reduce(workspace, algorithm, **changes):
     return describe(gemm_all_reduce_call(*operands, after=AfterSum(a[0], a, a[0], a)))()
 
 
+def of_experts(combines):
+    """A whole layer's kernels, for DeepSeek-V3's routing."""
+    workspace = workspace_on(world=8)
+    routing, x = routing_of(workspace, Experts(256, 8)), torch.zeros(4, 64, dtype=BF16)
+    options, weights = options_for(workspace, **ONLY_GATHERING), torch.zeros(32, 64, 64, dtype=BF16)
+    if combines:
+        return describe(gemm_combine_call(x, weights, x, routing, options))()
+    tokens = Tokens(x, torch.zeros(4, 8, dtype=torch.int64), torch.zeros(4, 8))
+    return describe(dispatch_gemm_call(tokens, weights, x.view(8, 32), routing, options, gated=True))()
+
+
 def inter_node():
     """Linked with NVSHMEM, where that is installed."""
     workspace = workspace_on(link=Link("hbm", nodes=2))
@@ -174,6 +190,8 @@ KERNELS = {
     "scatter": lambda: scatter(workspace_on()),
     "two-shot": lambda: all_reduce(workspace_on(), "two-shot"),
     "one-shot": lambda: all_reduce(workspace_on(), "one-shot", block_m=64, block_n=64, num_warps=4),
+    "dispatch": lambda: of_experts(combines=False),
+    "combine": lambda: of_experts(combines=True),
     "gather": gather_alone,
     "rows": gather_rows,
     "benchmark": of_the_benchmark,

@@ -14,7 +14,8 @@ from tests.kernels.tritons import compile_kernels, on_both
 BULK_COPY_BYTES = 6 * 32 * 1024
 MAIN = ["fused", "scatter", "gather", "rows", "benchmark", "fp8", "two-shot"]
 ALL_REDUCES = [*on_both(["two-shot"]), "one-shot"]
-PIPELINED = [*on_both(["fused", "scatter"]), *ALL_REDUCES, "nodes", "fp8-fast", "fp8-scatter-fast"]
+EXPERTS = ["dispatch", "combine"]
+PIPELINED = [*on_both(["fused", "scatter"]), *ALL_REDUCES, *EXPERTS, "nodes", "fp8-fast", "fp8-scatter-fast"]
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +38,7 @@ def test_two_tritons_have_compiled(compiled):
     ("kernel", "shared_bytes", "instruction"),
     [
         *((name, 232_448, "wgmma.mma_async") for name in on_both(["fused", "scatter"])),
-        *((name, 232_448, "wgmma.mma_async") for name in ALL_REDUCES),
+        *((name, 232_448, "wgmma.mma_async") for name in (*ALL_REDUCES, *EXPERTS)),
         ("sm_80", 166_912, "mma.sync"),
         ("sm_89", 101_376, "mma.sync"),
         ("sm_100", 232_448, "tcgen05.mma"),
@@ -63,12 +64,17 @@ def test_wgmma_is_not_serialised(compiled, kernel):
 
 @pytest.mark.parametrize("kernel", PIPELINED)
 def test_the_default_kernels_spill_nothing_on_hopper(compiled, kernel):
-    """Beside FP8's banked sums, Tritons after 3.6 may keep a few scalars on the stack between tiles."""
+    """Beside FP8's banked sums or a dispatch's sort, Tritons after 3.6 may keep a few scalars on the stack."""
     sass = compiled[kernel]["sass"]
     assert "GMMA" in sass
-    if kernel == "fp8-fast" and not compiled[kernel]["triton"].startswith("3.6."):
+    if kernel in ("fp8-fast", "dispatch") and not compiled[kernel]["triton"].startswith("3.6."):
         sass = sass[sass.rindex("SYNCS.PHASECHK", 0, sass.index("GMMA")) : sass.rindex("UTMALDG")]
     assert not re.search(r"\b(STL|LDL)\b", sass)
+
+
+def test_a_dispatch_gathers_whole_vectors_within_its_pipeline(compiled):
+    sass = compiled["dispatch"]["sass"]
+    assert "LDGSTS.E.BYPASS.128" in sass[sass.rindex("GMMA") : sass.rindex("UTMALDG")]
 
 
 @pytest.mark.parametrize("kernel", on_both(["fp8"]))
@@ -109,14 +115,17 @@ def test_flags_between_gpus_have_system_scope(compiled, kernel):
     assert "ld.acquire.sys" in compiled[kernel]["ptx"]
 
 
-@pytest.mark.parametrize("kernel", [*on_both(["fused", "scatter", "gather", "rows"]), "nodes", *ALL_REDUCES])
+@pytest.mark.parametrize(
+    "kernel", [*on_both(["fused", "scatter", "gather", "rows"]), "nodes", *ALL_REDUCES, *EXPERTS]
+)
 def test_every_flag_has_system_scope_and_no_atomic_is_remote(compiled, kernel):
     """A peer's address can only have been loaded from a table. An atomic's must come from a parameter."""
     ptx = own_code(compiled[kernel]["ptx"])
     assert set(re.findall(r"st\.release\.(\w+)", ptx)) == {"sys"}
     assert "ld.acquire.sys" in ptx
     addresses = loaded_addresses(ptx)
-    assert set(re.findall(r"st\.release\.sys\S*\s+\[\s*(%rd\d+)", ptx)) <= addresses
+    flags = set(re.findall(r"st\.release\.sys\S*\s+\[\s*(%rd\d+)", ptx))
+    assert len(flags - addresses) == (kernel == "dispatch")  # its report of a bad id, to its own host
     atomics = set(re.findall(r"\b(?:atom|red)\.global[^\[;]*\[\s*(%rd\d+)", ptx))
     assert atomics and not atomics & addresses
 
