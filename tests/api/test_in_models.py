@@ -6,7 +6,11 @@ from tests.commands import run, torchrun
 
 IMPORTS = {
     "two_ranks": ["torch._inductor.compile_fx", "torch.distributed.checkpoint.state_dict"],
-    "four_ranks": ["transformers.models.llama.modeling_llama", "torch.distributed.checkpoint.state_dict"],
+    "four_ranks": [
+        "transformers.models.llama.modeling_llama",
+        "transformers.models.mixtral.modeling_mixtral",
+        "torch.distributed.checkpoint.state_dict",
+    ],
 }
 
 
