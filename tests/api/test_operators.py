@@ -205,7 +205,7 @@ def test_they_run_on_a_thread_that_has_made_no_cuda_call(workspace):
         ((), (4, 4), "scale_weight"),
     ],
 )
-def test_scales_are_taken_by_their_shape_and_not_their_count(alone, a_shape, weight_shape, wrong):
+def test_scales_are_taken_by_their_shape_and_not_their_count(alone, few_sms, a_shape, weight_shape, wrong):
     a, weight = (integers(16, 16).to(torch.float8_e4m3fn) for _ in range(2))
     two = torch.tensor(2.0, device=DEVICE)
     scales = {"scale_a": two.expand(a_shape), "scale_weight": two.expand(weight_shape)}
