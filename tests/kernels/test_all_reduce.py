@@ -10,7 +10,7 @@ from agg.config.backends import ALGORITHMS, ONE_SHOT, TWO_SHOT
 from agg.config.options import KernelOptions
 from agg.errors import BadInput, KernelTimeout
 from agg.kernels.portable import gemm_rs
-from agg.kernels.portable.gemm_ar import one_shot, two_shot
+from agg.kernels.portable.gemm_ar import one_shot
 from agg.kernels.protocol.emulated_link import book_link
 from agg.kernels.protocol.instructions import INTERPRETED
 from agg.ops.gemm_ar.defaults import rows_needed
@@ -20,10 +20,14 @@ from agg.ops.gemm_rs.rules import ONLY_GATHERING
 from tests.one_rank import DEVICE, OPTIONS, integers, poison, scatter_workspace, set_epoch, silence
 
 either = pytest.mark.parametrize("algorithm", ALGORITHMS)
+with_and_without_inboxes = pytest.mark.parametrize("inboxes", [True, False], ids=["inboxes", "flags"])
 
 
-def workspace_for(algorithm, world, m, n, dtype=torch.bfloat16, **fabric):
-    return scatter_workspace(world, rows_needed(algorithm, m, world) // world, n, dtype, **fabric)
+def workspace_for(algorithm, world, m, n, dtype=torch.bfloat16, inboxes=True, **fabric):
+    """Without `inboxes`, a call of any size goes as a large one does."""
+    workspace = scatter_workspace(world, rows_needed(algorithm, m, world) // world, n, dtype, **fabric)
+    workspace.inboxes = tuple(inbox if inboxes else inbox[:0] for inbox in workspace.inboxes)
+    return workspace
 
 
 def run(workspace, a, weight, algorithm, after=PLAIN_SUM, **options):
@@ -48,8 +52,10 @@ def assert_exact(workspace, m, algorithm, k=8, **options):
     out = run(workspace, a, weight, algorithm, **options)
     workspace.fabric.synchronize()
     assert torch.equal(out.double(), mirrored(algorithm, workspace.fabric.world, a, weight))
+    assert not any(inbox.any() for inbox in workspace.inboxes)
 
 
+@with_and_without_inboxes
 @pytest.mark.parametrize(
     ("algorithm", "world", "rank", "m", "n", "options"),
     [
@@ -62,16 +68,17 @@ def assert_exact(workspace, m, algorithm, k=8, **options):
         (TWO_SHOT, 2, 1, 83, 1032, {"block_m": 128, "block_n": 256, "num_warps": 8}),
     ],
 )
-def test_the_sum_is_exact_at_any_m(algorithm, world, rank, m, n, options):
-    workspace = workspace_for(algorithm, world, m, n, rank=rank)
+def test_the_sum_is_exact_at_any_m(algorithm, world, rank, m, n, options, inboxes):
+    workspace = workspace_for(algorithm, world, m, n, inboxes=inboxes, rank=rank)
     assert_exact(workspace, m, algorithm, block_k=16, **options)
     assert workspace.launched().comm_ctas == OPTIONS.num_comm_sms
 
 
+@with_and_without_inboxes
 @either
-def test_the_bias_and_the_residual_are_added_once_and_the_norm_is_of_whole_rows(algorithm):
+def test_the_bias_and_the_residual_are_added_once_and_the_norm_is_of_whole_rows(algorithm, inboxes):
     m, n = (1, 4104) if algorithm == ONE_SHOT else (3, 1032)
-    workspace = workspace_for(algorithm, 2, m, n, torch.float16)
+    workspace = workspace_for(algorithm, 2, m, n, torch.float16, inboxes)
     a, weight, residual = (
         integers(m, 8, torch.float16),
         integers(8, n, torch.float16).T,
@@ -93,14 +100,16 @@ def test_partial_sums_are_added_in_fp32_in_rank_order():
     assert out.tolist() == [[0, 258] * 4] * 4
 
 
+@with_and_without_inboxes
 @either
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_nan_infinities_and_negative_zero_arrive_as_they_are(algorithm):
-    """−2⁻³⁰ is −0.0 in fp16."""
+def test_nan_infinities_and_negative_zero_arrive_as_they_are(algorithm, inboxes):
+    """−2⁻³⁰ is −0.0 in fp16. The NaN has every bit set, whose complement is what an empty inbox holds."""
     a, weight = (torch.zeros(rows, 8, dtype=torch.float16, device=DEVICE) for rows in (2, 8))
     a[:, 0] = 2**-10
     weight[:6, 0] = torch.tensor([torch.nan, torch.inf, -torch.inf, -(2**-20), 0, 2**10])
-    out = run(workspace_for(algorithm, 2, 2, 8, torch.float16), a, weight, algorithm)
+    weight.view(torch.int16)[0, 0] = -1
+    out = run(workspace_for(algorithm, 2, 2, 8, torch.float16, inboxes), a, weight, algorithm)
     assert [list(map(str, row[:6])) for row in out.tolist()] == [["nan", "inf", "-inf", "-0.0", "0.0", "2.0"]] * 2
 
 
@@ -121,9 +130,10 @@ def test_a_call_after_two_shots_waits_for_no_peer_to_begin_it():
         workspace.fabric.synchronize()
 
 
+@with_and_without_inboxes
 @either
-def test_a_peer_that_never_begins_is_named_and_both_outputs_are_poisoned(algorithm):
-    workspace = silence(workspace_for(algorithm, 3, 4, 8, timeout_s=0.1), 2)
+def test_a_peer_that_never_begins_is_named_and_both_outputs_are_poisoned(algorithm, inboxes):
+    workspace = silence(workspace_for(algorithm, 3, 4, 8, inboxes=inboxes, timeout_s=0.1), 2)
     after = AfterSum(norm_weight=integers(1, 8)[0], normed=integers(4, 8))
     out = run(workspace, integers(4, 8), integers(8, 8), algorithm, after)
     with pytest.raises(KernelTimeout, match="rank 2 to offer its"):
@@ -131,11 +141,28 @@ def test_a_peer_that_never_begins_is_named_and_both_outputs_are_poisoned(algorit
     assert out.isnan().all() and after.normed.isnan().all()
 
 
+@either
+def test_what_an_abort_has_left_in_the_inboxes_is_never_taken_for_a_sum(algorithm):
+    workspace = workspace_for(algorithm, 2, 2, 8)
+    workspace.fabric.abort_flag.raised.fill_(1)
+    for inbox in workspace.inboxes:
+        inbox.fill_(0xC0)
+    assert run(workspace, integers(2, 8), integers(8, 8), algorithm).isnan().all()
+
+
+@pytest.mark.parametrize(("algorithm", "flags"), [(ONE_SHOT, 0), (TWO_SHOT, 2)])
+def test_a_shot_through_an_inbox_sets_no_flag(algorithm, flags):
+    """The first of two shots has one for each rank."""
+    workspace = workspace_for(algorithm, 2, 2, 8)
+    assert_exact(workspace, 2, algorithm)
+    assert sum(int(of_buffer.count_nonzero()) for of_buffer in workspace.flags) == flags
+
+
 @pytest.mark.parametrize(("algorithm", "sent_rows", "hops"), [(ONE_SHOT, 3 * 3, 1), (TWO_SHOT, 2 * 3 * 1, 2)])
 def test_the_emulated_link_charges_every_byte_and_hop(algorithm, sent_rows, hops, monkeypatch):
     """3 rows of 16 bytes on 4 ranks, which two shots pad to a row each. Only the interpreter shows the bookings."""
     booked = []
-    for module in (gemm_rs, one_shot, two_shot) if INTERPRETED else ():
+    for module in (gemm_rs, one_shot) if INTERPRETED else ():
         spy = lambda link, size: booked.append(size.handle.data.item()) or book_link(link, size)  # noqa: E731
         monkeypatch.setattr(module, "book_link", spy)
     workspace = workspace_for(algorithm, 4, 3, 8, link="nvlink4", latency_us=500_000)

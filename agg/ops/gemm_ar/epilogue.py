@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from agg.errors import BadInput
-from agg.kernels.portable.gemm_ar.epilogue import Epilogue
+from agg.kernels.protocol.all_reduce import Epilogue
 from agg.ops.operands import check_matrix
 from agg.ops.workspace import Workspace
 

@@ -15,14 +15,10 @@ from agg.kernels.portable.reduce_role import Sums, load_stages
 from agg.kernels.protocol.call import CtaRoles
 from agg.kernels.protocol.trace_events import PER_PARTIAL, PER_STRIP
 from agg.ops.gemm_ar.epilogue import AfterSum
+from agg.ops.gemm_ar.shots import owner_count, wiring
 from agg.ops.parameters import trace_of
 from agg.ops.portable import gemm_constants, weight_tiles
 from agg.ops.workspace import Workspace
-
-
-def _owners(workspace: Workspace, options: LaunchOptions) -> int:
-    """The parts into which the rows are divided."""
-    return 1 if options.algorithm == ONE_SHOT else workspace.fabric.world
 
 
 def _level_rows(options: LaunchOptions) -> int:
@@ -42,7 +38,7 @@ def portable_call(
     trace_events: torch.Tensor | None,
     after: AfterSum,
 ) -> KernelCall:
-    fabric, owners = workspace.fabric, _owners(workspace, options)
+    fabric, owners = workspace.fabric, owner_count(workspace, options)
     rows = ceil_div(len(a), owners)
     grid = Grid(
         blocks=ceil_div(owners * rows, options.block_m),
@@ -55,8 +51,7 @@ def portable_call(
     return KernelCall(
         gemm_all_reduce_kernel,
         fabric.spec.sm_count,
-        *workspace.wiring(buffer, rows, scatters=True),
-        workspace.wiring(buffer ^ 1, rows, scatters=True)[0],
+        *wiring(workspace, options, buffer, out),
         CtaRoles(comm_ctas=options.num_comm_sms, rejoin=int(options.rejoin)),
         grid,
         Sums(sources=None, world=fabric.world, out=out, rows=rows, n_vectors=row_vectors(out)),
@@ -72,7 +67,7 @@ def portable_call(
 
 
 def trace_slots(out: torch.Tensor, workspace: Workspace, options: LaunchOptions) -> int:
-    (m, n), owners, height = out.shape, _owners(workspace, options), _level_rows(options)
+    (m, n), owners, height = out.shape, owner_count(workspace, options), _level_rows(options)
     rows = ceil_div(m, owners)
     tiles = ceil_div(owners * rows, options.block_m) * ceil_div(n, options.block_n)
     reducing = m * PER_STRIP.value

@@ -1,26 +1,20 @@
 """What every rank does with the sum over the ranks: add the bias and the residual, and take the RMSNorm."""
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 
 from agg.kernels.portable.reduce_role import Sums
+from agg.kernels.protocol.all_reduce import Epilogue
 from agg.kernels.protocol.instructions import device_function, loop_bound, narrow, row_sums, widen
 
 # The columns of one step along a single row.
 ROW_STEP = tl.constexpr(4096)
 
 
-class Epilogue(NamedTuple):
-    """What is None is left out. The sum with the bias and the residual goes to `Sums.out`."""
-
-    m: tl.tensor  # the rows before any padding
-    bias: tl.tensor | None
-    residual: tl.tensor | None
-    norm_weight: tl.tensor | None
-    normed: tl.tensor | None
-    eps: tl.tensor
+@device_function
+def minus_zero(like: tl.tensor) -> tl.tensor:
+    """Unlike 0.0, it leaves every value that is added to it as it is. Triton drops the sign of the literal."""
+    return tl.full(like.shape, -(2**31), tl.int32).to(tl.float32, bitcast=True)
 
 
 @device_function
@@ -29,8 +23,7 @@ def add_sources(
 ) -> tl.tensor:
     """The partial sums that have `landed` rank by rank, added in that order and rounded once."""
     slot_bytes = sums.rows.to(tl.int64) * sums.n_vectors * 16
-    # −0.0, which unlike 0.0 leaves every value as it is. Triton drops the sign of the literal.
-    accumulator = tl.full(places.shape, -(2**31), tl.int32).to(tl.float32, bitcast=True)
+    accumulator = minus_zero(places)
     for source in tl.range(0, loop_bound(sums.world), num_stages=STAGES):
         partial = tl.multiple_of((landed.to(tl.int64) + source * slot_bytes).to(sums.out.dtype), 16)
         accumulator += widen(tl.load(partial + places, inside, 0.0, cache_modifier=".cg"))
@@ -38,19 +31,39 @@ def add_sources(
 
 
 @device_function
-def _normalise(
+def finish_step(
+    sums: Sums, epilogue: Epilogue, healthy: tl.tensor, starts: tl.tensor, real: tl.tensor, columns: tl.tensor,
+    values: tl.tensor, squares: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    """Stores some columns of the hidden state, or NaN unless `healthy`. Returns the rows' `squares` so far."""
+    n = sums.n_vectors * 8
+    places, inside = starts + columns, real & (columns < n)
+    if epilogue.bias is not None:
+        values += widen(tl.load(epilogue.bias + columns, columns < n, 0.0))
+    if epilogue.residual is not None:
+        values += widen(tl.load(epilogue.residual + places, inside, 0.0))
+    rounded = narrow(tl.where(healthy, values, float("nan")), sums.out.dtype.element_ty)
+    tl.store(sums.out + places, rounded, inside)
+    if epilogue.norm_weight is not None:
+        squares += row_sums(widen(rounded) * widen(rounded))
+    return squares
+
+
+@device_function
+def normalise(
     sums: Sums, epilogue: Epilogue, starts: tl.tensor, real: tl.tensor, squares: tl.tensor, WIDTH: tl.constexpr
 ) -> None:
-    """The barrier puts this CTA's stores of the rows before it reads them back."""
-    n = sums.n_vectors * 8
-    scales = tl.rsqrt(squares / n + epilogue.eps)[:, None]
-    tl.debug_barrier()
-    for column in range(0, loop_bound(n), WIDTH):
-        columns = (column + tl.arange(0, WIDTH))[None, :]
-        inside = real & (columns < n)
-        values = widen(tl.load(sums.out + starts + columns, inside, cache_modifier=".cg"))
-        values = values * scales * widen(tl.load(epilogue.norm_weight + columns, columns < n))
-        tl.store(epilogue.normed + starts + columns, narrow(values, sums.out.dtype.element_ty), inside)
+    """If there is a norm. The barrier puts this CTA's stores of the rows before it reads them back."""
+    if epilogue.norm_weight is not None:
+        n = sums.n_vectors * 8
+        scales = tl.rsqrt(squares / n + epilogue.eps)[:, None]
+        tl.debug_barrier()
+        for column in range(0, loop_bound(n), WIDTH):
+            columns = (column + tl.arange(0, WIDTH))[None, :]
+            inside = real & (columns < n)
+            values = widen(tl.load(sums.out + starts + columns, inside, cache_modifier=".cg"))
+            values = values * scales * widen(tl.load(epilogue.norm_weight + columns, columns < n))
+            tl.store(epilogue.normed + starts + columns, narrow(values, sums.out.dtype.element_ty), inside)
 
 
 @device_function
@@ -69,16 +82,8 @@ def finish_rows(
             values = widen(add_sources(sums, landed, places, inside, STAGES))
         else:
             values = widen(tl.load(landed.to(sums.out.dtype) + places, inside, 0.0, cache_modifier=".cg"))
-        if epilogue.bias is not None:
-            values += widen(tl.load(epilogue.bias + columns, columns < n, 0.0))
-        if epilogue.residual is not None:
-            values += widen(tl.load(epilogue.residual + places, inside, 0.0))
-        rounded = narrow(tl.where(healthy, values, float("nan")), sums.out.dtype.element_ty)
-        tl.store(sums.out + places, rounded, inside)
-        if epilogue.norm_weight is not None:
-            squares += row_sums(widen(rounded) * widen(rounded))
-    if epilogue.norm_weight is not None:
-        _normalise(sums, epilogue, starts, real, squares, WIDTH)
+        squares = finish_step(sums, epilogue, healthy, starts, real, columns, values, squares)
+    normalise(sums, epilogue, starts, real, squares, WIDTH)
 
 
 @triton.jit

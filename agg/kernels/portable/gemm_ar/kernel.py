@@ -3,12 +3,12 @@
 import triton
 import triton.language as tl
 
-from agg.kernels.portable.gemm_ar.epilogue import Epilogue
 from agg.kernels.portable.gemm_ar.one_shot import add_rows, compute_for_all
 from agg.kernels.portable.gemm_ar.signals import take_next_epoch
 from agg.kernels.portable.gemm_ar.two_shot import sum_and_gather
 from agg.kernels.portable.gemm_rs import Grid, Operands, compute_partials
 from agg.kernels.portable.reduce_role import Sums
+from agg.kernels.protocol.all_reduce import Epilogue
 from agg.kernels.protocol.call import Call, CtaRoles, announce, enter
 from agg.kernels.protocol.emulated_link import EmulatedLink
 from agg.kernels.protocol.exchange import COMPUTE_ROLE, INTRA_ROLE, Exchange
@@ -18,11 +18,11 @@ from agg.kernels.protocol.trace_events import COPYING, DONE, PER_PARTIAL, SUMMIN
 
 @triton.jit
 def gemm_all_reduce_kernel(
-    exchange: Exchange, abort_flag: AbortFlag, link: EmulatedLink | None, second: Exchange, roles: CtaRoles,
-    grid: Grid, sums: Sums, epilogue: Epilogue, trace: Trace, a_tiles: tl.tensor_descriptor,
+    exchange: Exchange, abort_flag: AbortFlag, link: EmulatedLink | None, last: Exchange, inbox: tl.tensor,
+    roles: CtaRoles, grid: Grid, sums: Sums, epilogue: Epilogue, trace: Trace, a_tiles: tl.tensor_descriptor,
     weight_tiles: tl.tensor_descriptor, CONST: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One shot has no levels, and leaves the `second` buffer alone."""
+    """The `last` shot goes into a buffer, or with `inbox` into an inbox. One shot has no levels."""
     record_event(trace.events, tl.program_id(0), WAITING)
     ticket, epoch = enter(exchange)
     call, compute_ctas = Call(exchange, abort_flag, None, None, ticket, epoch), tl.num_programs(0) - roles.comm_ctas
@@ -34,18 +34,19 @@ def gemm_all_reduce_kernel(
     )
     first_slot = tl.num_programs(0) + grid.blocks * grid.columns * PER_PARTIAL
     if CONST.level_rows == 0:
-        announce(call, role)
+        shot = Call(last, abort_flag, None, None, ticket, epoch)
+        announce(shot, role)
         if computes:
-            compute_for_all(call, grid, operands, sums, link, compute_ctas, trace.events, CONST)
+            compute_for_all(shot, grid, operands, sums, link, inbox, compute_ctas, trace.events, CONST)
         if reduces:
-            add_rows(call, sums, epilogue, reduce_ctas, activity, trace.events, first_slot, CONST)
+            add_rows(shot, sums, epilogue, inbox, reduce_ctas, activity, trace.events, first_slot, CONST)
     else:
-        gather = Call(second, abort_flag, None, None, ticket, take_next_epoch(call, second))
+        gather = Call(last, abort_flag, None, None, ticket, take_next_epoch(call))
         announce(gather, role)
         if computes:
             compute_partials(call, grid, operands, sums, link, compute_ctas, trace.events, CONST)
         if reduces:
             sum_and_gather(
-                call, gather, sums, epilogue, link, reduce_ctas, activity, trace.events, first_slot, CONST
+                call, gather, sums, epilogue, link, inbox, reduce_ctas, activity, trace.events, first_slot, CONST
             )
     record_event(trace.events, trace.end_slot + tl.program_id(0), DONE)

@@ -3,6 +3,7 @@
 import triton.language as tl
 
 from agg.config.names import MAX_WORLD
+from agg.kernels.protocol.all_reduce import second_epoch
 from agg.kernels.protocol.arrivals import RANKS_AT_ONCE, cell_lanes
 from agg.kernels.protocol.call import Call, keep_waiting_for
 from agg.kernels.protocol.exchange import (
@@ -10,9 +11,7 @@ from agg.kernels.protocol.exchange import (
     PEER_FLAGS,
     PIECE_ROWS,
     TICKETS,
-    Exchange,
     cell_flag,
-    next_epoch,
     peer_word,
     piece_flag,
     piece_of,
@@ -35,13 +34,13 @@ _MOST_PIECES = tl.constexpr(LANES.value // MAX_WORLD)
 
 
 @device_function
-def take_next_epoch(call: Call, second: Exchange) -> tl.tensor:
+def take_next_epoch(call: Call) -> tl.tensor:
     """For a second shot, through the other buffer. It is this epoch that the peers are told of.
 
     That lets them push their next call into the first buffer, but they finish this one only with all the sums
     that this rank has read from there.
     """
-    epoch = next_epoch(second, call.epoch)
+    epoch = second_epoch(call.epoch)
     if call.ticket == tl.num_programs(0) - 1:
         tl.store((call.exchange.state + TICKETS).to(tl.pointer_type(tl.int64)), epoch.to(tl.int64) << 32)
     return epoch
