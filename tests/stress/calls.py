@@ -4,6 +4,7 @@ import random
 import time
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import torch
 
@@ -17,8 +18,9 @@ from agg.ops.ag_gemm.rules import AG_GEMM
 from agg.ops.gather.launch import prepare_all_gather, prepare_gather_rows
 from agg.ops.gemm_ar.epilogue import AfterSum
 from agg.ops.gemm_ar.launch import gemm_all_reduce_call
+from agg.ops.gemm_ar.rules import GEMM_AR
 from agg.ops.gemm_rs.launch import gemm_reduce_scatter_call
-from agg.ops.gemm_rs.rules import GEMM_RS, ONLY_GATHERING
+from agg.ops.gemm_rs.rules import GEMM_RS
 from agg.ops.workspace import Workspace
 from tests.stress import experts
 from tests.stress.order import BUFFER_GUARDS
@@ -142,16 +144,18 @@ class Calls:
         return fused.bind(), out, right.to(out.dtype)
 
     def gemm_ar(self, call, rows, n, algorithm=None):
-        """On the portable back end, whichever the other operators take."""
+        """Half of those that would fit an inbox go with flags."""
         algorithm = algorithm or self.shared.choice(ALGORITHMS)
         m = rows if algorithm == ONE_SHOT else self.world * rows - self.shared.randrange(self.world)
         parts, weight, residual = self.thin[call % DATA_SETS, :, :m], self.wide[:n], self.a[n][call % DATA_SETS, :m]
-        out, options = self.poisoned(m, n), random_options(self.own, self.workspace.fabric.spec.sm_count)
-        options = replace(options, algorithm=algorithm, **ONLY_GATHERING)
+        out, options = self.poisoned(m, n), replace(self.options(GEMM_AR, Shape(m, n, 8)), algorithm=algorithm)
+        after, inboxes = AfterSum(residual=residual), self.workspace.inboxes
         fused = gemm_all_reduce_call(
-            parts[self.rank], weight, out, self.workspace, options, self.seeds[call], AfterSum(residual=residual)
+            parts[self.rank], weight, out, self.workspace, options, self.seed(call, options), after
         )
-        return fused.bind(), out, (parts.float().sum(0) @ weight.float().T + residual).to(out.dtype)
+        with mock.patch.object(self.workspace, "inboxes", self.shared.choice((inboxes, [inboxes[0][:0]]))):
+            launch = fused.bind()
+        return launch, out, (parts.float().sum(0) @ weight.float().T + residual).to(out.dtype)
 
     def moe(self, call, rows, k):
         """On the portable back end, whichever the other operators take."""

@@ -4,8 +4,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from agg.kernels.sm90 import ag_gemm, arrivals, entry, gemm_rs, push_role, reduce_role
+from agg.kernels.sm90.gemm_ar import finish_role, last_shot
 from agg.kernels.sm90.instructions import fence_acquire, from_first_lane, now_ns
 from agg.kernels.sm90.pipeline import load_rows
+from agg.kernels.sm90.signals import book_link
 
 
 @gluon.jit
@@ -35,6 +37,17 @@ def _before_a_sum():
 
 
 @gluon.jit
+def _before_a_last_shot(exchange, link, size_bytes):
+    _dawdle()
+    return book_link(exchange, link, size_bytes)
+
+
+@gluon.jit
+def _none_missing(vectors, SOURCES: gl.constexpr):
+    return gl.to_tensor(SOURCES)
+
+
+@gluon.jit
 def _no_wait(exchange, abort_flag, first, second, third=0, fourth=0, fifth=0):
     return gl.to_tensor(True)
 
@@ -52,10 +65,15 @@ def _is_earlier(flag, epoch):
 def tamper(without):
     push_role._keep_order, reduce_role.fence_acquire = _before_a_push, _before_a_sum
     ag_gemm.load_rows = gemm_rs.load_rows = _before_a_load
+    last_shot.book_link = _before_a_last_shot
     if without == "buffer":
         # A later call's flags then count too, so that its rows show as wrong elements and not as a timeout.
         entry.wait_for_buffer, arrivals.is_unset, reduce_role.is_unset = _no_wait, _is_earlier, _is_earlier
     elif without == "rows":
-        ag_gemm.acquire_rows = _all_present
+        ag_gemm.acquire_rows = finish_role.acquire_rows = _all_present
     elif without == "cells":
-        reduce_role.acquire_strip = _no_wait
+        reduce_role.acquire_strip = last_shot.acquire_strip = _no_wait
+    elif without == "row-of-cells":
+        finish_role.acquire_strip = _no_wait
+    elif without == "inbox":
+        finish_role.first_missing = _none_missing

@@ -38,6 +38,11 @@ def _all_present(call, row, end_row, present, wanted, row_vectors):
 
 
 @device_function
+def _none_missing(bits):
+    return bits != bits
+
+
+@device_function
 def _is_earlier(call, flags):
     return flags - call.epoch < 0
 
@@ -60,6 +65,5 @@ def tamper(without, seed):
         arrivals._is_unset, inter_node._THIS_CALL = _is_earlier, inter_node._ANY_LATER
     name, *modules = GUARDS[without] if without else [None]
     for module in modules:
-        setattr(
-            importlib.import_module(f"agg.kernels.{module}"), name, _all_present if without == "rows" else _no_wait
-        )
+        stand_in = {"rows": _all_present, "inbox": _none_missing}.get(without, _no_wait)
+        setattr(importlib.import_module(f"agg.kernels.{module}"), name, stand_in)

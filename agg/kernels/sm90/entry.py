@@ -5,6 +5,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from agg.kernels.protocol.all_reduce import second_epoch
 from agg.kernels.protocol.exchange import (
     COMPUTE_ROLE,
     INTRA_ROLE,
@@ -89,30 +90,33 @@ def finish_entry(
     first_comm: gl.tensor,
     comm_ctas: gl.tensor,
     channel: Channel,
+    TWO_SHOTS: gl.constexpr = False,
 ) -> Entry:
     """CTAs get tickets in the order that they start, and the `comm_ctas` from `first_comm` on communicate.
 
     The epoch shares the tickets' word, so all have read the old one by the time that the last stores the new.
+    A call of TWO_SHOTS stores the second's epoch, and tells the peers of that one.
     """
     word, started, raised, pad = begun
     word = from_first_lane_wide(word)
     ticket, epoch = word.to(gl.int32), next_epoch(exchange, (word >> 32).to(gl.int32))
     communicates = (ticket >= first_comm) & (ticket < first_comm + comm_ctas)
+    latest = second_epoch(epoch) if TWO_SHOTS else epoch
     if ticket == 0:
         # Stream order has ended this rank's earlier calls, and whatever read their results.
-        store_word(pad + 4 * sender(exchange, lane()), epoch, lane() < exchange.world)
+        store_word(pad + 4 * sender(exchange, lane()), latest, lane() < exchange.world)
         if lane() + 32 < exchange.world:
             far = gl.load(peer_word(exchange, lane() + 32, PEER_STARTED))
-            store_word(far + 4 * sender(exchange, lane() + 32), epoch, ticket == 0)
+            store_word(far + 4 * sender(exchange, lane() + 32), latest, ticket == 0)
     store_word(
-        exchange.state + TICKETS, epoch.to(gl.int64) << 32, (ticket == gl.num_programs(0) - 1) & (lane() == 0)
+        exchange.state + TICKETS, latest.to(gl.int64) << 32, (ticket == gl.num_programs(0) - 1) & (lane() == 0)
     )
     # After an abort, no later call pushes anything.
     may_push = wait_for_buffer(exchange, abort_flag, started, epoch) & (from_first_lane(raised) == 0)
     entry = Entry(epoch, communicates, may_push)
     post(channel, gl.to_tensor(0), entry)
     role = gl.where(communicates, INTRA_ROLE, COMPUTE_ROLE)
-    store_word(exchange.state + ROLES + gl.program_id(0), epoch << 2 | role, lane() == 0)
+    store_word(exchange.state + ROLES + gl.program_id(0), latest << 2 | role, lane() == 0)
     return entry
 
 

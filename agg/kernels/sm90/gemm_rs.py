@@ -1,7 +1,7 @@
 """GEMM + reduce-scatter: the epilogue pushes each row to its owner, where other warps add the ranks' sums up.
 
 All ranks take the tiles in one order, a row block of every shard at a time. A strip's partial sums thus all land
-at about the same moment.
+at about the same moment. An all-reduce has the same GEMM. In one shot, every rank owns all its rows.
 """
 
 from typing import NamedTuple
@@ -27,7 +27,7 @@ from agg.kernels.protocol.signals import AbortFlag
 from agg.kernels.protocol.tile_order import swizzle
 from agg.kernels.protocol.trace_events import COMPUTING, COPYING, SUMMING
 from agg.kernels.sm90.channel import Channel, arrive, make_barriers, make_channel, peek, post, receive, release
-from agg.kernels.sm90.entry import begin_entry, finish_entry, read_entry
+from agg.kernels.sm90.entry import Entry, begin_entry, finish_entry, read_entry
 from agg.kernels.sm90.epilogue import TileScales, rows_of, scaled
 from agg.kernels.sm90.instructions import fence_release, from_first_lane, lane, store_word
 from agg.kernels.sm90.pipeline import (
@@ -45,7 +45,7 @@ from agg.kernels.sm90.signals import begin_claim, book_link, wait_for_link
 from agg.kernels.sm90.tracing import Trace, record_end, record_event
 
 # Tiles that a CTA can have between their claim and their flags.
-_TILES_IN_FLIGHT = gl.constexpr(4)
+TILES_IN_FLIGHT = gl.constexpr(4)
 
 
 class Product(NamedTuple):
@@ -57,7 +57,7 @@ class Product(NamedTuple):
     scales: TileScales | None
 
 
-class _Call(NamedTuple):
+class Call(NamedTuple):
     exchange: Exchange
     abort_flag: AbortFlag
     link: EmulatedLink | None
@@ -71,15 +71,24 @@ class _Call(NamedTuple):
 
 
 @gluon.jit
-def _tile_coordinates(call: _Call, tile: gl.tensor, TILING: gl.constexpr) -> gl.tuple:
-    exchange = call.exchange
-    blocks = gl.cdiv(exchange.world * exchange.rows_per_rank, TILING.block_m)
-    turn, column = swizzle(tile, blocks, gl.cdiv(call.reduce.n, TILING.block_n), call.product.group_m)
-    return block_in_turn(exchange, turn, exchange.world, TILING.block_m) * TILING.block_m, column * TILING.block_n
+def _product_rows(exchange: Exchange, TILING: gl.constexpr) -> gl.tensor:
+    return exchange.rows_per_rank if TILING.shots == 1 else exchange.world * exchange.rows_per_rank
 
 
 @gluon.jit
-def _loader(call: _Call, a: tma.tensor_descriptor, weight: tma.tensor_descriptor, TILING: gl.constexpr) -> None:
+def _tile_coordinates(call: Call, tile: gl.tensor, TILING: gl.constexpr) -> gl.tuple:
+    exchange = call.exchange
+    blocks = gl.cdiv(_product_rows(exchange, TILING), TILING.block_m)
+    turn, column = swizzle(tile, blocks, gl.cdiv(call.reduce.n, TILING.block_n), call.product.group_m)
+    block = turn if TILING.shots == 1 else block_in_turn(exchange, turn, exchange.world, TILING.block_m)
+    if TILING.shots == 2:
+        # Its sums go from the top of a shard, so a block that spans two counts towards the second.
+        block = (block + gl.where(exchange.rows_per_rank % TILING.block_m == 0, 0, blocks - 1)) % blocks
+    return block * TILING.block_m, column * TILING.block_n
+
+
+@gluon.jit
+def load_tiles(call: Call, a: tma.tensor_descriptor, weight: tma.tensor_descriptor, TILING: gl.constexpr) -> None:
     """The peers wait for tiles, so even the first is claimed."""
     exchange, product, zero = call.exchange, call.product, gl.to_tensor(0)
     events, reduces = record_event(call.trace, zero, COMPUTING), gl.to_tensor(False)
@@ -102,11 +111,17 @@ def _loader(call: _Call, a: tma.tensor_descriptor, weight: tma.tensor_descriptor
     record_event(call.trace, events, gl.where(reduces, COPYING, SUMMING))
 
 
+@gluon.constexpr_function
+def pushed_layout(width: int) -> gl.BlockedLayout:
+    """Of a subtile. A warp keeps its 16 rows, and a lane has 16 bytes of some."""
+    return gl.BlockedLayout([width // 16, 8], [256 // width, width // 8], [4, 1], [1, 0])
+
+
 @gluon.jit
-def _row_targets(call: _Call, row: gl.tensor, column: gl.tensor, WIDTH: gl.constexpr) -> gl.tuple:
-    """Where each of a consumer's rows goes. A warp keeps its 16 rows, and a lane has 16 bytes of some."""
+def _row_targets(call: Call, row: gl.tensor, column: gl.tensor, WIDTH: gl.constexpr) -> gl.tuple:
+    """Where each of a consumer's rows goes."""
     exchange = call.exchange
-    layout: gl.constexpr = gl.BlockedLayout([WIDTH // 16, 8], [256 // WIDTH, WIDTH // 8], [4, 1], [1, 0])
+    layout: gl.constexpr = pushed_layout(WIDTH)
     rows = row + gl.arange(0, CONSUMER_ROWS, gl.SliceLayout(1, layout))
     owners = rows // exchange.rows_per_rank
     buffers = gl.load(peer_word(exchange, owners, PEER_DATA), owners < exchange.world, 0)
@@ -116,7 +131,7 @@ def _row_targets(call: _Call, row: gl.tensor, column: gl.tensor, WIDTH: gl.const
 
 
 @gluon.jit
-def _multiply_tiles(call: _Call, CONSUMER: gl.constexpr, TILING: gl.constexpr) -> None:
+def push_tiles_to_owners(call: Call, CONSUMER: gl.constexpr, TILING: gl.constexpr) -> None:
     product, n, zero = call.product, call.reduce.n, gl.to_tensor(0)
     width: gl.constexpr = min(TILING.block_n, SUBTILE_COLUMNS)
     dtype: gl.constexpr = call.reduce.out.dtype.element_ty
@@ -136,44 +151,55 @@ def _multiply_tiles(call: _Call, CONSUMER: gl.constexpr, TILING: gl.constexpr) -
             gl.store(
                 places + index * width, gl.convert_layout(subtiles[index].to(dtype), places.type.layout), inside
             )
-        arrive(call.pushed.index(turn % _TILES_IN_FLIGHT))
+        arrive(call.pushed.index(turn % TILES_IN_FLIGHT))
         turn += 1
         notice = receive(call.notices, turn)
 
 
 @gluon.jit
 def _signal_cells(
-    call: _Call, epoch: gl.tensor, tile: gl.tuple, owner: gl.tensor, flags: gl.tensor, healthy: gl.tensor,
+    call: Call, epoch: gl.tensor, tile: gl.tuple, owner: gl.tensor, flags: gl.tensor, healthy: gl.tensor,
     TILING: gl.constexpr,
 ) -> None:  # fmt: skip
-    exchange, own_row = call.exchange, owner * call.exchange.rows_per_rank
+    shard = 0 if TILING.shots == 1 else owner
+    exchange, own_row = call.exchange, shard * call.exchange.rows_per_rank
     for level in gl.static_range(TILING.block_m // CELL_ROWS):
         row = tile[0] + level * CELL_ROWS
         overlaps = (owner < exchange.world) & (row + CELL_ROWS > own_row) & (row < own_row + exchange.rows_per_rank)
-        flag = flags + 4 * cell_flag(exchange, sender(exchange, owner), owner, row, tile[1], call.reduce.n)
+        flag = flags + 4 * cell_flag(exchange, sender(exchange, owner), shard, row, tile[1], call.reduce.n)
         for across in gl.static_range(TILING.block_n // CELL_COLUMNS):
-            store_word(flag + 4 * across, epoch, overlaps & healthy)
+            wanted = overlaps & healthy
+            if TILING.shots == 2:
+                # Peers may begin the next call in this buffer now, so no flag must land that nobody has waited for.
+                wanted &= tile[1] + across * CELL_COLUMNS < call.reduce.n
+            store_word(flag + 4 * across, epoch, wanted)
 
 
 @gluon.jit
-def _signaller(call: _Call, TILING: gl.constexpr) -> None:
+def enter(call: Call, TILING: gl.constexpr) -> Entry:
+    """The last tickets reduce: producers run before anything waits for them."""
+    begun, comm_ctas = begin_entry(call.exchange, call.abort_flag), call.product.comm_ctas
+    first_comm = gl.num_programs(0) - comm_ctas
+    return finish_entry(call.exchange, call.abort_flag, begun, first_comm, comm_ctas, call.entry, TILING.shots == 2)
+
+
+@gluon.jit
+def signal_tiles(call: Call, entry: Entry, TILING: gl.constexpr) -> None:
     """Releases each tile to its owners, a lane for each, so that no consumer waits for a fence or the link."""
-    exchange, turn, comm_ctas = call.exchange, gl.to_tensor(0), call.product.comm_ctas
-    # The last tickets reduce: producers run before anything waits for them.
-    begun = begin_entry(exchange, call.abort_flag)
-    epoch, _, may_push = finish_entry(
-        exchange, call.abort_flag, begun, gl.num_programs(0) - comm_ctas, comm_ctas, call.entry
-    )
-    own_row, m = exchange.rank * exchange.rows_per_rank, exchange.world * exchange.rows_per_rank
+    exchange, turn = call.exchange, gl.to_tensor(0)
+    epoch, _, may_push = entry
+    own_row, m = exchange.rank * exchange.rows_per_rank, _product_rows(exchange, TILING)
     tile = peek(call.notices, turn)
     while tile[0] >= 0:
         owner, end_row = tile[0] // exchange.rows_per_rank + lane(), gl.minimum(tile[0] + TILING.block_m, m)
         flags = gl.load(peer_word(exchange, owner, PEER_FLAGS), owner < exchange.world, 0)
-        own_rows = gl.maximum(
-            0, gl.minimum(end_row, own_row + exchange.rows_per_rank) - gl.maximum(tile[0], own_row)
-        )
-        size_bytes = (end_row - tile[0] - own_rows) * gl.minimum(TILING.block_n, call.reduce.n - tile[1]) * 2
-        mbarrier.wait(call.pushed.index(turn % _TILES_IN_FLIGHT), turn // _TILES_IN_FLIGHT & 1)
+        if TILING.shots == 1:
+            sent_rows = (end_row - tile[0]) * (exchange.world - 1)
+        else:
+            own_rows = gl.minimum(end_row, own_row + exchange.rows_per_rank) - gl.maximum(tile[0], own_row)
+            sent_rows = end_row - tile[0] - gl.maximum(0, own_rows)
+        size_bytes = sent_rows * gl.minimum(TILING.block_n, call.reduce.n - tile[1]) * 2
+        mbarrier.wait(call.pushed.index(turn % TILES_IN_FLIGHT), turn // TILES_IN_FLIGHT & 1)
         booking = book_link(exchange, call.link, size_bytes)
         fence_release()
         healthy = wait_for_link(call.link, booking, call.abort_flag, owner) & may_push
@@ -187,7 +213,12 @@ def _signaller(call: _Call, TILING: gl.constexpr) -> None:
 
 
 @gluon.jit
-def _reducer(call: _Call, joins: gl.tensor, TILING: gl.constexpr) -> None:
+def _signaller(call: Call, TILING: gl.constexpr) -> None:
+    signal_tiles(call, enter(call, TILING), TILING)
+
+
+@gluon.jit
+def _reducer(call: Call, joins: gl.tensor, TILING: gl.constexpr) -> None:
     """Every warp of a CTA that communicates reduces, and so do those that `join`."""
     if TILING.whole_ctas:
         joins |= read_entry(call.entry).communicates
@@ -197,14 +228,14 @@ def _reducer(call: _Call, joins: gl.tensor, TILING: gl.constexpr) -> None:
 
 
 @gluon.jit
-def _spare_warps(call: _Call, TILING: gl.constexpr) -> None:
+def _spare_warps(call: Call, TILING: gl.constexpr) -> None:
     _reducer(call, gl.to_tensor(not TILING.whole_ctas), TILING)
 
 
 @gluon.jit
-def _consumer(call: _Call, CONSUMER: gl.constexpr, TILING: gl.constexpr) -> None:
+def _consumer(call: Call, CONSUMER: gl.constexpr, TILING: gl.constexpr) -> None:
     if TILING.block_m > CONSUMER * CONSUMER_ROWS:
-        _multiply_tiles(call, CONSUMER, TILING)
+        push_tiles_to_owners(call, CONSUMER, TILING)
     _reducer(call, call.product.rejoin != 0, TILING)
 
 
@@ -214,9 +245,9 @@ def gemm_reduce_scatter_kernel(
     trace: Trace | None, a: tma.tensor_descriptor, weight: tma.tensor_descriptor, TILING: gl.constexpr,
 ) -> None:  # fmt: skip
     consumers: gl.constexpr = TILING.block_m // CONSUMER_ROWS
-    call = _Call(
+    call = Call(
         exchange, abort_flag, link, product, reduce, trace, make_channel(1, 1),
-        make_channel(_TILES_IN_FLIGHT, consumers + 1), make_barriers(_TILES_IN_FLIGHT, consumers),
+        make_channel(TILES_IN_FLIGHT, consumers + 1), make_barriers(TILES_IN_FLIGHT, consumers),
         make_pipeline(a, weight, TILING),
     )  # fmt: skip
     gl.warp_specialize(
@@ -224,7 +255,7 @@ def gemm_reduce_scatter_kernel(
             (_consumer, (call, 0, TILING)),
             (_consumer, (call, 1, TILING)),
             (_spare_warps, (call, TILING)),
-            (_loader, (call, a, weight, TILING)),
+            (load_tiles, (call, a, weight, TILING)),
             (_signaller, (call, TILING)),
         ],
         [4, 2, 1, 1],

@@ -52,6 +52,25 @@ def warp_min(value: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def warp_sum(value: gl.tensor) -> gl.tensor:
+    """Of float32. Every lane gets the same bits."""
+    code: gl.constexpr = "shfl.sync.bfly.b32 $0, $1, $2, 31, -1;"
+    for bit in gl.static_range(5):
+        value += gl.inline_asm_elementwise(code, "=f,f,r", [value, gl.to_tensor(1 << bit)], gl.float32, False, 1)
+    return value
+
+
+@gluon.jit
+def from_lane_wide(value: gl.tensor, source: gl.tensor) -> gl.tensor:
+    """From the lane `source` % 32."""
+    code: gl.constexpr = (
+        "{ .reg .b32 low, high; mov.b64 {low, high}, $1; shfl.sync.idx.b32 low, low, $2, 31, -1; "
+        "shfl.sync.idx.b32 high, high, $2, 31, -1; mov.b64 $0, {low, high}; }"
+    )
+    return gl.inline_asm_elementwise(code, "=l,l,r", [value, source & 31], gl.int64, False, 1)
+
+
+@gluon.jit
 def from_first_lane(value: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [value], gl.int32, False, 1)
 
@@ -76,6 +95,12 @@ def atomic(OPERATION: gl.constexpr, address: gl.tensor, operand: gl.tensor) -> g
 def load_flag(address: gl.tensor) -> gl.tensor:
     code: gl.constexpr = "ld.relaxed.sys.global.b32 $0, [$1];"
     return gl.inline_asm_elementwise(code, "=r,l", [address.to(gl.int64)], gl.int32, False, 1)
+
+
+@gluon.jit
+def load_wide_flag(address: gl.tensor) -> gl.tensor:
+    code: gl.constexpr = "ld.relaxed.sys.global.b64 $0, [$1];"
+    return gl.inline_asm_elementwise(code, "=l,l", [address.to(gl.int64)], gl.int64, False, 1)
 
 
 @gluon.jit
@@ -106,6 +131,12 @@ def prefetch(address: gl.tensor, size_bytes: gl.tensor) -> None:
 def fence_release() -> None:
     """Whoever acquires a flag that any lane stores after this, on any GPU, sees what the warp wrote or knew of."""
     _run("bar.warp.sync -1; fence.acq_rel.sys;", "", ())
+
+
+@gluon.jit
+def fence_release_locally() -> None:
+    """The same for this GPU alone, which need not wait for stores to cross a link."""
+    _run("bar.warp.sync -1; fence.acq_rel.gpu;", "", ())
 
 
 @gluon.jit

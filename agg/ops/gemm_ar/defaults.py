@@ -2,12 +2,14 @@
 
 from typing import Any
 
-from agg.config.backends import ONE_SHOT, TWO_SHOT
+from agg.config.backends import ONE_SHOT, SMS, TWO_SHOT
 from agg.config.chunks import ceil_div
 from agg.config.links import DEFAULT_LATENCY_US, NVLINK4_BYTES_PER_S
 from agg.config.names import ELEMENT_BYTES
 from agg.config.problem import Problem
 from agg.ops.gemm_rs.defaults import balanced_split
+from agg.ops.gemm_rs.sm90_defaults import gemm_rs_sm90_defaults, tiles_us
+from agg.ops.sm90_tiles import Tile, candidate_tiles
 
 # What a second shot costs besides the link's latency: a poll, a load and a fence. An estimate.
 _SECOND_SHOT_US = 2.0
@@ -46,3 +48,21 @@ def all_reduce_defaults(problem: Problem, given: dict[str, Any]) -> dict[str, An
     moved_bytes = passes * rows * n * ELEMENT_BYTES
     split = balanced_split(problem, given, 1, product_rows, moved_bytes, sent_bytes(algorithm, problem))
     return split | {"algorithm": algorithm}
+
+
+def all_reduce_sm90_defaults(problem: Problem, given: dict[str, Any]) -> dict[str, Any]:
+    """A reduce-scatter's GEMM. All the rows are left to finish after it, so the consumers always rejoin."""
+    algorithm = given.get("algorithm") or choose_algorithm(problem)
+    if algorithm == ONE_SHOT:
+        given = min(candidate_tiles(problem, given), key=lambda tile: _one_shot_us(problem, tile))._asdict() | given
+    options = gemm_rs_sm90_defaults(problem, given)
+    if options["mechanism"] == SMS:
+        # They pass over the rows three times, where a reduce-scatter's do once.
+        options["num_comm_sms"] = max(1, min(3 * options["num_comm_sms"], problem.device.sm_count // 2))
+    return options | {"rejoin": True, "algorithm": algorithm}
+
+
+def _one_shot_us(problem: Problem, tile: Tile) -> float:
+    """A consumer pushes its own tiles to every rank, so each wave holds it up for about a hop."""
+    waves = ceil_div(tile.count(problem), problem.device.sm_count)
+    return tiles_us(problem, tile) + waves * DEFAULT_LATENCY_US

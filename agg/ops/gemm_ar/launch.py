@@ -5,20 +5,24 @@ from functools import lru_cache
 
 import torch
 
-from agg.config.backends import ONE_SHOT, TWO_SHOT
+from agg.config.backends import ONE_SHOT, SM90, TWO_SHOT
 from agg.config.options import KernelOptions, LaunchOptions, given_for
 from agg.config.problem import Problem
 from agg.config.shape import Shape
 from agg.errors import BadInput
 from agg.kernels.launch import Launch
+from agg.ops.back_ends import Sm90Module
 from agg.ops.buffer_turns import AlternatingCall, TwoTurnCall
 from agg.ops.gemm_ar import portable
 from agg.ops.gemm_ar.defaults import rows_needed
 from agg.ops.gemm_ar.epilogue import PLAIN_SUM, AfterSum
 from agg.ops.gemm_ar.rules import GEMM_AR
+from agg.ops.gemm_rs import launch as gemm_rs
 from agg.ops.launching import Options, prepare
 from agg.ops.operands import check_matrix, check_weight, check_width
 from agg.ops.workspace import Workspace
+
+sm90 = Sm90Module("agg.ops.gemm_ar.sm90")
 
 
 def gemm_all_reduce(
@@ -92,12 +96,13 @@ def gemm_all_reduce_call(
             f"{workspace.max_rows}. Raise max_rows"
             + (", or leave algorithm out." if options.algorithm == ONE_SHOT else ".")
         )
+    call = sm90.sm90_call if options.backend == SM90 else portable.portable_call
     return (AlternatingCall if options.algorithm == ONE_SHOT else TwoTurnCall)(
         workspace.turn,
-        lambda buffer: portable.portable_call(a, weight, out, workspace, options, buffer, trace_events, after),
+        lambda buffer: call(a, weight, out, workspace, options, buffer, trace_events, after),
     )
 
 
 def trace_slots(out: torch.Tensor, workspace: Workspace, options: LaunchOptions) -> int:
     """The trace events that one call can leave."""
-    return portable.trace_slots(out, workspace, options)
+    return (gemm_rs if options.backend == SM90 else portable).trace_slots(out, workspace, options)

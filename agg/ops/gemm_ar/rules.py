@@ -1,9 +1,9 @@
 """What GEMM + all-reduce takes."""
 
-from agg.config.backends import PORTABLE
+from agg.config.backends import PORTABLE, SM90
 from agg.config.problem import ALL_REDUCE, Gemm, Operator
 from agg.config.tiles import LEAST_SCATTER_EDGE
-from agg.ops.gemm_ar.defaults import all_reduce_defaults
+from agg.ops.gemm_ar.defaults import all_reduce_defaults, all_reduce_sm90_defaults
 from agg.ops.gemm_rs.rules import ONLY_GATHERING
 
 GEMM_AR = Operator(
@@ -13,5 +13,10 @@ GEMM_AR = Operator(
     travels="n",
     divides="k",
     epilogues=("rmsnorm",),
-    gemm=Gemm({PORTABLE: all_reduce_defaults}, LEAST_SCATTER_EDGE, ONLY_GATHERING),
+    gemm=Gemm(
+        {PORTABLE: all_reduce_defaults, SM90: all_reduce_sm90_defaults},
+        LEAST_SCATTER_EDGE,
+        ONLY_GATHERING,
+        sm90_by_default=False,  # until that kernel has passed scripts/gpu_check.sh
+    ),
 )

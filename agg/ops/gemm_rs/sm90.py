@@ -26,21 +26,12 @@ def sm90_call(
     trace_events: torch.Tensor | None,
     scales: Scales | None,
 ) -> KernelCall:
-    (m, k), n, ctas = a.shape, len(weight), workspace.fabric.spec.sm_count
-    tiling = sm90.tiling_for(weight, options, workspace.fabric.world)
-    product = Product(
-        steps=ceil_div(k, options.block_k),
-        tiles=ceil_div(m, options.block_m) * ceil_div(n, options.block_n),
-        group_m=options.group_m,
-        comm_ctas=options.roles().comm_ctas,
-        rejoin=int(options.rejoin),
-        scales=scales and sm90.scales_of(*scales),
-    )
+    ctas, tiling = workspace.fabric.spec.sm_count, sm90.tiling_for(weight, options, workspace.fabric.world)
     return KernelCall(
         gemm_reduce_scatter_kernel,
         ctas,
         *workspace.wiring(buffer, len(out), scatters=True),
-        product,
+        product_of(len(a), weight, options, scales),
         _reduce(out, workspace, options, tiling),
         sm90.trace_into(trace_events, ctas),
         sm90.tiles_of(a, options.block_m, options.block_k),
@@ -50,17 +41,31 @@ def sm90_call(
     )
 
 
+def product_of(m: int, weight: torch.Tensor, options: LaunchOptions, scales: Scales | None = None) -> Product:
+    n, k = weight.shape
+    return Product(
+        steps=ceil_div(k, options.block_k),
+        tiles=ceil_div(m, options.block_m) * ceil_div(n, options.block_n),
+        group_m=options.group_m,
+        comm_ctas=options.roles().comm_ctas,
+        rejoin=int(options.rejoin),
+        scales=scales and sm90.scales_of(*scales),
+    )
+
+
+def reducing_warps(workspace: Workspace, options: LaunchOptions) -> int:
+    ctas, reducing_ctas = workspace.fabric.spec.sm_count, options.roles().comm_ctas
+    rejoining_ctas = ctas if options.rejoin else reducing_ctas
+    return (reducing_ctas or ctas) * sm90.SPARE_WARPS + rejoining_ctas * sm90.CONSUMER_WARPS
+
+
 def _reduce(out: torch.Tensor, workspace: Workspace, options: LaunchOptions, tiling: Tiling) -> Reduce:
-    (rows, n), world, ctas = out.shape, workspace.fabric.world, workspace.fabric.spec.sm_count
-    strip_rows, reducing_ctas = tiling.vectors // tiling.sources, options.roles().comm_ctas
-    warps = (reducing_ctas or ctas) * sm90.SPARE_WARPS + (
-        ctas if options.rejoin else reducing_ctas
-    ) * sm90.CONSUMER_WARPS
+    (rows, n), world, strip_rows = out.shape, workspace.fabric.world, tiling.vectors // tiling.sources
     return Reduce(
         out=out,
         n=n,
         group_strips=ceil_div(options.group_m, world) * options.block_m // strip_rows,
         late_strips=options.block_m // strip_rows if rows > options.block_m and rows % options.block_m else 0,
         strips=ceil_div(rows, strip_rows) * ceil_div(n, STRIP_COLUMNS.value),
-        warps=warps,
+        warps=reducing_warps(workspace, options),
     )

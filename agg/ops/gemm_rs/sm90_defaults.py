@@ -33,7 +33,8 @@ def gemm_rs_sm90_defaults(problem: Problem, given: dict[str, Any]) -> dict[str, 
     }
 
 
-def _gemm_us(problem: Problem, tile: Tile) -> float:
+def tiles_us(problem: Problem, tile: Tile) -> float:
+    """The GEMM alone."""
     waves = ceil_div(tile.count(problem), problem.device.sm_count)
     return later_of(waves * tile.time_us(row_bytes(problem)), weight_us(problem))
 
@@ -41,7 +42,7 @@ def _gemm_us(problem: Problem, tile: Tile) -> float:
 def _end_us(problem: Problem, tile: Tile) -> float:
     """The link has nothing to carry before the first wave ends, and all of the last wave after that one does."""
     tiles, sms = tile.count(problem), problem.device.sm_count
-    gemm_us, last_wave = _gemm_us(problem, tile), (tiles - 1) % sms + 1
+    gemm_us, last_wave = tiles_us(problem, tile), (tiles - 1) % sms + 1
     waves = ceil_div(tiles, sms)
     carried_us = max(link_us(problem), waves * _SIGNAL_US)
     return later_of(gemm_us / waves + carried_us, gemm_us + link_us(problem) * last_wave / tiles)

@@ -32,7 +32,6 @@ def test_a_models_tokens_are_not_padded_and_the_algorithm_follows_their_number()
         ({"op": "gemm-ar", "nodes": 2}, "within one node"),
         ({"op": "gemm-ar", "dtype": "fp8"}, "Use bf16 or fp16"),
         ({"op": "gemm-ar", "epilogue": "gelu"}, "rmsnorm"),
-        ({"op": "gemm-ar", "options": {"backend": "sm90"}}, "has no GEMM \\+ all-reduce"),
         ({"op": "gemm-rs", "epilogue": "rmsnorm"}, "has no epilogue"),
         ({"op": "gemm-rs", "options": {"algorithm": "one-shot"}}, "algorithm does not apply"),
         ({"options": {"algorithm": "two-shot"}}, "algorithm does not apply"),

@@ -13,6 +13,9 @@ from agg.config.problem import fill_options
 from agg.config.shape import Shape
 from agg.ops.ag_gemm.launch import all_gather_gemm_call
 from agg.ops.ag_gemm.rules import AG_GEMM
+from agg.ops.gemm_ar.epilogue import PLAIN_SUM, AfterSum
+from agg.ops.gemm_ar.launch import gemm_all_reduce_call
+from agg.ops.gemm_ar.rules import GEMM_AR
 from agg.ops.gemm_rs.launch import gemm_reduce_scatter_call
 from agg.ops.gemm_rs.rules import GEMM_RS
 from agg.ops.operands import Scales
@@ -21,20 +24,24 @@ from tests.kernels.compile_for import describe
 from tests.kernels.tritons import print_kernels
 
 
-def compiled(operator, dtype=torch.bfloat16, link=None, **given):
+def compiled(operator, dtype=torch.bfloat16, link=None, m=8192, **given):
     """Without a link, as the library has it: real peers, which a kernel tells from emulated ones when compiled."""
     fabric = SoloFabric(Bootstrap.alone(1), 8, link or Link("hbm"), torch.device("cpu"), NOMINAL_H100)
     workspace = Workspace(fabric, 64, 64, dtype, 64, scatters_fp8=True)
     if not link:
         workspace.buffer = replace(workspace.buffer, emulated=None)
-    options = fill_options(workspace.problem(operator, Shape(8192, 8192, 8192)), {"backend": "sm90", **given})
+    options = fill_options(workspace.problem(operator, Shape(m, 8192, 8192)), {"backend": "sm90", **given})
     gathers = operator is AG_GEMM
     a, weight = torch.zeros(8 if gathers else 64, 64, dtype=dtype), torch.zeros(64, 64, dtype=dtype)
     out = torch.zeros(64 if gathers else 8, 64, dtype=torch.bfloat16)
     scales = Scales(torch.ones(1), torch.ones(1)) if workspace.is_fp8 else None
-    call = (all_gather_gemm_call if gathers else gemm_reduce_scatter_call)(
-        a, weight, out, workspace, options, None, scales
-    )
+    if operator is GEMM_AR:
+        after = AfterSum(None, out, out[0], out) if m > 1 else PLAIN_SUM
+        call = gemm_all_reduce_call(out, weight, out, workspace, options, None, after)
+    else:
+        call = (all_gather_gemm_call if gathers else gemm_reduce_scatter_call)(
+            a, weight, out, workspace, options, None, scales
+        )
     return describe(call)() | {"options": vars(options)}
 
 
@@ -43,6 +50,8 @@ if __name__ == "__main__":
     kernels = {
         "ag-gemm": lambda: compiled(AG_GEMM),
         "gemm-rs": lambda: compiled(GEMM_RS),
+        "one-shot": lambda: compiled(GEMM_AR, m=1),
+        "two-shot": lambda: compiled(GEMM_AR, m=64),
         "fp8": lambda: compiled(AG_GEMM, torch.float8_e4m3fn),
         "emulated": lambda: compiled(AG_GEMM, link=Link("nvlink4", 370e9), block_m=64, block_n=32, num_comm_sms=8),
     }

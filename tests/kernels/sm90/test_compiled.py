@@ -9,7 +9,9 @@ from tests.kernels.test_compiled import loaded_addresses
 from tests.kernels.tritons import compile_kernels, on_both
 
 MAIN = ["ag-gemm", "gemm-rs", "fp8"]
-LIBRARY = on_both(MAIN)
+# As in decode, with one consumer. The second has the residual and the norm.
+ALL_REDUCES = ["one-shot", "two-shot"]
+LIBRARY = [*on_both(MAIN), *ALL_REDUCES]
 
 
 @pytest.fixture(scope="module")
@@ -22,10 +24,10 @@ def steps_along_k(sass):
     return re.findall(r"SYNCS\.PHASECHK(?:(?!SYNCS).)*?GMMA.*?SYNCS\.ARRIVE", sass, re.DOTALL)
 
 
-@pytest.mark.parametrize("kernel", on_both(["ag-gemm", "gemm-rs"]))
-def test_both_consumers_keep_a_step_in_flight_and_nothing_spills(compiled, kernel):
-    steps = steps_along_k(compiled[kernel]["sass"])
-    assert [re.findall(r"WARPGROUP.DEPBAR.LE gsb0, (\w+)", step) for step in steps] == [["0x1"]] * 2
+@pytest.mark.parametrize("kernel", [*on_both(["ag-gemm", "gemm-rs"]), *ALL_REDUCES])
+def test_each_consumer_keeps_a_step_in_flight_and_nothing_spills(compiled, kernel):
+    steps, consumers = steps_along_k(compiled[kernel]["sass"]), 1 if kernel in ALL_REDUCES else 2
+    assert [re.findall(r"WARPGROUP.DEPBAR.LE gsb0, (\w+)", step) for step in steps] == [["0x1"]] * consumers
     assert not re.search(r"\b(STL|LDL)\b", compiled[kernel]["sass"])
 
 
@@ -45,14 +47,21 @@ def test_a_stage_is_released_only_when_all_of_a_consumers_warps_are_done_with_it
 
 @pytest.mark.parametrize("kernel", LIBRARY)
 def test_what_crosses_gpus_has_system_scope_and_no_atomic_is_remote(compiled, kernel):
-    """A peer's address can only have been loaded from a table."""
+    """A peer's address can only have been loaded from a table. A norm's squares stay on their GPU."""
     ptx = compiled[kernel]["ptx"]
     assert set(re.findall(r"\b(?:ld|st)\.relaxed\.(\w+)", ptx)) == {"sys"}
-    assert set(re.findall(r"fence\.(acq\w+\.\w+)", ptx)) == {"acq_rel.sys", "acquire.sys"}
+    local = {"acq_rel.gpu"} if kernel == "two-shot" else set()
+    assert set(re.findall(r"fence\.(acq\w+\.\w+)", ptx)) == {"acq_rel.sys", "acquire.sys", *local}
     remote = loaded_addresses(ptx)
     assert remote & set(re.findall(r"st\.relaxed\.sys\S*\s+\[(%rd\d+)", ptx))
     atomics = set(re.findall(r"\b(?:atom|red)\.[^\[;]*\[\s*(%rd\d+)", ptx))
     assert atomics and not atomics & remote
+
+
+def test_what_a_peer_polls_is_written_and_read_in_whole_vectors_of_system_scope(compiled):
+    """In one shot, any load or store of data may be of an inbox."""
+    accesses = re.findall(r"\b((?:LDG|STG)\.\S*128\S*)", compiled["one-shot"]["sass"])
+    assert set(accesses) == {"LDG.E.128.STRONG.SYS", "STG.E.128.STRONG.SYS"}
 
 
 @pytest.mark.parametrize("kernel", on_both(["ag-gemm"]))
