@@ -1,6 +1,8 @@
 """The current GPU, and the driver calls that torch lacks."""
 
 import threading
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -45,6 +47,33 @@ def bind_thread(device: torch.device) -> None:
 def copy_async(target: int, source: int, size_bytes: int, stream: int) -> None:
     """Between plain addresses: for a tensor on a peer's GPU, torch would make a context there."""
     _answers(driver.cuMemcpyAsync(target, source, size_bytes, stream), f"a copy of {size_bytes:,} bytes")
+
+
+class SideStream:
+    """For work beside the current stream's. It is not of torch's pool, whose streams the caller may be using."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device.index
+        flags = int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)
+        self._stream = int(_answers(driver.cuStreamCreate(flags), "a stream")[0])
+        weakref.finalize(self, driver.cuStreamDestroy, self._stream).atexit = False
+        flags = int(driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+        (self._event,) = _answers(driver.cuEventCreate(flags), "an event")
+        weakref.finalize(self, driver.cuEventDestroy, self._event).atexit = False
+
+    def beside(self, side_work: Callable[[int], object], work: Callable[[], object]) -> None:
+        """`side_work` takes the stream. It is queued first, so that streams which share a queue run it first."""
+        current = torch._C._cuda_getCurrentRawStream(self._device)
+        self._order(current, self._stream)
+        try:
+            side_work(self._stream)
+            work()
+        finally:
+            self._order(self._stream, current)
+
+    def _order(self, earlier: int, later: int) -> None:
+        _answers(driver.cuEventRecord(self._event, earlier), "to record an event")
+        _answers(driver.cuStreamWaitEvent(later, self._event, 0), "to wait for an event")
 
 
 def _answers(returned: tuple[Any, ...], refused: str) -> tuple[Any, ...]:

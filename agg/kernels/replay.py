@@ -34,19 +34,49 @@ def _capturing_stream(device: int) -> int:
     return int(stream)
 
 
+def _captured(work: Callable[[int], object], device: int) -> Any:
+    """A graph of what `work` puts in the stream that it is given."""
+    stream = _capturing_stream(device)
+    with _ONE_CAPTURE:
+        _checked(driver.cuStreamBeginCapture(stream, _RELAXED))
+        try:
+            work(stream)
+        finally:
+            ended = driver.cuStreamEndCapture(stream)
+    return _checked(ended)[0]
+
+
+class GraphReplay:
+    """All that `work` puts in a stream, repeated in one call of the driver."""
+
+    def __init__(self, work: Callable[[int], object]) -> None:
+        self._work, self._graph = work, None
+        if not torch.cuda.is_current_stream_capturing():
+            self._instantiate()
+
+    def _instantiate(self) -> Any:
+        graph = _captured(self._work, torch.cuda.current_device())
+        try:
+            (self._graph,) = _checked(driver.cuGraphInstantiate(graph, 0))
+        finally:
+            driver.cuGraphDestroy(graph)
+        weakref.finalize(self, driver.cuGraphExecDestroy, self._graph).atexit = False
+        return self._graph
+
+    def __call__(self, stream: int) -> None:
+        """A caller's capture cannot take a graph's launch, so it gets the work itself."""
+        if torch.cuda.is_current_stream_capturing():
+            self._work(stream)
+        else:
+            _checked(driver.cuGraphLaunch(self._instantiate() if self._graph is None else self._graph, stream))
+
+
 class Replay:
     """`launch` starts one kernel on the stream that it is given. Calling this starts it on the current one."""
 
     def __init__(self, launch: Callable[[int | None], object]) -> None:
         self._device = torch.cuda.current_device()
-        stream = _capturing_stream(self._device)
-        with _ONE_CAPTURE:
-            _checked(driver.cuStreamBeginCapture(stream, _RELAXED))
-            try:
-                launch(stream)
-            finally:
-                ended = driver.cuStreamEndCapture(stream)
-        (graph,) = _checked(ended)
+        graph = _captured(launch, self._device)
         weakref.finalize(self, driver.cuGraphDestroy, graph).atexit = False
         (node,), _ = _checked(driver.cuGraphGetNodes(graph, 1))
         (kernel,) = _checked(driver.cuGraphKernelNodeGetParams(node))

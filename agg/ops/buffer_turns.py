@@ -1,7 +1,7 @@
 """Launches that take a workspace's two buffers in turn."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from agg.config.exchange_layout import BUFFERS
 from agg.kernels.launch import KernelCall, Launch
@@ -16,10 +16,23 @@ class Turn:
         self.buffer = 0
 
 
+class JointCall(NamedTuple):
+    """Several kernels that make one call. The last is the one that the options describe."""
+
+    kernels: tuple[KernelCall, ...]
+    arrange: Callable[..., Launch]  # from a launch of each; it holds no operand alive
+
+    def compile(self) -> Any:
+        return [kernel.compile() for kernel in self.kernels][-1]
+
+    def bind(self) -> Launch:
+        return self.arrange(*(kernel.bind() for kernel in self.kernels))
+
+
 class AlternatingCall:
     """A kernel's call, which `for_buffer` makes for either buffer."""
 
-    def __init__(self, turn: Turn, for_buffer: Callable[[int], KernelCall]) -> None:
+    def __init__(self, turn: Turn, for_buffer: Callable[[int], KernelCall | JointCall]) -> None:
         self._turn, self.for_buffer = turn, for_buffer
 
     def compile(self) -> Any:
