@@ -8,7 +8,7 @@ from agg.errors import BadInput
 
 # Exported programs store a name by its place in these, so new ones go at the end.
 BACKENDS = PORTABLE, SM90 = "portable", "sm90"
-MECHANISMS = SMS, WARPS = "sms", "warps"
+MECHANISMS = SMS, WARPS, COPY_ENGINE = "sms", "warps", "copy-engine"
 ALGORITHMS = ONE_SHOT, TWO_SHOT = "one-shot", "two-shot"  # of an all-reduce
 SM90_ARCH = 90
 
@@ -35,15 +35,19 @@ def asks_for_sm90(options: Mapping[str, Any]) -> bool:
     return options.get("backend") == SM90 or options.get("mechanism") == WARPS
 
 
+def has_no_split(options: Mapping[str, Any]) -> bool:
+    return options.get("mechanism") in (WARPS, COPY_ENGINE)
+
+
 def check_mechanism(options: Mapping[str, Any]) -> None:
-    if options.get("mechanism") != WARPS:
+    if not has_no_split(options):
         return
-    if options.get("backend") == PORTABLE:
+    if (mechanism := options["mechanism"]) == WARPS and options.get("backend") == PORTABLE:
         raise BadInput("The portable back end has no mechanism warps. Use mechanism = sms, or backend = sm90.")
-    for name in SM_COUNTS:
+    for name in (*SM_COUNTS, "stage_helpers") if mechanism == COPY_ENGINE else SM_COUNTS:
         if options.get(name):
             raise BadInput(
-                f"{name} = {options[name]} sets SMs aside, and mechanism = warps uses none. "
+                f"{name} = {options[name]} sets SMs aside, and mechanism = {mechanism} uses none. "
                 "Leave the count out, or use mechanism = sms."
             )
 
@@ -77,9 +81,9 @@ def with_backend(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def without_idle_count(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """With `warps` a launch has a count of 0, which nobody can give."""
+    """Without a split a launch has a count of 0, which nobody can give."""
     options = dict(stored)
-    if options.get("mechanism") == WARPS and options.get("num_comm_sms") == 0:
+    if has_no_split(options) and options.get("num_comm_sms") == 0:
         del options["num_comm_sms"]
     return options
 

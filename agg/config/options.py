@@ -136,7 +136,7 @@ class LaunchOptions:
     stage_helpers: int = 0
     lockstep: bool = False
     fast_accum: bool = False
-    mechanism: str = backends.SMS  # with `warps` both counts of SMs are 0
+    mechanism: str = backends.SMS  # with any other, both counts of SMs are 0
     backend: str = backends.PORTABLE
     algorithm: str | None = None  # only an all-reduce has one
     batch_invariant: bool | None = None  # only where it was given

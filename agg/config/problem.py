@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from agg.config import backends
-from agg.config.backends import PORTABLE, SM90, SM90_ARCH, SM_COUNTS, SMS
+from agg.config.backends import COPY_ENGINE, PORTABLE, SM90, SM90_ARCH, SM_COUNTS, SMS
 from agg.config.batch_invariance import with_one_order_of_sums
 from agg.config.device import FP8_ARCH, DeviceSpec
 from agg.config.experts import Experts
@@ -36,6 +36,7 @@ class Gemm:
     unused_options: Mapping[str, Any] = field(default_factory=dict)  # at the values that its rows store
     widest_exact_fp8_tile: int = TILE_EDGES[-1]  # on sm90, where exact sums take a second accumulator
     sm90_by_default: bool = True  # otherwise that back end runs only where it is asked for
+    takes_copy_engine: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,9 +141,19 @@ class Problem(NamedTuple):
             return f"is not usable here. {self.sm90_fault}"
         return None if SM90 in self.gemm.defaults else f"has no {self.operator.title}"
 
+    @property
+    def why_not_copy_engine(self) -> str | None:
+        if not self.gemm.takes_copy_engine:
+            return f"can only copy whole shards as they are, and {self.operator.title} adds or picks what it sends"
+        if self.link.nodes > 1:
+            return f"needs peer pointers, which stop at the node, and these ranks are on {self.link.nodes} nodes"
+        return None
+
     def check_backend(self, options: Mapping[str, Any]) -> None:
         """Of some or all of the options."""
         backends.check_mechanism(options)
+        if options.get("mechanism") == COPY_ENGINE and (reason := self.why_not_copy_engine):
+            raise BadInput(f"mechanism = {COPY_ENGINE} {reason}. Leave mechanism at auto.")
         if not backends.asks_for_sm90(options):
             return
         if reason := self.why_not_sm90:

@@ -41,7 +41,7 @@ def tiling_for(weight: torch.Tensor, options: LaunchOptions, sources: int = 1) -
         stages=options.num_stages,
         transposed=not weight.is_contiguous(),
         promotes=promotes,
-        whole_ctas=options.mechanism == "sms",
+        whole_ctas=options.mechanism != "warps",
         consumer_registers=232 if crowded else 192,
         spare_registers=40 if crowded else 120,
         vectors=vectors,

@@ -121,6 +121,7 @@ class Workspace:
         emulated = fabric.emulated_memory(sizes[0])
         self._memory = memory = fabric.zeroed(sum(sizes), first_byte=starts[BUFFERS])
         local = memory.local.split(sizes)
+        self.addresses: list[int] = memory.addresses.tolist()  # of each rank's first buffer, for the host
         self.buffers, self.flags = local[:BUFFERS], [words(flags) for flags in local[BUFFERS : 2 * BUFFERS]]
         self.inboxes, self.started = local[2 * BUFFERS : -2], words(local[-2])
         # The first buffer, which the baselines use too.

@@ -84,10 +84,11 @@ def test_the_acceptance_test_has_every_operator_and_mechanism_on_all_gpus(gpus, 
     assert {(job.op, job.world, job.skewed) for job in jobs} == {(op, max(len(gpus), 2), True) for op in OPERATORS}
     rows = [(job.op, row) for job in jobs for row in plan_rows(job, gpus[0], 2**40)]
     assert len({row.id for _, row in rows}) == len(rows)
-    for op in ("ag-gemm", "gemm-rs"):
+    copying = {way.replace("sms", "copy-engine") for way in ways if "sms" in way}
+    for op, wanted in (("ag-gemm", ways | copying), ("gemm-rs", ways)):
         assert {
             f"{row.options.backend} {row.options.mechanism} {row.dtype}" for its, row in rows if its == op
-        } == ways
+        } == wanted
 
 
 def test_a_start_that_fails_leaves_a_file_with_its_reason_and_no_names(tmp_path, monkeypatch, capfd):

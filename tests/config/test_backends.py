@@ -107,10 +107,31 @@ def test_crossed_lists_have_warps_once_and_only_on_sm90():
     assert job_for(shapes=["4096"], options=options).rows[-1].id.endswith("-backend=sm90-mechanism=warps")
 
 
+def test_the_copy_engine_runs_once_on_each_back_end_and_takes_no_count():
+    options = {"backend": "portable,sm90", "mechanism": "sms,copy-engine", "num_comm_sms": "4,6"}
+    copying = [way for way in chosen(options=options) if way[1] != "sms"]
+    assert copying == [("portable", "copy-engine", 0), ("sm90", "copy-engine", 0)]
+
+
+@pytest.mark.parametrize(
+    ("where", "said"),
+    [
+        ({"op": "gemm-rs"}, "reduce-scatter adds or picks what it sends"),
+        ({"op": "gemm-ar"}, "all-reduce adds or picks what it sends"),
+        ({"nodes": 2}, "needs peer pointers"),
+        ({"environ": {"AG_GEMM_INTRA_OVERRIDE_4096": "5"}}, "mechanism=sms,copy-engine"),
+    ],
+)
+def test_where_the_copy_engine_cannot_serve_it_is_refused(where, said):
+    with pytest.raises(BadInput, match=said):
+        chosen(options={"mechanism": "copy-engine"}, **where)
+
+
 @pytest.mark.parametrize(
     ("options", "said"),
     [
-        ({"mechanism": "copy-engine"}, "cannot be 'copy-engine'. Use one of sms, warps"),
+        ({"mechanism": "dma"}, "cannot be 'dma'. Use one of sms, warps, copy-engine"),
+        ({"mechanism": "copy-engine", "stage_helpers": 2}, "= 2 sets SMs aside, and mechanism = copy-engine"),
         ({"backend": 1}, "cannot be 1. Use one of portable, sm90"),
         ({"group_m": "sms"}, "group_m cannot be 'sms'"),
         ({"backend": "portable", "mechanism": "warps"}, "portable back end has no mechanism warps"),
@@ -131,6 +152,7 @@ def test_exported_programs_store_these_numbers():
     codes = {
         ("mechanism", "sms"): (17, 0),
         ("mechanism", "warps"): (17, 1),
+        ("mechanism", "copy-engine"): (17, 2),
         ("backend", "portable"): (18, 0),
         ("backend", "sm90"): (18, 1),
     }
@@ -156,7 +178,9 @@ def as_released(row):
     return row.model_copy(update={"options": options})
 
 
-@pytest.mark.parametrize("options", [{}, {"num_comm_sms": 5}, {"backend": "portable"}])
+@pytest.mark.parametrize(
+    "options", [{}, {"num_comm_sms": 5}, {"backend": "portable"}, {"mechanism": "copy-engine"}]
+)
 def test_a_row_reproduces_with_its_back_end_and_mechanism(options):
     _, row = stored(options)
     assert as_stored(plan_rows(stored_job(row, None, {}), NOMINAL_H100, None)[0].options) == row.options

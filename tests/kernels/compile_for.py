@@ -133,6 +133,14 @@ def inter_node():
     return fused(workspace, num_intra_comm_sms=1, num_comm_sms=2)
 
 
+def around_copies():
+    """The kernels beside the GEMM, as one."""
+    workspace, a = workspace_on(link=Link("nvlink4", 370e9)), torch.zeros(64, 64, dtype=BF16)
+    options = options_for(workspace, mechanism="copy-engine", num_comm_sms=0, stage_helpers=0)
+    *kernels, _ = all_gather_gemm_call(a[:32], a, a, workspace, options).for_buffer(0).kernels
+    return {"ptx": "".join(describe(kernel)()["ptx"] for kernel in kernels)}
+
+
 def compiled_ahead():
     workspace = workspace_on()
     problem, options = (
@@ -196,6 +204,7 @@ KERNELS = {
     "rows": gather_rows,
     "benchmark": of_the_benchmark,
     "nodes": inter_node,
+    "copies": around_copies,
     "fp8": lambda: fused(workspace_on(dtype=FP8)),
     "fp8-fast": lambda: fused(workspace_on(dtype=FP8), fast_accum=True),
     "fp8-scatter": lambda: scatter(workspace_on(dtype=FP8, link=UNLIMITED)),

@@ -56,6 +56,11 @@ def test_the_benchmarks_own_kernels_compile(compiled, kernel):
     assert len(set(re.findall(r"\.entry (\w+)", compiled[kernel]["ptx"]))) == 6
 
 
+def test_a_staged_shard_follows_the_buffers_guard_and_takes_the_bulk_copy(compiled):
+    _, stage, arrivals = compiled["copies"]["ptx"].split(".entry")
+    assert stage.index("ld.acquire.sys") < stage.index("cp.async.bulk") and "st.release.sys" in arrivals
+
+
 @pytest.mark.parametrize("kernel", PIPELINED)
 def test_wgmma_is_not_serialised(compiled, kernel):
     """Without fast_accum, FP8 has to wait for each sum that it promotes."""

@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 
-from agg.config.backends import ALGORITHMS, ONE_SHOT, PORTABLE, asks_for_sm90
+from agg.config.backends import ALGORITHMS, COPY_ENGINE, ONE_SHOT, PORTABLE, asks_for_sm90
 from agg.config.options import GatherOptions, LaunchOptions
 from agg.config.problem import fill_options
 from agg.config.shape import Shape
@@ -81,7 +81,8 @@ class Calls:
         self.given = dict(order.options)
         if order.backends:
             self.given["backend"] = order.backends[self.rank % len(order.backends)]
-        if self.given.get("backend") == PORTABLE:
+        self.copies = self.given.get("mechanism") == COPY_ENGINE
+        if self.copies or self.given.get("backend") == PORTABLE:
             self.given.pop("mechanism", None)
         generator, m = torch.Generator().manual_seed(order.seed), workspace.max_rows
 
@@ -129,6 +130,9 @@ class Calls:
     def ag_gemm(self, call, rows, k):
         (a, shard), n = self.rows_of(call, rows, k), self.shared.choice(OTHER)
         out, options = self.poisoned(len(a), n), self.options(AG_GEMM, Shape(len(a), n, k))
+        # Most calls, so that the others meet peers that copy.
+        if self.copies and (not call or self.own.random() < 0.7):
+            options = replace(options, mechanism=COPY_ENGINE, num_comm_sms=0, num_intra_comm_sms=0, stage_helpers=0)
         fused = all_gather_gemm_call(
             shard, self.weights[k][:n], out, self.workspace, options, self.seed(call, options)
         )

@@ -6,7 +6,10 @@ from agg.benchmark.plan.job import Job
 
 # Each guard's function, and the modules of agg.kernels that call it.
 GUARDS = {
-    "buffer": ("wait_for_buffer", "portable.gather", "portable.gemm_rs", "portable.gemm_ar.one_shot"),
+    "buffer": (
+        "wait_for_buffer", "portable.gather", "portable.copy_engine", "portable.gemm_rs",
+        "portable.gemm_ar.one_shot",
+    ),
     "rows": ("acquire_rows", "portable.compute_role", "portable.gather", "portable.gemm_ar.two_shot"),
     "cells": ("acquire_cells", "portable.gemm_rs", "portable.gemm_ar.two_shot"),
     "row-of-cells": ("acquire_row_of_cells", "portable.gemm_ar.one_shot"),
@@ -16,7 +19,7 @@ GUARDS = {
     "offers": ("acquire_offers", "portable.gather"),
     "landing": ("wait_for_landings", "portable.put_role"),
     "puts": ("wait_for_puts", "portable.push_role"),
-}
+}  # fmt: skip
 # These wait only in a call that repeats a buffer.
 BUFFER_GUARDS = ("buffer", "landing")
 OPERATORS = ("ag-gemm", "gemm-rs", "gemm-ar", "moe", "gather", "chosen-rows")

@@ -94,7 +94,7 @@ class OpenWorkspace:
         self._rehearse(
             partial(rehearse, buffers, weight, options)
             for weight in readable
-            for rehearse in rehearsals_that_fit(buffers, weight)
+            for rehearse in rehearsals_that_fit(buffers, weight, options)
         )
 
     def warm_up_like(self, example: Callable[[], object]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from agg.config.backends import ONE_SHOT
+from agg.config.backends import COPY_ENGINE, ONE_SHOT
 from agg.config.options import KernelOptions, given_for
 from agg.ops.ag_gemm.launch import prepare_all_gather_gemm
 from agg.ops.gemm_ar.epilogue import PLAIN_SUM, AfterSum
@@ -19,13 +19,14 @@ from agg.ops.workspace import Workspace as Buffers
 Rehearsal = Callable[[Buffers, Tensor, KernelOptions], None]
 
 
-def rehearsals_that_fit(buffers: Buffers, weight: Tensor) -> list[Rehearsal]:
-    """Of the functions that can take this weight."""
+def rehearsals_that_fit(buffers: Buffers, weight: Tensor, options: KernelOptions) -> list[Rehearsal]:
+    """Of the functions that can take this weight and mechanism."""
     (n, k), one_node = weight.shape, buffers.fabric.nodes == 1
+    reduces = one_node and given_for(options, buffers.fabric.spec.arch).get("mechanism") != COPY_ENGINE
     fits: dict[Rehearsal, bool] = {
         rehearse_gather: k in buffers.widths and (one_node or not buffers.is_fp8),
-        rehearse_scatter: n in buffers.widths and one_node,
-        rehearse_all_reduce: n in buffers.widths and one_node and not buffers.is_fp8,
+        rehearse_scatter: n in buffers.widths and reduces,
+        rehearse_all_reduce: n in buffers.widths and reduces and not buffers.is_fp8,
     }
     return [rehearsal for rehearsal, fitting in fits.items() if fitting]
 

@@ -25,7 +25,7 @@ from agg.benchmark.report.grid import Notes, as_text
 from agg.benchmark.sweep.order import Order
 from agg.benchmark.sweep.output import ResultsFile
 from agg.benchmark.sweep.start import start
-from agg.config.backends import BACKENDS, MECHANISMS
+from agg.config.backends import BACKENDS, COPY_ENGINE, SMS, WARPS
 from agg.config.device import FP8_ARCH, NOMINAL_H100
 from agg.config.problem import Operator
 from agg.errors import AggError
@@ -130,8 +130,13 @@ def jobs_for(machine: Machine, placement: str) -> tuple[Job, ...]:
     jobs = []
     for operator in OPERATORS.values():
         job = job_of(operator, "bf16")
-        if operator.gemm and not job.problem(job.rows[0].shape, device).why_not_sm90:
-            job = job_of(operator, "bf16", backend=BACKENDS, mechanism=MECHANISMS)
+        if operator.gemm:
+            problem = job.problem(job.rows[0].shape, device)
+            copies = () if problem.why_not_copy_engine else (COPY_ENGINE,)
+            if not problem.why_not_sm90:
+                job = job_of(operator, "bf16", backend=BACKENDS, mechanism=(SMS, WARPS, *copies))
+            elif copies:
+                job = job_of(operator, "bf16", mechanism=(SMS, *copies))
         jobs.append(job)
         if operator.takes_fp8 and device.arch >= FP8_ARCH:
             jobs.append(job_of(operator, "fp8"))

@@ -9,7 +9,7 @@ from agg.benchmark.plan.experts.routing import Routing
 from agg.benchmark.plan.job import NO_ROLE, Job, Role, RowRequest
 from agg.benchmark.plan.memory import check_memory
 from agg.benchmark.plan.variants import VARIANTS
-from agg.config.backends import WARPS
+from agg.config.backends import has_no_split
 from agg.config.device import DeviceSpec
 from agg.config.links import Link
 from agg.config.names import ELEMENT_BYTES
@@ -125,11 +125,11 @@ def _check_split(job: Job, request: RowRequest, fixed: Mapping[str, Any], device
     if job.placement == "shared":
         has = f"each of {job.world} ranks has {device.sm_count} on this GPU"
     budget, intra, given = fixed.get("num_comm_sms"), fixed.get("num_intra_comm_sms", 0), request.given
-    if fixed.get("mechanism") == WARPS and (budget is not None or intra):
+    if has_no_split(fixed) and (budget is not None or intra):
         count = given["num_intra_comm_sms" if budget is None else "num_comm_sms"]
         raise BadInput(
             f"{count.origin} sets SMs aside, and {given['mechanism'].origin} uses none. Leave one out, or compare "
-            "the two with --option mechanism=sms,warps."
+            f"the two with --option mechanism=sms,{fixed['mechanism']}."
         )
     if budget is None:
         most -= job.link.nodes > 1

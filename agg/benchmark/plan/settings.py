@@ -10,7 +10,7 @@ from agg.benchmark.plan.experts.choice import Source
 from agg.benchmark.plan.job import Given
 from agg.benchmark.plan.models.transformer import Model
 from agg.benchmark.plan.shapes import parse_shape
-from agg.config.backends import PORTABLE, SM_COUNTS, WARPS
+from agg.config.backends import COPY_ENGINE, PORTABLE, SM_COUNTS, WARPS
 from agg.config.links import Link
 from agg.config.names import split_list
 from agg.config.option_values import parse_option
@@ -102,14 +102,14 @@ def give(name: str, value: object, source: str, origin: str, typed: bool = False
 
 
 def combine(options: Mapping[str, Given]) -> Iterator[dict[str, Given]]:
-    """One value of each, in every way. Where `warps` is one mechanism of a list, it gets no count of SMs."""
+    """One value of each, in every way. Of a list of mechanisms, only `sms` gets a count of SMs."""
     lists = {name: option.choices() for name, option in options.items()}
     for choices in itertools.product(*lists.values()):
         chosen = dict(zip(lists, choices, strict=True))
-        if len(lists.get("mechanism", ())) > 1 and chosen["mechanism"].value == WARPS:
+        if len(lists.get("mechanism", ())) > 1 and (mechanism := chosen["mechanism"].value) in (WARPS, COPY_ENGINE):
             counts = [chosen.pop(name) is lists[name][0] for name in SM_COUNTS if name in chosen]
             on_portable = len(lists.get("backend", ())) > 1 and chosen["backend"].value == PORTABLE
-            if on_portable or not all(counts):
+            if (on_portable and mechanism == WARPS) or not all(counts):
                 continue
         yield chosen
 

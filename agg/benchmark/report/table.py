@@ -23,7 +23,7 @@ from agg.benchmark.report.labels import (
 from agg.benchmark.report.matching import chose_its_split
 from agg.benchmark.report.nccl_estimate import ESTIMATE_HEADING, describe_estimates, estimate_nccl
 from agg.benchmark.report.ranking import FUSED, UNFUSED, beats, rank
-from agg.config.backends import SMS
+from agg.config.backends import COPY_ENGINE, SMS
 from agg.config.shape import Shape
 from agg.ops.registry import OPERATORS
 
@@ -146,6 +146,10 @@ _FLAGS = {
     "unsteady": "the clock was still moving when the warm-up's time ran out; a larger --warmup waits longer",
     "clocks differ": "the implementations ran at clocks over 3% apart, so their ratios are partly the clock's",
 }
+_COPIES_FIRST = (
+    "mechanism copy-engine: within one GPU the driver copies with SMs, so here its copies ran before the GEMM. "
+    "Between GPUs they would run beside it."
+)
 
 
 def row_notes(rows: Sequence[Row]) -> list[str]:
@@ -167,6 +171,8 @@ def _cautions(rows: Sequence[Row]) -> list[str]:
         if timing.includes_host
     ]
     on_gpus = [row for row in rows if row.placement != "cpu"]
+    if any(row.mechanism == COPY_ENGINE and row.placement != "gpus" and row.link != "host" for row in on_gpus):
+        notes.append(_COPIES_FIRST)
     notes += [f"{flag}: {_FLAGS[flag]}." for row in on_gpus for flag in row.flags or [] if flag in _FLAGS]
     if reasons := sorted({reason for row in on_gpus for reason in throttle_reasons(row)}):
         notes.append(f"throttled: the GPU lowered its clock for {', '.join(reasons)}.")

@@ -1,10 +1,14 @@
 """Values for the options that nobody gave, from the shape, the link's rate and the copy rate of an SM."""
 
 import math
+from dataclasses import replace
+from typing import Any
 
+from agg.config.backends import COPY_ENGINE
 from agg.config.chunks import FEWEST_PUT_BYTES, MAX_PUTS, ceil_div
 from agg.config.device import DeviceSpec
 from agg.config.links import Link
+from agg.config.option_values import accepted_values
 from agg.config.problem import Problem
 from agg.config.shape import Shape
 from agg.config.tiles import MAX_TILE_ELEMENTS, most_split_parts
@@ -17,9 +21,22 @@ _SHORT_TILE_US = 40
 _LEAST_SPLIT_GAIN = 0.005
 
 
-def ag_gemm_defaults(problem: Problem, given: dict[str, int]) -> dict[str, int]:
+def ag_gemm_defaults(problem: Problem, given: dict[str, Any]) -> dict[str, int]:
     choose = _fp8_options if problem.is_fp8 else default_options
-    return choose(problem.shape, problem.world, problem.link, problem.device, given)
+    values = choose(problem.shape, problem.world, problem.link, problem.device, given)
+    if given.get("mechanism") != COPY_ENGINE:
+        return values
+    # Tiles take one shard after another, so each goes in one copy.
+    return values | {"num_comm_sms": 0, "stage_helpers": 0, "chunk_kib": copy_kib(problem.shard_bytes)}
+
+
+def beside_copies(device: DeviceSpec) -> DeviceSpec:
+    """The GEMM's part. The driver may make any copy with a kernel, which could not start on a full GPU."""
+    return replace(device, sm_count=max(1, device.sm_count - 1))
+
+
+def copy_kib(size_bytes: int) -> int:
+    return min(ceil_div(size_bytes, 1024), int(accepted_values("chunk_kib")[-1]))
 
 
 def default_options(

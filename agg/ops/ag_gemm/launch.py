@@ -2,12 +2,14 @@
 
 import torch
 
-from agg.config.backends import SM90
+from agg.config.backends import COPY_ENGINE, SM90
 from agg.config.options import LaunchOptions
 from agg.config.problem import Problem
 from agg.config.shape import Shape
-from agg.kernels.launch import Launch
+from agg.kernels.launch import KernelCall, Launch
 from agg.ops.ag_gemm import portable
+from agg.ops.ag_gemm.copy_engine import with_copies
+from agg.ops.ag_gemm.defaults import beside_copies
 from agg.ops.ag_gemm.rules import AG_GEMM
 from agg.ops.back_ends import Sm90Module
 from agg.ops.buffer_turns import AlternatingCall
@@ -69,9 +71,16 @@ def all_gather_gemm_call(
     """Checks the operands. With `trace_events`, the launch traces itself into them."""
     _checked_problem(shard, weight, out, workspace, scales).check(options, workspace.shard_bytes)
     call = sm90.sm90_call if options.backend == SM90 else portable.portable_call
+    spec, copies = workspace.fabric.spec, options.mechanism == COPY_ENGINE
+    ctas = (beside_copies(spec) if copies else spec).sm_count
+
+    def gemm(buffer: int) -> KernelCall:
+        return call(shard, weight, out, workspace, options, buffer, ctas, trace_events, scales)
+
+    if not copies:
+        return AlternatingCall(workspace.turn, gemm)
     return AlternatingCall(
-        workspace.turn,
-        lambda buffer: call(shard, weight, out, workspace, options, buffer, trace_events, scales),
+        workspace.turn, lambda buffer: with_copies(gemm(buffer), shard, scales, workspace, options, buffer)
     )
 
 

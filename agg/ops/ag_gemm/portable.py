@@ -26,6 +26,7 @@ def portable_call(
     workspace: Workspace,
     options: LaunchOptions,
     buffer: int,
+    ctas: int,
     trace_events: torch.Tensor | None,
     scales: Scales | None,
 ) -> KernelCall:
@@ -36,13 +37,13 @@ def portable_call(
         constants = constants._replace(accumulation=fp8.PROMOTED.value)
     return KernelCall(
         all_gather_gemm_kernel,
-        fabric.spec.sm_count,
+        ctas,
         *workspace.wiring(buffer, len(shard)),
         *network_of(workspace),
         _roles(workspace, options),
         _push(shard, workspace, options, scales),
         _tiling(out, workspace, options),
-        trace_of(trace_events, fabric.spec.sm_count),
+        trace_of(trace_events, ctas),
         TensorDescriptor.from_tensor(shard, a_tile),
         TensorDescriptor.from_tensor(workspace.gathered(len(out), shard.shape[1], buffer), a_tile),
         weight_tiles(weight, constants),
@@ -80,7 +81,7 @@ def _push(shard: torch.Tensor, workspace: Workspace, options: LaunchOptions, sca
     chunks = cut_chunks(min(len(shard), options.block_m), shard[0].nbytes, options.chunk_kib * 1024)
     group_chunks = max(1, options.group_m * options.block_m // chunks.rows)
     own_first = len(shard) % options.block_m != 0 and roles.copy_ctas < 2 * roles.comm_ctas
-    return push_of(shard, chunks, roles.copy_ctas, group_chunks, own_first, scales)
+    return push_of(shard, chunks, max(1, roles.copy_ctas), group_chunks, own_first, scales)
 
 
 def _tiles(out: torch.Tensor, options: LaunchOptions) -> int:

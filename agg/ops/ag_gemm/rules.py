@@ -12,5 +12,9 @@ AG_GEMM = Operator(
     travels="k",
     takes_fp8=True,
     spans_nodes=True,
-    gemm=Gemm({PORTABLE: ag_gemm_defaults, SM90: ag_gemm_sm90_defaults}, unused_options={"algorithm": None}),
+    gemm=Gemm(
+        {PORTABLE: ag_gemm_defaults, SM90: ag_gemm_sm90_defaults},
+        unused_options={"algorithm": None},
+        takes_copy_engine=True,
+    ),
 )

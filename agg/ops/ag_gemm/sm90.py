@@ -2,7 +2,7 @@
 
 import torch
 
-from agg.config.backends import SMS
+from agg.config.backends import WARPS
 from agg.config.chunks import ceil_div
 from agg.config.exchange_layout import PIECE_BYTES, PIECE_ROWS
 from agg.config.options import LaunchOptions
@@ -28,10 +28,11 @@ def sm90_call(
     workspace: Workspace,
     options: LaunchOptions,
     buffer: int,
+    ctas: int,
     trace_events: torch.Tensor | None,
     scales: Scales | None,
 ) -> KernelCall:
-    (m, n), k, ctas = out.shape, shard.shape[1], workspace.fabric.spec.sm_count
+    (m, n), k = out.shape, shard.shape[1]
     tiling, by_scales = sm90.tiling_for(weight, options), scales and sm90.scales_of(*scales)
     steps, tiles = ceil_div(k, options.block_k), ceil_div(m, options.block_m) * ceil_div(n, options.block_n)
     parts = min(options.split_parts, steps)
@@ -42,7 +43,7 @@ def sm90_call(
         whole_tiles=tiles - split_tiles,
         items=tiles + split_tiles * (parts - 1),
         # A CTA that pushes first, or waits for an SM that another rank holds, would keep its tile waiting.
-        dealt=0 if options.mechanism == SMS or workspace.fabric.shares_device else ctas,
+        dealt=0 if options.mechanism != WARPS or workspace.fabric.shares_device else ctas,
         group_m=options.group_m,
         comm_ctas=options.roles().comm_ctas,
         rejoin=int(options.rejoin),

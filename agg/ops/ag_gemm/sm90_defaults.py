@@ -3,11 +3,12 @@
 import math
 from typing import Any
 
-from agg.config.backends import SMS, WARPS
+from agg.config.backends import COPY_ENGINE, SMS, WARPS
 from agg.config.chunks import ceil_div
 from agg.config.exchange_layout import PIECE_BYTES
 from agg.config.problem import Problem
 from agg.config.tiles import most_split_parts
+from agg.ops.ag_gemm.defaults import beside_copies, copy_kib
 from agg.ops.sm90_tiles import Tile, candidate_tiles, later_of, link_us, row_bytes, tile_options, weight_us
 
 _MOST_PARTS = 8
@@ -22,26 +23,33 @@ _LEAST_CHUNK_KIB, _MOST_CHUNK_KIB, _CHUNKS_PER_SM = 8, 32, 128
 
 def ag_gemm_sm90_defaults(problem: Problem, given: dict[str, Any]) -> dict[str, Any]:
     """The tile, and the split of the last wave, with which the call should end soonest."""
+    mechanism = given.get("mechanism", WARPS)
+    if mechanism == COPY_ENGINE:
+        problem = problem._replace(device=beside_copies(problem.device))
     plans = [(tile, split) for tile in candidate_tiles(problem, given) for split in _splits(problem, tile, given)]
     tile, split = min(plans, key=lambda plan: _end_us(problem, plan[0], *plan[1]))
-    mechanism = given.get("mechanism", WARPS)
     pushing = max(_pushing_sms(problem, tile), given.get("num_intra_comm_sms", 0)) if mechanism == SMS else 0
     return tile_options(problem, tile) | {
         "mechanism": mechanism,
         "num_comm_sms": pushing,
         "rejoin": True,
-        "chunk_kib": _MOST_CHUNK_KIB if mechanism == SMS else _chunk_kib(problem),
+        "chunk_kib": _chunk_kib(problem, tile, mechanism),
         "group_m": _group_levels(problem, tile) * max(1, problem.world - 1),
         "split_tiles": split[0],
         "split_parts": split[1],
     }
 
 
-def _chunk_kib(problem: Problem) -> int:
+def _chunk_kib(problem: Problem, tile: Tile, mechanism: str) -> int:
     """Each chunk costs a warp a fence and a claim, but all that is in flight lands late and in any order.
 
     With two ranks, half of a warp's chunks are for its own rank, and the others must keep the link busy.
+    The driver copies the rows that a group of tiles takes from one rank.
     """
+    if mechanism == SMS:
+        return _MOST_CHUNK_KIB
+    if mechanism == COPY_ENGINE:
+        return copy_kib(min(_group_levels(problem, tile) * tile.block_m * row_bytes(problem), problem.shard_bytes))
     share_kib = problem.world * problem.shard_bytes // 1024 // (problem.device.sm_count * _CHUNKS_PER_SM)
     least_kib = _LEAST_CHUNK_KIB * (2 if problem.world == 2 else 1)
     return 1 << min(max(least_kib, share_kib), _MOST_CHUNK_KIB).bit_length() - 1

@@ -1,6 +1,6 @@
 """Checks of what a server needs, on two ranks."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from unittest.mock import patch
 
 import pytest
@@ -40,6 +40,16 @@ def after_a_warm_up_new_token_counts_and_weights_prepare_nothing():
                 same(agg.matmul_reduce_scatter(y, own_down, workspace), own(F.linear(whole, down)))
 
 
+def the_copy_engine_serves_a_warm_call_and_one_that_is_not():
+    options = agg.KernelOptions(mechanism="copy-engine")
+    with agg.Workspace(max_rows=4, k=16, max_sms=2) as workspace:
+        workspace.warm_up([integers(8, 16)], options=options)
+        for rows, n, context in ((4, 8, nothing_new), (2, 16, nullcontext)):
+            x, weight = integers(rows, 16), integers(n, 16)
+            with context():
+                same(agg.all_gather_matmul(own(x), weight, workspace, options=options), F.linear(x, weight))
+
+
 def a_batch_invariant_row_has_the_same_bits_on_either_rank_and_in_any_batch():
     options, rank = agg.KernelOptions(batch_invariant=True), dist.get_rank()
     x, weight = (torch.randn(2, *size)[rank].to(DEVICE, torch.bfloat16) for size in ((6, 264), (16, 264)))
@@ -51,5 +61,6 @@ def a_batch_invariant_row_has_the_same_bits_on_either_rank_and_in_any_batch():
 
 CHECKS = (
     after_a_warm_up_new_token_counts_and_weights_prepare_nothing,
+    the_copy_engine_serves_a_warm_call_and_one_that_is_not,
     a_batch_invariant_row_has_the_same_bits_on_either_rank_and_in_any_batch,
 )

@@ -1,4 +1,4 @@
-"""Rows of both mechanisms in the table and the plots. Their limit is the link's 2 ms."""
+"""Rows of several mechanisms in the table and the plots. Their limit is the link's 2 ms."""
 
 import pytest
 
@@ -31,6 +31,15 @@ def test_the_plot_has_the_limit_ratio_of_each_mechanisms_fastest_row():
     [axes] = draw_mechanisms(SETUP, mechanism_contests([*ROWS, row_with(8, 9.0, n=8)])).axes
     assert [bar.get_height() for bar in axes.patches] == pytest.approx([1.5, 1.25])
     assert [tick.get_text() for tick in axes.get_xticklabels()] == ["8000x1000x1000\nsplit: 8 SMs"]
+
+
+def test_the_copy_engine_is_set_against_warps_alone_and_the_table_says_where_it_did_not_overlap():
+    copied = row_with(0, 3.5, options=ROWS[-1].options | {"mechanism": "copy-engine"})
+    [axes] = draw_mechanisms(SETUP, mechanism_contests([ROWS[-1], copied])).axes
+    assert [bar.get_height() for bar in axes.patches] == pytest.approx([1.25, 1.75])
+    for placement, noted in (("solo", True), ("gpus", False)):
+        text = as_text(summarise(make_results(copied.model_copy(update={"placement": placement}))))
+        assert ("the driver copies with SMs" in text) == noted
 
 
 def test_against_the_sm_count_warps_are_a_line_and_no_count():

@@ -36,6 +36,7 @@ SHAPES = [
 ]
 OTHER_WORLDS = [(1, 0, 200, 264, 520), (2, 1, 300, 264, 520), (3, 1, 333, 520, 72)]
 OPTIONS = [LARGE, SMALL, LARGE | {"num_comm_sms": 9}, LARGE | {"num_comm_sms": 1, "rejoin": False, "group_m": 3}]
+COPIED = [LARGE | {"mechanism": "copy-engine"}, SMALL | {"mechanism": "copy-engine", "chunk_kib": 8}]
 
 
 def chosen(workspace, operator, shape, options):
@@ -81,7 +82,7 @@ def assert_scatters(workspace, m, k, options, layout=lambda weight: weight):
     assert torch.equal(out, right.to(out.dtype))
 
 
-@pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.parametrize("options", OPTIONS + COPIED)
 def test_ag_gemm_is_exact_on_ragged_shapes_with_the_split_that_was_asked_for(options):
     for world, rank, rows, n, k in SHAPES + OTHER_WORLDS:
         workspace = make_workspace(world, rows, k, rank=rank)

@@ -12,7 +12,7 @@ from agg.benchmark.report.labels import Setup, format_size, option_lines, swept_
 from agg.benchmark.report.matching import chose_its_split
 from agg.benchmark.report.plots.figures import tidy, use_log_counts, use_log_scale, write_legend, write_title
 from agg.benchmark.report.plots.marks import MECHANISM_STYLES, SPREAD_NOTE, reference_label, reference_ms, spread
-from agg.config.backends import SMS, WARPS
+from agg.config.backends import SMS
 
 _PANELS_ACROSS = 4
 _MOST_PANELS = 24
@@ -61,9 +61,10 @@ def draw_split(setup: Setup, sweeps: Sequence[Sequence[Row]]) -> Figure:
 
 
 def _draw_split_panel(axes: Axes, rows: Sequence[Row], others: Sequence[str]) -> None:
-    if times_ms := [row.median_ms("fused") or 0 for row in rows if row.mechanism == WARPS]:
-        label, colour, _ = MECHANISM_STYLES[WARPS]
-        axes.axhline(min(times_ms), color=colour, label=label)
+    for mechanism, (label, colour, _) in MECHANISM_STYLES.items():
+        times_ms = [row.median_ms("fused") or 0 for row in rows if row.mechanism == mechanism != SMS]
+        if times_ms:
+            axes.axhline(min(times_ms), color=colour, label=label)
     rows = _with_a_split(rows)
     for rejoin, (colour, label) in _REJOIN_STYLES.items():
         alike = [row for row in rows if row.options.get("rejoin", True) == rejoin]

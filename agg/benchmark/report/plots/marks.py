@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 
 from agg.benchmark.records.results import Row
 from agg.benchmark.report.console import printable
-from agg.config.backends import SMS, WARPS
+from agg.config.backends import COPY_ENGINE, SMS, WARPS
 
 SPREAD_PERCENTILES = (10, 90)
 SPREAD_NOTE = "Medians; whiskers span the {}th to {}th percentile.".format(*SPREAD_PERCENTILES)
@@ -33,6 +33,7 @@ _STYLES = {
 MECHANISM_STYLES = {
     SMS: ("sms: the fastest split of the SMs", "#D55E00", "o"),
     WARPS: ("warps: spare warps of every SM", "#009E73", "s"),
+    COPY_ENGINE: ("copy-engine: the driver's copies", "#CC79A7", "d"),
 }
 PALETTE = list(dict.fromkeys(colour for colour, _ in _STYLES.values()))
 _OTHER_STYLES = (("#F0E442", "P"), ("#332288", "X"), ("#882255", "*"), ("#999933", "h"))

@@ -29,6 +29,7 @@ def draw_mechanisms(setup: Setup, contests: Sequence[Contest]) -> Figure:
     series = [
         Series(label, "fused", [contest.get(mechanism) for contest in contests], colour, marker)
         for mechanism, (label, colour, marker) in MECHANISM_STYLES.items()
+        if any(mechanism in contest for contest in contests)
     ]
     others, firsts = other_swept_options(rows), [next(iter(contest.values())) for contest in contests]
     chart = Chart(setup.lines, [_tick(contest, others) for contest in contests], series, firsts)
@@ -43,5 +44,6 @@ def _over_reference(row: Row, ms: float) -> float:
 
 
 def _tick(contest: Contest, others: Sequence[str]) -> str:
-    row = contest[SMS]
-    return "\n".join([str(row.shape), *tick_lines(row), *option_lines(row, others), f"split: {comm_sms(row)} SMs"])
+    row = contest.get(SMS) or next(iter(contest.values()))
+    split = [f"split: {comm_sms(row)} SMs"] if SMS in contest else []
+    return "\n".join([str(row.shape), *tick_lines(row), *option_lines(row, others), *split])
