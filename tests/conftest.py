@@ -31,6 +31,11 @@ settings.register_profile(
 settings.load_profile("agg")
 
 
+def pytest_configure():
+    if os.environ["TRITON_INTERPRET"] == "1":
+        import tests.startup.quick_interpreter  # noqa: F401
+
+
 @pytest.fixture(autouse=True, scope="session")
 def no_tuning_cache_of_the_users(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))

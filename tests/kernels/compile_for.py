@@ -62,7 +62,7 @@ def disassemble(binary):
     with tempfile.NamedTemporaryFile() as cubin:
         cubin.write(binary)
         cubin.flush()
-        dump = [triton.knobs.nvidia.cuobjdump.path, "-sass", cubin.name]
+        dump = [triton.knobs.nvidia.nvdisasm.path, "--print-code", "--no-dataflow", cubin.name]
         return subprocess.run(dump, capture_output=True, text=True, check=True).stdout
 
 

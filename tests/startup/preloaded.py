@@ -13,14 +13,11 @@ import agg.benchmark.placements.registry
 import agg.benchmark.sweep.driver
 import agg.benchmark.tune.driver
 import agg.cli.main  # noqa: F401
+import tests.startup.quick_interpreter  # noqa: F401
 from tests.startup.forked import Forked
-
-_popen = SubprocessHandler._popen
 
 
 def _start_rank(handler, command, environment):
-    if command[1] != "-u":  # torchrun --no-python
-        return _popen(handler, command, environment)
     return Forked(command, environment, os.getcwd(), method="fork")
 
 

@@ -26,12 +26,12 @@ def is_running(pid):
 
 
 class RunningSweep:
-    def __init__(self, folder, *arguments, prefix=(), shapes=("16",) * 400, **how):
+    def __init__(self, folder, *arguments, shapes=("16",) * 400, **how):
         self.out, self._log, self.workers = folder / "run.json", folder / "log", []
         self.temporary = folder / "tmp"
         self.temporary.mkdir()
         self._log.touch()
-        command = [*prefix, *AGG, "sweep", "--placement", "cpu", "--impls", "fused", "--iters", "1", *arguments]
+        command = [*AGG, "sweep", "--placement", "cpu", "--impls", "fused", "--iters", "1", *arguments]
         command += ["--shapes", ",".join(shapes), "--out", str(self.out)]
         self.launcher = start(command, folder, [self._log] * 2, TMPDIR=str(self.temporary), **FEW_SMS | how)
 

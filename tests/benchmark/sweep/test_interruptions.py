@@ -49,7 +49,7 @@ def test_sigterm_while_torch_loads_is_silent_and_leaves_no_files(tmp_path):
 
 
 def test_under_nohup_a_run_outlives_its_terminal_and_ends_on_sigterm(tmp_path):
-    with RunningSweep(tmp_path, prefix=["nohup"]) as sweep:
+    with RunningSweep(tmp_path, imports=["tests.startup.nohup"]) as sweep:
         sweep.wait_for_rows(1)
         sweep.signal_group(signal.SIGHUP)
         sweep.wait_for_rows(len(rows_in(sweep.out)) + 1)
