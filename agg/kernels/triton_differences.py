@@ -1,10 +1,12 @@
-"""What differs between the releases of Triton, and the check of the one internal that agg relies on."""
+"""What differs between the releases of Triton, and what agg uses of their internals."""
 
 import dis
 import re
 from typing import Any
 
 import triton
+
+from agg.config.triton_releases import knows_triton
 
 # Triton 3.9 warns on every launch that leaves this to its default.
 FP_FUSION = {"enable_fp_fusion": True}
@@ -31,6 +33,14 @@ def settle_key(function: Any) -> object:
         if isinstance(callee, triton.JITFunction):
             settle_key(callee)
     return function.cache_key
+
+
+def hash_compiler() -> None:
+    """A process's first compilation hashes Triton's own files, which takes a second. Its forks then need not."""
+    if knows_triton():
+        from triton.runtime.cache import triton_key
+
+        triton_key()
 
 
 def can_borrow(compiled: Any, size_bytes: int) -> bool:

@@ -1,5 +1,6 @@
 """What the process that forked.py forks has imported."""
 
+import atexit
 import gc
 import os
 
@@ -23,3 +24,4 @@ def _start_rank(handler, command, environment):
 
 SubprocessHandler._popen = _start_rank
 gc.freeze()
+atexit.register(gc.unfreeze)  # or Triton would report its objects as leaked

@@ -37,6 +37,7 @@ from agg.config.options import LaunchOptions
 from agg.config.problem import Problem
 from agg.config.shape import Shape
 from agg.errors import BadInput
+from agg.kernels.triton_differences import hash_compiler
 
 _MOST_S = 120
 _BYTES_PER_COMPILER = 2**30
@@ -134,6 +135,7 @@ def main() -> None:
         small_trial(request.problem, request.variants[0])  # imports the kernels once for all the children
     except BadInput as error:
         sys.exit(str(error))
+    hash_compiler()
     for index, built in _compile_all(request, last_start_s):
         print(json.dumps([index, *built]), file=answers, flush=True)
 

@@ -25,10 +25,10 @@ def compiled(tmp_path_factory):
     (folder / "ptxas").write_text(ASSEMBLER.format(real=get_ptxas(100).path))
     (folder / "ptxas").chmod(0o700)
     (folder / "gpus.json").write_text(json.dumps({"devices": [LISTED, LISTED | {"index": 1}]}))
-    (folder / "space.toml").write_text("opt_level = [0, 1, 2, 3]\nnum_stages = [4, 16]\n")
+    (folder / "space.toml").write_text("opt_level = [0, 1, 2, 3]\nnum_stages = [6, 16]\n")
     variables = dict.fromkeys(("TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH"), str(folder / "ptxas"))
-    variables["TRITON_CACHE_DIR"] = str(folder / "triton")
-    flags = ("--shapes", "4096", "--devices", "gpus.json", "--space", "space.toml")
+    variables |= {"TRITON_CACHE_DIR": str(folder / "triton"), "TRITON_DISABLE_LINE_INFO": "1"}
+    flags = ("--shapes", "4096", "--op", "gemm-rs", "--devices", "gpus.json", "--space", "space.toml")
     done = invoke_without_torch("tune", *flags, cwd=folder, **variables)
     assert done.returncode == 0, done.stderr
     return folder, json.loads((folder / "tuned.json").read_text())
@@ -40,11 +40,11 @@ def test_each_variant_is_compiled_or_rejected_with_its_reason(compiled):
     assert (search["device"], search["sm_count"], search["status"]) == ("Some GPU", 114, "compiled")
     found = {(one["options"]["num_stages"], one["options"]["opt_level"]): one for one in tuning["variants"]}
     assert len(found) == 8
-    assert {key for key, variant in found.items() if variant["status"] == "ok"} == {(4, 0), (4, 3)}
-    assert 4 * (64 + 128) * 128 * 2 <= found[4, 0]["shared_bytes"] <= LISTED["shared_bytes"]
-    assert "Register allocation failed" in found[4, 1]["reason"]
-    assert "The compiler crashed" in found[4, 2]["reason"]
-    assert "needs 794,752 bytes of shared memory, and Some GPU has 232,448" in found[16, 3]["reason"]
+    assert {key for key, variant in found.items() if variant["status"] == "ok"} == {(6, 0), (6, 3)}
+    assert 6 * (128 + 128) * 64 * 2 <= found[6, 0]["shared_bytes"] <= LISTED["shared_bytes"]
+    assert "Register allocation failed" in found[6, 1]["reason"]
+    assert "The compiler crashed" in found[6, 2]["reason"]
+    assert "needs 540,800 bytes of shared memory, and Some GPU has 232,448" in found[16, 3]["reason"]
 
 
 def test_opt_level_reaches_the_assembler_and_changes_the_binary(compiled):
