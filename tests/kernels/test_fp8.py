@@ -5,7 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
+from agg.kernels.portable import compute_role
 from agg.kernels.portable.fp8 import BANK_DEPTH
+from agg.kernels.protocol.instructions import INTERPRETED
 from agg.ops.ag_gemm.launch import all_gather_gemm
 from agg.ops.operands import Scales
 from tests.one_rank import DEVICE, OPTIONS, integers, make_workspace, offer
@@ -60,6 +62,20 @@ def test_the_largest_tile_promotes_each_half_to_its_own_columns(k, options):
     tile = {"block_m": 128, "block_n": 256, "num_warps": 8}
     out = product(make_workspace(2, 3, k, FP8), a, weight, one, one, **tile, **options)
     assert torch.equal(out, a.double() @ weight.double().T)
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="only the interpreter's tiles can be made to stop")
+def test_the_largest_tile_has_the_same_bits_wherever_it_stops_for_its_rows(monkeypatch):
+    """Step 0 adds what step 7 takes away, which is large enough to swallow step 8 if the two are summed first."""
+    a, weight, one = torch.zeros(2, 2048), torch.zeros(8, 2048), torch.ones(1, 1)
+    a[:, :128], a[:, 896:1024], a[:, 1024] = 256, -256, 1 / 64
+    weight[:, :1024], weight[:, 1024] = 256, 1
+    tile = {"block_m": 128, "block_n": 256, "num_warps": 8}
+    operands = make_workspace(2, 1, 2048, FP8), a.to(FP8), weight.to(FP8), one, one
+    at_once = product(*operands, **tile)
+    follow_rows = compute_role._follow_rows
+    monkeypatch.setattr(compute_role, "_follow_rows", lambda *given: (follow_rows(*given)[0], given[5] + 1024))
+    assert torch.equal(product(*operands, **tile), at_once)
 
 
 def test_fast_accum_loses_nothing_when_it_banks_its_sums():

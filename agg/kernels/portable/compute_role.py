@@ -13,6 +13,7 @@ from agg.kernels.portable.fp8 import (
     Scales,
     banked_steps,
     column_scales,
+    promote_last,
     promoted_subtile_steps,
     row_scales,
     withdraw,
@@ -111,6 +112,8 @@ def multiply_tile(
         by_column = column_scales(product.scales, column, product.n, CONST.block_n)
     if CONST.accumulation == BANKED:
         bank = tl.full((CONST.block_m, CONST.block_n // 2), 0, tl.uint32)
+    if CONST.accumulation == PROMOTED_SUBTILES:
+        begun = tl.full((CONST.block_m, CONST.block_n // 2), 0, tl.float32)
     healthy = tl.full((), True, tl.int1)
     while healthy & (depth < end):
         stop = end
@@ -123,7 +126,9 @@ def multiply_tile(
         if product.scales is not None:
             by_row = row_scales(call.exchange, product.scales, product.row_vectors, row, CONST.block_m)
         if CONST.accumulation == PROMOTED_SUBTILES:
-            accumulator = promoted_subtile_steps(a, a_row, product.weight, column, depth, stop, accumulator)
+            accumulator, begun = promoted_subtile_steps(
+                a, a_row, product.weight, column, depth, stop, accumulator, begun
+            )
         elif CONST.accumulation == BANKED:
             accumulator, bank = banked_steps(a, a_row, product.weight, column, depth, stop, accumulator, bank)
         else:
@@ -142,6 +147,8 @@ def multiply_tile(
     if CONST.accumulation == BANKED:
         if end > BANK_DEPTH:
             accumulator = withdraw(accumulator, bank)
+    if CONST.accumulation == PROMOTED_SUBTILES:
+        accumulator = promote_last(accumulator, begun, end, CONST.block_k)
     # Poisoned here and not through the initial sum, which would make ptxas serialise wgmma.
     if product.scales is not None:
         accumulator = accumulator * by_column[None, :] * tl.where(healthy, by_row, float("nan"))[:, None]

@@ -24,23 +24,29 @@ BANK_DEPTH = tl.constexpr(16384)
 @device_function
 def promoted_subtile_steps(
     a: tl.tensor_descriptor, row: tl.tensor, weight: tl.tensor_descriptor, column: tl.tensor,
-    start: tl.tensor, stop: tl.tensor, accumulator: tl.tensor,
-) -> tl.tensor:  # fmt: skip
+    start: tl.tensor, stop: tl.tensor, accumulator: tl.tensor, begun: tl.tensor,
+) -> tl.tuple:  # fmt: skip
     """Promotes each subtile's sum after two steps. `weight` loads one subtile.
 
     A step begins with the subtile that the last one ended with, so the tensor cores work on from one into the next.
+    That subtile's sum is `begun`. It lasts over a wait for rows, or the result's bits would depend on their timing.
     """
     WIDTH: tl.constexpr = weight.block_shape[0]
     STEP: tl.constexpr = weight.block_shape[1]
     left, right = subtiles(accumulator)
-    begun = tl.full(left.shape, 0, tl.float32)
     for step in range(loop_bound(start), loop_bound(stop), STEP):
         rows, odd = a.load([row, step]), (step & STEP) != 0
         first = weight.load([column + tl.where(odd, WIDTH, 0), step])
         second = weight.load([column + tl.where(odd, 0, WIDTH), step])
         left, right = add_to_either(left, right, accumulate(rows, tl.trans(first), begun, False), odd)
         begun = accumulate(rows, tl.trans(second), tl.full(left.shape, 0, tl.float32), False)
-    left, right = add_to_either(left, right, begun, ((stop - 1) & STEP) == 0)
+    return joined(left, right), begun
+
+
+@device_function
+def promote_last(accumulator: tl.tensor, begun: tl.tensor, end: tl.tensor, STEP: tl.constexpr) -> tl.tensor:
+    left, right = subtiles(accumulator)
+    left, right = add_to_either(left, right, begun, ((end - 1) & STEP) == 0)
     return joined(left, right)
 
 
@@ -79,7 +85,9 @@ def multiply_whole_k(
     """A tile whose operands are all there, summed in any of the ways."""
     accumulator = tl.full((CONST.block_m, CONST.block_n), 0, tl.float32)
     if CONST.accumulation == PROMOTED_SUBTILES:
-        accumulator = promoted_subtile_steps(a, row, weight, column, k * 0, k, accumulator)
+        begun = tl.full((CONST.block_m, CONST.block_n // 2), 0, tl.float32)
+        accumulator, begun = promoted_subtile_steps(a, row, weight, column, k * 0, k, accumulator, begun)
+        accumulator = promote_last(accumulator, begun, k, CONST.block_k)
     elif CONST.accumulation == BANKED:
         bank = tl.full((CONST.block_m, CONST.block_n // 2), 0, tl.uint32)
         accumulator, bank = banked_steps(a, row, weight, column, k * 0, k, accumulator, bank)

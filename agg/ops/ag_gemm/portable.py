@@ -6,7 +6,6 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from agg.config.chunks import MAX_PUTS, ceil_div, cut_chunks
 from agg.config.options import LaunchOptions
 from agg.kernels.launch import KernelCall, assembler, row_vectors
-from agg.kernels.portable import fp8
 from agg.kernels.portable.ag_gemm import all_gather_gemm_kernel
 from agg.kernels.portable.compute_role import Tiling
 from agg.kernels.portable.push_role import Push
@@ -32,9 +31,6 @@ def portable_call(
 ) -> KernelCall:
     fabric, a_tile = workspace.fabric, [options.block_m, options.block_k]
     constants = gemm_constants(weight, workspace, options, nvshmem=bool(fabric.library))
-    if options.batch_invariant and constants.accumulation == fp8.PROMOTED_SUBTILES.value:
-        # That way pairs its steps, and a tile that stops for its rows would pair them differently.
-        constants = constants._replace(accumulation=fp8.PROMOTED.value)
     return KernelCall(
         all_gather_gemm_kernel,
         ctas,
