@@ -75,6 +75,20 @@ def check_sm90(options: Mapping[str, Any], operand_bytes: int) -> None:
         raise refusal("num_warps", f"Use {warps} with block_m = {options['block_m']}")
 
 
+def check_sm90_between_nodes(options: Mapping[str, Any], nodes: int) -> None:
+    """There the communication SMs run a launch of their own."""
+    if options.get("mechanism") == WARPS:
+        raise BadInput(
+            f"The sm90 back end has mechanism = warps only within one node, and these ranks are on {nodes}. "
+            "Use mechanism = sms."
+        )
+    if options.get("rejoin"):
+        raise BadInput(
+            "Between nodes the sm90 back end cannot take rejoin = true: its communication SMs have no GEMM. "
+            "Leave it out, or use backend = portable."
+        )
+
+
 def with_backend(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Options that were stored without a back end and a mechanism are portable's, which has only the SM split."""
     return {"backend": PORTABLE, "mechanism": SMS, **stored}

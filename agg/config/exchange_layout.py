@@ -39,6 +39,7 @@ class State(IntEnum):
 
     TICKETS = 0  # with EPOCH, one 64-bit word
     EPOCH = 1  # of the latest call
+    EPOCH_BEFORE = 2  # a copy of that, for a launch beside the one that counts it
     NEXT_CHUNK = 32
     NEXT_TILE = 64
     LINK_CLOCK = 96  # 64 bits

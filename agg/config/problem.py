@@ -133,7 +133,7 @@ class Problem(NamedTuple):
             return "runs only on a GPU, and this is the CPU"
         if self.device.arch != SM90_ARCH:
             return f"needs sm_{SM90_ARCH}, and {self.device.name} is sm_{self.device.arch}"
-        if self.link.nodes > 1:
+        if self.link.nodes > 1 and not self.operator.spans_nodes:
             return f"works within one node, and these ranks are on {self.link.nodes}"
         if not knows_triton():
             return f"needs Triton {KNOWN}, and this one is {installed_triton()}"
@@ -162,6 +162,8 @@ class Problem(NamedTuple):
                 "Leave backend and mechanism at auto."
             )
         backends.check_sm90(options, operand_bytes(self.dtype))
+        if self.link.nodes > 1:
+            backends.check_sm90_between_nodes(options, self.link.nodes)
         widest = self.gemm.widest_exact_fp8_tile
         if self.is_fp8 and not options.get("fast_accum") and options.get("block_n", widest) > widest:
             raise BadInput(
@@ -204,7 +206,7 @@ def fill_options(problem: Problem, given: Mapping[str, Any]) -> LaunchOptions:
         given = with_one_order_of_sums(given, operand_bytes(problem.dtype), all_reduces)
     if backends.asks_for_sm90(given) or "backend" in given:
         return _fill_on(given.get("backend", SM90), problem, given)
-    if problem.gemm.sm90_by_default:
+    if problem.gemm.sm90_by_default and problem.link.nodes == 1:
         with suppress(BadInput):
             options = _fill_on(SM90, problem, given)
             problem.check(options)

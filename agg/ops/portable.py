@@ -1,21 +1,26 @@
 """What the operators' launches share on the portable back end."""
 
+from typing import Any
+
 import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from agg.config.chunks import STEP_ROWS, Chunks, ceil_div, cut_chunks
-from agg.config.options import LaunchOptions
+from agg.config.options import LaunchOptions, Roles
 from agg.config.signal_layout import NetworkTable
-from agg.kernels.launch import Constants, Unaligned, constants_for, row_vectors, words
+from agg.kernels.launch import Constants, KernelCall, Unaligned, constants_for, row_vectors, words
 from agg.kernels.portable import fp8
+from agg.kernels.portable.gather import all_gather_kernel
 from agg.kernels.portable.push_role import Cut, Push
-from agg.kernels.protocol.call import Network
+from agg.kernels.protocol.call import CtaRoles, Network
 from agg.kernels.protocol.emulated_link import EmulatedLink
 from agg.kernels.protocol.instructions import HALF_SHARE
 from agg.ops.operands import Scales
 from agg.ops.parameters import emulated_link
 from agg.ops.workspace import Workspace
 
+# For a kernel that only copies. The assembler would spill to fit two CTAs, for which there is no shared memory.
+COPY_SETTINGS: dict[str, Any] = {"num_warps": 8, "maxnreg": 255}
 # A smaller chunk of the own copy would take a CTA longer to claim and signal than to move.
 _LEAST_OWN_CHUNK_BYTES = 32 * 1024
 
@@ -27,6 +32,22 @@ def network_of(workspace: Workspace) -> tuple[Network | None, EmulatedLink | Non
     rate = fabric.link.inter_bytes_per_s
     link = emulated_link(table[NetworkTable.FREE_AT_NS :], 1e9 / rate if rate else 0.0, fabric.link_latency_ns)
     return Network(table, fabric.local_world, workspace.buffer.local.nbytes // 16), link
+
+
+def gather_call(workspace: Workspace, buffer: int, roles: Roles, push: Push) -> KernelCall:
+    """The all-gather with no GEMM."""
+    fabric, ctas = workspace.fabric, roles.comm_ctas
+    return KernelCall(
+        all_gather_kernel,
+        ctas,
+        *workspace.wiring(buffer, len(push.shard)),
+        *network_of(workspace),
+        CtaRoles(comm_ctas=ctas, inter_ctas=roles.inter_ctas, copy_ctas=ctas),
+        push,
+        constants_for(fabric.spec, nvshmem=bool(fabric.library)),
+        library=fabric.library,
+        **COPY_SETTINGS,
+    )
 
 
 def push_of(

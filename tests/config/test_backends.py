@@ -35,7 +35,7 @@ NOT_FOR_SM90 = [
     {"lockstep": True},
     {"taper_parts": True},
 ]
-NO_SM90 = [{"placement": "cpu"}, {"device": NOMINAL_DEVICES[100]}, {"nodes": 2}]
+NO_SM90 = [{"placement": "cpu"}, {"device": NOMINAL_DEVICES[100]}]
 
 
 def chosen(**request):
@@ -52,7 +52,7 @@ def test_hopper_gets_sm90_also_with_portables_options_turned_off(op):
 def test_elsewhere_the_default_is_portable_and_sm90_is_refused(where):
     assert chosen(**where)[0][:2] == ("portable", "sms")
     for options in ({"backend": "sm90"}, {"mechanism": "warps"}):
-        with pytest.raises(BadInput, match=r"The sm90 back end.*(CPU|is sm_100|are on 2)"):
+        with pytest.raises(BadInput, match=r"The sm90 back end.*(CPU|is sm_100)"):
             chosen(options=options, **where)
 
 

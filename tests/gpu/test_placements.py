@@ -36,6 +36,16 @@ def test_shared_ranks_stay_right_over_back_to_back_calls_on_ragged_shapes(tmp_pa
     assert set(rows[-1]["timings"]) == {"fused", "gemm", "gather", "serial", "pipelined", "async-tp"}
 
 
+@pytest.mark.parametrize("placement", ["solo", "solo --link host", "shared", "gpus"])
+def test_the_drivers_copies_are_right_and_leave_nothing_behind(tmp_path, placement):
+    if placement == "gpus" and count_gpus() < 2:
+        pytest.skip("needs two GPUs")
+    flags = ("--placement", *placement.split(), "--world", "2", "--option", "mechanism=copy-engine", "--trace")
+    shapes = ("--shapes", "774x3696x4104,2x8x8,8192x1024x8192", "--check-calls", "64")
+    for row in passed(agg("sweep", *flags, *shapes, *BRIEF, cwd=tmp_path), tmp_path):
+        assert (row["launched"]["comm_ctas"], row["memory"]["carried_over_bytes"]) == (0, 0)
+
+
 @pytest.mark.parametrize("world", [4, 8])
 def test_shared_ranks_as_two_nodes_put_each_byte_across_once(tmp_path, world):
     flags = (

@@ -72,8 +72,8 @@ def test_nothing_is_put_while_the_receiver_may_still_read_the_buffer():
 def test_tiles_follow_the_shards_node_by_node_from_each_counterpart(monkeypatch):
     rows, arriving_block = [], inter_node.arriving_block
 
-    def noting(call, turn, BLOCK_M):
-        block = arriving_block(call, turn, BLOCK_M)
+    def noting(exchange, size, turn, BLOCK_M):
+        block = arriving_block(exchange, size, turn, BLOCK_M)
         rows.append(block.handle.data.item())
         return block
 

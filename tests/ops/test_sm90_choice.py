@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agg.config.device import NOMINAL_H100
+from agg.errors import BadInput
 from tests.benchmark.plan.planning import plan
 
 FITTING = [
@@ -31,3 +32,23 @@ def test_options_that_fit_sm90_stay_on_it_at_any_shape(case, extents, world, lin
     [row] = plan(device, None, options=options, **request, **case)
     assert (options | {"backend": "sm90"}).items() <= vars(row.options).items()
     assert (row.options.roles().comm_ctas > 0) == (row.options.mechanism == "sms")
+
+
+@pytest.mark.parametrize(("shape", "chunk_kib"), [("64x1280x8192", 128), ("32768", 8192)])
+def test_the_driver_copies_a_small_shard_whole_and_a_large_one_by_a_groups_rows(shape, chunk_kib):
+    """8 rows of 16 KiB; and a row block of 128 rows of 64 KiB."""
+    [row] = plan(shapes=[shape], options={"mechanism": "copy-engine"})
+    assert (row.options.backend, row.options.num_comm_sms, row.options.chunk_kib) == ("sm90", 0, chunk_kib)
+
+
+def test_between_nodes_sm90_runs_only_where_it_is_asked_for_and_keeps_its_split():
+    assert plan(shapes=["4096"], nodes=2)[0].options.backend == "portable"
+    for counts in ({}, {"num_comm_sms": 9}, {"num_comm_sms": 131, "num_intra_comm_sms": 7}):
+        [row] = plan(shapes=["4096"], nodes=2, options={"backend": "sm90"} | counts)
+        assert (
+            vars(row.options).items() >= {"backend": "sm90", "mechanism": "sms", "rejoin": False, **counts}.items()
+        )
+        assert all(row.options.roles(2))
+    for options, said in (({"mechanism": "warps"}, "are on 2"), ({"rejoin": True}, "cannot take rejoin")):
+        with pytest.raises(BadInput, match=said):
+            plan(shapes=["4096"], nodes=2, options={"backend": "sm90"} | options)

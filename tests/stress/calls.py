@@ -110,6 +110,8 @@ class Calls:
             chosen = random_sm90_options(
                 self.own, self.rank, self.given.get("mechanism"), self.workspace.fabric.spec.sm_count
             )
+            if self.workspace.network:
+                chosen["rejoin"] = False
             return fill_options(
                 self.workspace.problem(operator, shape), chosen | self.given | dict(operator.gemm.unused_options)
             )

@@ -65,6 +65,7 @@ def test_no_element_of_a_mixture_of_experts_is_wrong(world):
         (100_000, "--option backend=sm90 --option mechanism=sms"),
         (10_000, "--backends sm90 portable"),
         (100_000, "--backends sm90 portable --option mechanism=copy-engine"),
+        (10_000, "--backends sm90 portable --nodes 2"),
     ],
 )
 def test_no_element_is_wrong_on_hopper_nor_where_the_back_ends_serve_one_call(calls, flags):

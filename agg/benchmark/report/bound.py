@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from agg.benchmark.records.results import Row
 from agg.benchmark.records.trace import PULLING, Span, comm_ctas
-from agg.config.backends import SMS
+from agg.config.backends import SM90, SMS
 from agg.ops.registry import operator_of
 
 # Of all the SMs' time, a loss this large is the one to blame.
@@ -59,7 +59,7 @@ def find_scatter_bound(spans: Sequence[Span], link_ms: float | None) -> str:
 
 
 def find_warps_bound(spans: Sequence[Span], link_ms: float | None, scatters: bool) -> str:
-    """Where spare warps or copies communicate. A trace shows neither, so all waiting for them is the link's."""
+    """Where a trace does not show who communicates, as with spare warps. All waiting then counts as the link's."""
     shares = defaultdict(float, time_shares(spans))
     end_us = max(span.end_us for span in spans)
     computed_us = max((span.end_us for span in spans if span.activity == "compute"), default=0.0)
@@ -73,6 +73,6 @@ def find_warps_bound(spans: Sequence[Span], link_ms: float | None, scatters: boo
 def bound_of(row: Row, spans: Sequence[Span]) -> str:
     operator = operator_of(row.op)
     scatters = operator.collective != "gather" and not operator.dispatches
-    if row.mechanism != SMS:
+    if row.mechanism != SMS or (row.nodes > 1 and row.options.get("backend") == SM90):
         return find_warps_bound(spans, row.link_ms, scatters)
     return (find_scatter_bound if scatters else find_bound)(spans, row.link_ms)

@@ -168,9 +168,8 @@ def _tile_coordinates(call: Call, product: Product, tile: tl.tensor, CONST: tl.c
     block, column_block = swizzle(tile, blocks, column_blocks, product.group_m)
     block += first_block
     if call.network is not None:
-        block = arriving_block(
-            call, block - cdiv(call.exchange.rank * call.exchange.rows_per_rank, CONST.block_m), CONST.block_m
-        )
+        turn = block - cdiv(call.exchange.rank * call.exchange.rows_per_rank, CONST.block_m)
+        block = arriving_block(call.exchange, call.network.local_world, turn, CONST.block_m)
     return tl.where(block < row_blocks, block, block - row_blocks) * CONST.block_m, column_block * CONST.block_n
 
 

@@ -11,7 +11,7 @@ PIECE_ROWS, PIECE_VECTORS = tl.constexpr(layout.PIECE_ROWS), tl.constexpr(layout
 CELL_ROWS, CELL_COLUMNS = tl.constexpr(layout.CELL_ROWS), tl.constexpr(layout.CELL_COLUMNS)
 FLAG_WINDOW = tl.constexpr(layout.FLAG_WINDOW)
 PEER_DATA, PEER_FLAGS, PEER_STARTED, _PEER_WORDS = (tl.constexpr(word.value) for word in layout.Peer)
-TICKETS, EPOCH, NEXT_CHUNK, NEXT_TILE, LINK_CLOCK, ROLES, PARTS_STORED = (
+TICKETS, EPOCH, EPOCH_BEFORE, NEXT_CHUNK, NEXT_TILE, LINK_CLOCK, ROLES, PARTS_STORED = (
     tl.constexpr(word.value) for word in layout.State
 )
 COMPUTE_ROLE, INTRA_ROLE, INTER_ROLE = (tl.constexpr(role.value) for role in layout.Role)

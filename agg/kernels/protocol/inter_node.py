@@ -4,6 +4,7 @@ import triton.language as tl
 
 from agg.config import chunks
 from agg.kernels.protocol.call import Call, node_size
+from agg.kernels.protocol.exchange import Exchange
 from agg.kernels.protocol.instructions import cdiv, device_function
 from agg.kernels.protocol.network import MAX_PUTS, STARTED, Place, counterpart, send_signal, wait_for_signals
 from agg.kernels.protocol.signals import FOR_LANDING, FOR_PUT
@@ -76,10 +77,10 @@ def wait_for_puts(
 
 
 @device_function
-def arriving_block(call: Call, turn: tl.tensor, BLOCK_M: tl.constexpr) -> tl.tensor:
-    """The row block that is `turn`th to arrive: node after node, and in each round from this rank's counterpart."""
-    rank, size, share = call.exchange.rank, node_size(call), call.exchange.rows_per_rank
-    node_rows, blocks = size * share, cdiv(call.exchange.world * share, BLOCK_M)
+def arriving_block(exchange: Exchange, size: tl.tensor, turn: tl.tensor, BLOCK_M: tl.constexpr) -> tl.tensor:
+    """The `turn`th row block to arrive: node after node of `size` ranks, each from this rank's counterpart on."""
+    rank, share = exchange.rank, exchange.rows_per_rank
+    node_rows, blocks = size * share, cdiv(exchange.world * share, BLOCK_M)
     block = (cdiv(rank // size * node_rows, BLOCK_M) + turn) % blocks
     node_row = block * BLOCK_M // node_rows * node_rows
     first, start = cdiv(node_row, BLOCK_M), cdiv(node_row + rank % size * share, BLOCK_M)

@@ -8,12 +8,13 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from agg.kernels.protocol.emulated_link import EmulatedLink
 from agg.kernels.protocol.exchange import NEXT_TILE, PIECE_VECTORS, Exchange, block_in_turn
+from agg.kernels.protocol.inter_node import arriving_block
 from agg.kernels.protocol.signals import AbortFlag
 from agg.kernels.protocol.tile_order import swizzle
 from agg.kernels.protocol.trace_events import COMPUTING, COPYING, WAITING
 from agg.kernels.sm90.arrivals import acquire_rows
 from agg.kernels.sm90.channel import Channel, arrive, make_barriers, make_channel, post, receive
-from agg.kernels.sm90.entry import begin_entry, finish_entry, read_entry
+from agg.kernels.sm90.entry import begin_entry, enter_beside, finish_entry, read_entry
 from agg.kernels.sm90.epilogue import (
     SplitK,
     TileScales,
@@ -39,6 +40,13 @@ from agg.kernels.sm90.signals import begin_claim
 from agg.kernels.sm90.tracing import Trace, record_end, record_event
 
 
+class InterNode(NamedTuple):
+    """Between nodes, the portable gather runs beside this kernel, and does all but the GEMM."""
+
+    gather_ctas: gl.tensor
+    local_world: gl.tensor
+
+
 class Product(NamedTuple):
     """An item is a whole tile, or one part of a split one."""
 
@@ -52,6 +60,7 @@ class Product(NamedTuple):
     rejoin: gl.tensor
     split: SplitK
     scales: TileScales | None
+    inter_node: InterNode | None
 
 
 class _Call(NamedTuple):
@@ -81,7 +90,10 @@ def _tile_coordinates(exchange: Exchange, product: Product, item: gl.tensor, TIL
     is_own = tile < own * columns
     blocks = gl.where(is_own, own, gl.cdiv(exchange.world * exchange.rows_per_rank, TILING.block_m) - own)
     turn, column = swizzle(gl.where(is_own, tile, tile - own * columns), blocks, columns, product.group_m)
-    if is_own:
+    if product.inter_node is not None:
+        turn += gl.where(is_own, 0, own)
+        block = arriving_block(exchange, product.inter_node.local_world, turn, TILING.block_m)
+    elif is_own:
         block = gl.cdiv(exchange.rank * exchange.rows_per_rank, TILING.block_m) + turn
     else:
         block = block_in_turn(exchange, turn, exchange.world - 1, TILING.block_m)
@@ -124,14 +136,15 @@ def _scheduler(call: _Call, TILING: gl.constexpr) -> None:
     Nothing waits for a tile, so the first may be dealt out by index, and then loads at once.
     """
     exchange, product, zero = call.exchange, call.product, gl.to_tensor(0)
-    begun, epoch, segments = (
-        begin_entry(exchange, call.abort_flag),
-        zero,
-        gl.cdiv(call.push.row_vectors, PIECE_VECTORS),
-    )
+    if product.inter_node is None:
+        begun = begin_entry(exchange, call.abort_flag)
+    epoch, segments = zero, gl.cdiv(call.push.row_vectors, PIECE_VECTORS)
     item, claims = gl.program_id(0), product.items + gl.num_programs(0) - product.dealt
     multiplies = gl.to_tensor(True)
-    if TILING.whole_ctas:
+    if product.inter_node is not None:
+        epoch = enter_beside(exchange, product.inter_node.gather_ctas, call.entry).epoch
+        mbarrier.wait(call.pushed.index(0), 0)
+    elif TILING.whole_ctas:
         # The first tickets push: producers run before anything waits for them.
         epoch, pushes, _ = finish_entry(exchange, call.abort_flag, begun, zero, product.comm_ctas, call.entry)
         mbarrier.wait(call.pushed.index(0), 0)

@@ -8,6 +8,7 @@ from triton.experimental.gluon import language as gl
 from agg.kernels.protocol.all_reduce import second_epoch
 from agg.kernels.protocol.exchange import (
     COMPUTE_ROLE,
+    EPOCH_BEFORE,
     INTRA_ROLE,
     LINK_CLOCK,
     PEER_STARTED,
@@ -117,6 +118,16 @@ def finish_entry(
     post(channel, gl.to_tensor(0), entry)
     role = gl.where(communicates, INTRA_ROLE, COMPUTE_ROLE)
     store_word(exchange.state + ROLES + gl.program_id(0), latest << 2 | role, lane() == 0)
+    return entry
+
+
+@gluon.jit
+def enter_beside(exchange: Exchange, other_ctas: gl.tensor, channel: Channel) -> Entry:
+    """Beside a launch that communicates. That may store the new epoch at any time, so this reads a copy."""
+    epoch = next_epoch(exchange, gl.load(exchange.state + EPOCH_BEFORE))
+    entry = Entry(epoch, gl.to_tensor(False), gl.to_tensor(False))
+    post(channel, gl.to_tensor(0), entry)
+    store_word(exchange.state + ROLES + other_ctas + gl.program_id(0), epoch << 2 | COMPUTE_ROLE, lane() == 0)
     return entry
 
 

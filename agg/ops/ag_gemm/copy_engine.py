@@ -19,7 +19,7 @@ from agg.kernels.replay import GraphReplay
 from agg.ops.ag_gemm.side_work import StreamWork, in_stream, on_current_stream, side_of
 from agg.ops.buffer_turns import JointCall
 from agg.ops.operands import Scales
-from agg.ops.portable import push_of
+from agg.ops.portable import COPY_SETTINGS, push_of
 from agg.ops.workspace import Workspace
 
 # Each band costs the driver two copies for every peer.
@@ -59,7 +59,7 @@ def with_copies(
     ctas = min(gemm.ctas, 1 << (push.own_cut.count - 1).bit_length())
     stage = KernelCall(
         stage_kernel, ctas, *wiring, CtaRoles(comm_ctas=0, copy_ctas=ctas), push, len(workspace.flags[buffer]),
-        constants_for(workspace.fabric.spec), num_warps=8, maxnreg=255,
+        constants_for(workspace.fabric.spec), **COPY_SETTINGS,
     )  # fmt: skip
     if not workspace.fabric.link_ns_per_byte:
         return JointCall((stage, gemm), partial(_arrange, workspace, bands))

@@ -1,4 +1,4 @@
-"""All-gather + GEMM in one launch."""
+"""All-gather + GEMM: one launch, or a GEMM beside whatever pushes for it."""
 
 import torch
 
@@ -10,9 +10,10 @@ from agg.kernels.launch import KernelCall, Launch
 from agg.ops.ag_gemm import portable
 from agg.ops.ag_gemm.copy_engine import with_copies
 from agg.ops.ag_gemm.defaults import beside_copies
+from agg.ops.ag_gemm.inter_node import with_gather
 from agg.ops.ag_gemm.rules import AG_GEMM
 from agg.ops.back_ends import Sm90Module
-from agg.ops.buffer_turns import AlternatingCall
+from agg.ops.buffer_turns import AlternatingCall, JointCall
 from agg.ops.launching import Options, prepare
 from agg.ops.operands import Scales, as_scaled, check_matrix, check_scales, check_shard, check_weight
 from agg.ops.workspace import Workspace
@@ -71,17 +72,19 @@ def all_gather_gemm_call(
     """Checks the operands. With `trace_events`, the launch traces itself into them."""
     _checked_problem(shard, weight, out, workspace, scales).check(options, workspace.shard_bytes)
     call = sm90.sm90_call if options.backend == SM90 else portable.portable_call
-    spec, copies = workspace.fabric.spec, options.mechanism == COPY_ENGINE
-    ctas = (beside_copies(spec) if copies else spec).sm_count
+    spec = workspace.fabric.spec
 
-    def gemm(buffer: int) -> KernelCall:
-        return call(shard, weight, out, workspace, options, buffer, ctas, trace_events, scales)
+    def for_buffer(buffer: int) -> KernelCall | JointCall:
+        def gemm(ctas: int) -> KernelCall:
+            return call(shard, weight, out, workspace, options, buffer, ctas, trace_events, scales)
 
-    if not copies:
-        return AlternatingCall(workspace.turn, gemm)
-    return AlternatingCall(
-        workspace.turn, lambda buffer: with_copies(gemm(buffer), shard, scales, workspace, options, buffer)
-    )
+        if options.mechanism == COPY_ENGINE:
+            return with_copies(gemm(beside_copies(spec).sm_count), shard, scales, workspace, options, buffer)
+        if options.backend == SM90 and workspace.network:
+            return with_gather(gemm(spec.sm_count - options.num_comm_sms), shard, workspace, options, buffer)
+        return gemm(spec.sm_count)
+
+    return AlternatingCall(workspace.turn, for_buffer)
 
 
 def trace_slots(shard: torch.Tensor, out: torch.Tensor, workspace: Workspace, options: LaunchOptions) -> int:

@@ -74,10 +74,17 @@ def _roles(workspace: Workspace, options: LaunchOptions) -> CtaRoles:
 def _push(shard: torch.Tensor, workspace: Workspace, options: LaunchOptions, scales: Scales | None) -> Push:
     """Only a tile that spans two shards waits for the own copy. Otherwise, or with helpers, the link goes first."""
     roles = _roles(workspace, options)
+    own_first = len(shard) % options.block_m != 0 and roles.copy_ctas < 2 * roles.comm_ctas
+    return push_for_tiles(shard, options, max(1, roles.copy_ctas), own_first, scales)
+
+
+def push_for_tiles(
+    shard: torch.Tensor, options: LaunchOptions, copy_ctas: int, own_first: bool, scales: Scales | None
+) -> Push:
+    """The rows of a group of tiles go together, segment by segment."""
     chunks = cut_chunks(min(len(shard), options.block_m), shard[0].nbytes, options.chunk_kib * 1024)
     group_chunks = max(1, options.group_m * options.block_m // chunks.rows)
-    own_first = len(shard) % options.block_m != 0 and roles.copy_ctas < 2 * roles.comm_ctas
-    return push_of(shard, chunks, max(1, roles.copy_ctas), group_chunks, own_first, scales)
+    return push_of(shard, chunks, copy_ctas, group_chunks, own_first, scales)
 
 
 def _tiles(out: torch.Tensor, options: LaunchOptions) -> int:

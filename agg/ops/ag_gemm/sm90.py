@@ -7,7 +7,7 @@ from agg.config.chunks import ceil_div
 from agg.config.exchange_layout import PIECE_BYTES, PIECE_ROWS
 from agg.config.options import LaunchOptions
 from agg.kernels.launch import KernelCall, row_vectors, words
-from agg.kernels.sm90.ag_gemm import Product, all_gather_gemm_kernel
+from agg.kernels.sm90.ag_gemm import InterNode, Product, all_gather_gemm_kernel
 from agg.kernels.sm90.epilogue import SplitK, TileScales
 from agg.kernels.sm90.pipeline import CONSUMER_ROWS, SUBTILE_COLUMNS
 from agg.kernels.sm90.push_role import Push
@@ -19,6 +19,8 @@ from agg.ops.workspace import Workspace
 _MOST_CHUNK_PIECES = 32
 # The first chunks start a little sooner after each other than the link is expected to carry them.
 _HASTE, _MOST_SPACING_NS = 0.85, 1000
+# In timeouts. The gather beside the GEMM waits for the same rows, and knows better which rank is late.
+_PATIENCE = 4
 
 
 def sm90_call(
@@ -37,23 +39,31 @@ def sm90_call(
     steps, tiles = ceil_div(k, options.block_k), ceil_div(m, options.block_m) * ceil_div(n, options.block_n)
     parts = min(options.split_parts, steps)
     split_tiles = min(options.split_tiles, tiles) if parts > 1 else 0
+    fabric = workspace.fabric
+    inter_node = InterNode(options.num_comm_sms, fabric.local_world) if fabric.nodes > 1 else None
     product = Product(
         n=n,
         steps=steps,
         whole_tiles=tiles - split_tiles,
         items=tiles + split_tiles * (parts - 1),
         # A CTA that pushes first, or waits for an SM that another rank holds, would keep its tile waiting.
-        dealt=0 if options.mechanism != WARPS or workspace.fabric.shares_device else ctas,
+        dealt=0 if options.mechanism != WARPS or fabric.shares_device else ctas,
         group_m=options.group_m,
-        comm_ctas=options.roles().comm_ctas,
+        comm_ctas=0 if inter_node else options.roles().comm_ctas,
         rejoin=int(options.rejoin),
         split=SplitK(parts, workspace.partial_sums),
         scales=by_scales,
+        inter_node=inter_node,
     )
+    exchange, abort_flag, link = workspace.wiring(buffer, len(shard))
+    if inter_node:
+        abort_flag = abort_flag._replace(timeout_ms=min(_PATIENCE * abort_flag.timeout_ms, 2**31 - 1))
     return KernelCall(
         all_gather_gemm_kernel,
         ctas,
-        *workspace.wiring(buffer, len(shard)),
+        exchange,
+        abort_flag,
+        link,
         _push(shard, workspace, options, by_scales),
         product,
         sm90.trace_into(trace_events, ctas),

@@ -1,14 +1,15 @@
 """Values for the options of all-gather + GEMM that nobody gave, on the Hopper back end."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
-from agg.config.backends import COPY_ENGINE, SMS, WARPS
+from agg.config.backends import COPY_ENGINE, SM_COUNTS, SMS, WARPS
 from agg.config.chunks import ceil_div
 from agg.config.exchange_layout import PIECE_BYTES
 from agg.config.problem import Problem
 from agg.config.tiles import most_split_parts
-from agg.ops.ag_gemm.defaults import beside_copies, copy_kib
+from agg.ops.ag_gemm.defaults import ag_gemm_defaults, beside_copies, copy_kib
 from agg.ops.sm90_tiles import Tile, candidate_tiles, later_of, link_us, row_bytes, tile_options, weight_us
 
 _MOST_PARTS = 8
@@ -19,9 +20,20 @@ _LEAST_GROUP = 7
 # What a CTA that only communicates pushes.
 _PUSH_BYTES_PER_US = 26_000
 _LEAST_CHUNK_KIB, _MOST_CHUNK_KIB, _CHUNKS_PER_SM = 8, 32, 128
+_OF_THE_GATHER = (*SM_COUNTS, "chunk_kib", "group_m")
 
 
 def ag_gemm_sm90_defaults(problem: Problem, given: dict[str, Any]) -> dict[str, Any]:
+    if problem.link.nodes == 1:
+        return _in_one_node(problem, given)
+    # The portable gather runs beside the GEMM, so its options are that back end's.
+    portable = ag_gemm_defaults(problem, {name: given[name] for name in _OF_THE_GATHER if name in given})
+    others = replace(problem.device, sm_count=max(1, problem.device.sm_count - portable["num_comm_sms"]))
+    gather = {name: portable[name] for name in _OF_THE_GATHER}
+    return _in_one_node(problem._replace(device=others), given) | gather | {"mechanism": SMS, "rejoin": False}
+
+
+def _in_one_node(problem: Problem, given: dict[str, Any]) -> dict[str, Any]:
     """The tile, and the split of the last wave, with which the call should end soonest."""
     mechanism = given.get("mechanism", WARPS)
     if mechanism == COPY_ENGINE:

@@ -9,35 +9,20 @@ from agg.config.chunks import STEP_ROWS, Chunks, cut_chunks
 from agg.config.options import GatherOptions
 from agg.errors import BadInput
 from agg.kernels.launch import KernelCall, Launch, constants_for
-from agg.kernels.portable.gather import Selection, all_gather_kernel, gather_rows_kernel
-from agg.kernels.protocol.call import CtaRoles
+from agg.kernels.portable.gather import Selection, gather_rows_kernel
 from agg.ops.buffer_turns import AlternatingCall
 from agg.ops.gather.defaults import gather_chunk_kib
 from agg.ops.operands import check_shard
-from agg.ops.portable import network_of, push_of
+from agg.ops.portable import gather_call, push_of
 from agg.ops.workspace import Workspace
 
 
 def prepare_all_gather(shard: torch.Tensor, workspace: Workspace, options: GatherOptions) -> Launch:
     """A launch that fills the workspace's gathered A. Collective."""
     check_shard(shard, workspace)
-    fabric, ctas = workspace.fabric, options.num_comm_sms
-
-    def for_buffer(buffer: int) -> KernelCall:
-        return KernelCall(
-            all_gather_kernel,
-            ctas,
-            *workspace.wiring(buffer, len(shard)),
-            *network_of(workspace),
-            CtaRoles(comm_ctas=ctas, inter_ctas=options.roles(fabric.nodes).inter_ctas, copy_ctas=ctas),
-            push_of(shard, _chunks_of(shard, options), ctas),
-            constants_for(fabric.spec, nvshmem=bool(fabric.library)),
-            library=fabric.library,
-            num_warps=8,
-            maxnreg=255,  # the assembler would spill to fit two CTAs, for which there is no shared memory
-        )
-
-    return AlternatingCall(workspace.turn, for_buffer).bind()
+    roles = options.roles(workspace.fabric.nodes)
+    push = push_of(shard, _chunks_of(shard, options), roles.comm_ctas)
+    return AlternatingCall(workspace.turn, lambda buffer: gather_call(workspace, buffer, roles, push)).bind()
 
 
 def prepare_gather_rows(

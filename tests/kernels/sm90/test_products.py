@@ -103,6 +103,30 @@ def test_gemm_rs_is_exact_on_ragged_shapes_with_the_split_that_was_asked_for(opt
         assert workspace.launched().comm_ctas == options.get("num_comm_sms", 0)
 
 
+@pytest.mark.parametrize("tile", [LARGE, SMALL | {"split_tiles": 3, "split_parts": 2}])
+def test_ag_gemm_spans_nodes_beside_the_portable_gather(tile):
+    for world, nodes, rank, rows, k in (
+        (4, 2, 3, 1, 8),
+        (6, 3, 4, 27, 72),
+        (3, 3, 1, 65, 16),
+        (8, 2, 5, 300, 1208),
+    ):
+        workspace = make_workspace(world, rows, k, rank=rank, nodes=nodes)
+        for _ in range(3):
+            assert_gathers(workspace, world * rows, 264, tile | {"num_comm_sms": 3, "num_intra_comm_sms": 2})
+        launched = workspace.launched()
+        assert (launched.intra_ctas, launched.inter_ctas, launched.compute_ctas) == (2, 1, SPEC.sm_count - 3)
+        assert workspace.put_bytes() == (nodes - 1) * rows * k * 2
+
+
+def test_between_nodes_a_late_neighbour_is_named_and_its_rows_are_poisoned():
+    workspace = silence(make_workspace(4, 64, 16, rank=2, nodes=2, timeout_s=0.01), 1)
+    out = gathered_product(workspace, integers(256, 16), integers(8, 16), SMALL)
+    with pytest.raises(KernelTimeout, match="rank 3 to offer its shard"):
+        workspace.fabric.synchronize()
+    assert out[192:].isnan().all() and not out[128:192].isnan().any()
+
+
 @pytest.mark.parametrize("tile", [LARGE, SMALL])
 def test_split_tiles_are_exact_and_repeat_bit_for_bit(tile):
     workspace = make_workspace(8, 40, 2056, rank=2)
