@@ -56,9 +56,9 @@ def few_sms(monkeypatch):
 
 
 @pytest.hookimpl(optionalhook=True)
-def pytest_xdist_auto_num_workers():
-    """One more than there are cores, since some tests wait out a timeout."""
-    return min(len(os.sched_getaffinity(0)) + 1, 8)
+def pytest_xdist_auto_num_workers(config):
+    """Some slow tests wait out a timeout, so they get one more than there are cores."""
+    return min(len(os.sched_getaffinity(0)) + (config.option.markexpr != "not slow"), 8)
 
 
 @pytest.hookimpl(tryfirst=True)

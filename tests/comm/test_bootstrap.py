@@ -55,6 +55,7 @@ def test_losing_the_store_is_reported_in_plain_words():
         bootstrap.barrier("arrive")
 
 
+@pytest.mark.slow
 def test_the_watchdog_ends_a_call_that_holds_the_gil_and_spares_a_finished_one(tmp_path):
     script = """
 import ctypes

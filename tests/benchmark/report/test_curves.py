@@ -1,5 +1,7 @@
 """Plots against the SM count."""
 
+import pytest
+
 from agg.benchmark.report.labels import setup_of
 from agg.benchmark.report.plots.curves import draw_bandwidth, draw_split, split_sweeps
 from agg.benchmark.report.plots.render import render
@@ -52,6 +54,7 @@ def test_rows_that_differ_in_another_option_make_no_curve_together():
     assert titles == [f"8000x1000x1000\nfast_accum = {value}" for value in ("false", "true")]
 
 
+@pytest.mark.slow
 def test_only_a_sweep_over_splits_gets_that_plot():
     def names(rows):
         return {name.partition(".")[0] for name, _ in render(setup_of(rows[0], "GPU"), rows)}

@@ -2,6 +2,8 @@
 
 from itertools import groupby
 
+import pytest
+
 from agg.benchmark.measure.stopwatch import make_stopwatch
 from agg.benchmark.plan.resolve import plan_rows
 from agg.benchmark.records import store
@@ -15,6 +17,7 @@ from tests.benchmark.records.samples import make_results
 from tests.one_rank import SPEC, AnyRank
 
 
+@pytest.mark.slow
 def test_each_row_is_paced_at_its_own_rate_from_a_log_and_leaves_no_pace_behind(tmp_path, monkeypatch):
     # 1 GB/s at 1 KiB, and 2 GB/s at 4 KiB.
     log = CURRENT.replace("     1048576    ", " 1024 ", 1).replace("16777216", "4096")
@@ -32,6 +35,7 @@ def test_each_row_is_paced_at_its_own_rate_from_a_log_and_leaves_no_pace_behind(
     assert (paces, fabric.link_ns_per_byte) == ([1.0, 1.0, 0.5, 0.5], 0.0)
 
 
+@pytest.mark.slow
 def test_a_row_on_a_throttling_gpu_passes_with_its_state_and_a_flag_and_can_be_read_back(tmp_path, monkeypatch):
     stand_in_cuda(monkeypatch)
     stand_in_nvml(
@@ -50,6 +54,7 @@ def test_a_row_on_a_throttling_gpu_passes_with_its_state_and_a_flag_and_can_be_r
     assert (state.sm_clock_mhz, state.throttle_reasons, state.power_w) == (1350, ["hardware thermal"], None)
 
 
+@pytest.mark.slow
 def test_every_kernel_of_a_row_is_loaded_before_the_ranks_agree_to_run_any(monkeypatch):
     """Loading waits for the device, on which a kernel may be waiting for this rank."""
     events, bind = [], KernelCall.bind

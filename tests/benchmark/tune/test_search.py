@@ -137,6 +137,7 @@ def test_a_search_whose_base_fails_has_no_winner():
     assert (found.status, found.winner, len(variants)) == ("failed", None, 1)
 
 
+@pytest.mark.slow
 def test_an_interrupted_search_resumes_where_it_stopped_and_ends_as_a_whole_one_does(tmp_path):
     whole, first, rest = Model(bowl), Model(bowl, stop_after=40), Model(bowl)
     expected, _ = search(whole)
