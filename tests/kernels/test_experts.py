@@ -208,3 +208,12 @@ def test_a_silent_peer_is_named_and_the_output_is_poisoned(lost, awaited):
     with pytest.raises(KernelTimeout, match=f"rank 1 to {awaited}"):
         run_layer(case)
     assert case.out.isnan().all()
+
+
+def test_a_dispatch_alone_is_poisoned_if_a_peers_routing_never_comes():
+    case = Case(routing_for(2, 2, 1, 4, timeout_s=0.1), torch.zeros(2, 4, 1, dtype=torch.int64))
+    silence(case.routing.workspace, 1)
+    out = case.own.x.new_zeros(8, 264)
+    with pytest.raises(KernelTimeout, match="rank 1"):
+        case.run(dispatch_gemm_call(case.own, case.weight(264, 40), out, case.routing, DISPATCH, None, case.peers))
+    assert out.isnan().all()

@@ -7,7 +7,15 @@ import triton.language as tl
 
 from agg.kernels.portable.moe.groups import Tile, load_groups, locate_tile
 from agg.kernels.portable.moe.send_role import send_tokens
-from agg.kernels.portable.moe.signals import INDEXED, NEXT_TILE, acquire_tokens, acquire_work, begin_claim, leave
+from agg.kernels.portable.moe.signals import (
+    INDEXED,
+    NEXT_POISON,
+    NEXT_TILE,
+    acquire_tokens,
+    acquire_work,
+    begin_claim,
+    leave,
+)
 from agg.kernels.portable.moe.sort_role import join_lists, sort_choices, survey_tokens
 from agg.kernels.portable.moe.tables import Mailbox, Tables, Tokens, load_codes, slot_of, token_address
 from agg.kernels.portable.tile_steps import subtiles
@@ -86,6 +94,18 @@ def _store_tile(dispatch: Dispatch, tile: Tile, accumulator: tl.tensor, CONST: t
 
 
 @device_function
+def _poison(tables: Tables, dispatch: Dispatch) -> None:
+    """Without the routing there are no tiles, so every row of `out` gets NaN. Any one CTA would finish this."""
+    lanes, width = tl.arange(0, LANES), dispatch.out_vectors * 8
+    nans = narrow(tl.full((LANES,), float("nan"), tl.float32), dispatch.out.dtype.element_ty)
+    row = finish_add(begin_claim(tables, NEXT_POISON))
+    while row < dispatch.out_rows:
+        for first in range(0, loop_bound(width), LANES):
+            tl.store(dispatch.out + row.to(tl.int64) * width + first + lanes, nans, mask=first + lanes < width)
+        row = finish_add(begin_claim(tables, NEXT_POISON))
+
+
+@device_function
 def _compute_tiles(
     call: Call, tables: Tables, dispatch: Dispatch, x: tl.tensor, weight: tl.tensor_descriptor, healthy: tl.tensor,
     trace_events: tl.tensor | None, first_slot: tl.tensor, CONST: tl.constexpr,
@@ -93,6 +113,8 @@ def _compute_tiles(
     first_claim = begin_claim(tables, NEXT_TILE)
     if healthy:
         healthy = acquire_work(call, tables, INDEXED, call.exchange.world * tables.experts)
+    if healthy == 0:
+        _poison(tables, dispatch)
     groups = load_groups(tables, healthy, CONST)
     columns, item = cdiv(dispatch.out_vectors * 8, CONST.block_n // CONST.matrices), finish_add(first_claim)
     while item < groups.blocks * columns:
