@@ -36,7 +36,7 @@ def encode(options: KernelOptions, arch: int) -> list[int]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _decode(*code: int) -> KernelOptions:
+def decode(*code: int) -> KernelOptions:
     values: dict[str, Any] = dict(decode_option(*pair) for pair in zip(code[::2], code[1::2], strict=True))
     return KernelOptions(**values)
 
@@ -51,12 +51,12 @@ def all_gather_matmul(
     scale_a: Tensor | None = None,
     scale_weight: Tensor | None = None,
 ) -> Tensor:
-    return by_handle(handle).gather_matmul(a_shard, weight, _decode(*options), scale_a, scale_weight)
+    return by_handle(handle).gather_matmul(a_shard, weight, decode(*options), scale_a, scale_weight)
 
 
 @torch.library.custom_op("agg::matmul_reduce_scatter", mutates_args=())
 def matmul_reduce_scatter(a: Tensor, weight: Tensor, handle: int, world: int, options: list[int]) -> Tensor:
-    return by_handle(handle).matmul_scatter(a, weight, _decode(*options))
+    return by_handle(handle).matmul_scatter(a, weight, decode(*options))
 
 
 @torch.library.custom_op("agg::times_gathered", mutates_args=())
@@ -71,7 +71,7 @@ def scatter_gradients(grad: Tensor, a: Tensor, weight: Tensor, handle: int) -> t
     """One gather serves both: the weight's gradient reads the rows that the input's left in the workspace."""
     opened = by_handle(handle)
     return opened.turns.alone(
-        lambda: (opened.gather_matmul(grad, weight.T, _decode()), opened.gathered(grad).T @ a.flatten(0, -2))
+        lambda: (opened.gather_matmul(grad, weight.T, decode()), opened.gathered(grad).T @ a.flatten(0, -2))
     )
 
 
@@ -87,7 +87,7 @@ def all_gather_matmuls(
     scale_weight: Tensor | None,
 ) -> list[Tensor]:
     """A product for each weight and, with `keep`, the gathered A."""
-    return by_handle(handle).gather_matmuls(a_shard, weights, _decode(*options), keep, scale_a, scale_weight)
+    return by_handle(handle).gather_matmuls(a_shard, weights, decode(*options), keep, scale_a, scale_weight)
 
 
 @torch.library.custom_op("agg::all_gather_matmuls_and_columns", mutates_args=())
@@ -95,7 +95,7 @@ def all_gather_matmuls_and_columns(
     a_shard: Tensor, weights: list[Tensor], handle: int, world: int, options: list[int]
 ) -> list[Tensor]:
     """A product for each weight, and this rank's shard of the gathered Aᵀ, which is as large as `a_shard`."""
-    return by_handle(handle).gather_matmuls_and_columns(a_shard, weights, _decode(*options))
+    return by_handle(handle).gather_matmuls_and_columns(a_shard, weights, decode(*options))
 
 
 @torch.library.custom_op("agg::gathered_columns_times", mutates_args=())
@@ -108,7 +108,7 @@ def gathered_columns_times(columns: Tensor, right: Tensor, handle: int, world: i
 def scaled_matmul_reduce_scatter(
     a: Tensor, weight: Tensor, handle: int, world: int, options: list[int], scale_a: Tensor, scale_weight: Tensor
 ) -> Tensor:
-    return by_handle(handle).matmul_scatter(a, weight, _decode(*options), scale_a, scale_weight)
+    return by_handle(handle).matmul_scatter(a, weight, decode(*options), scale_a, scale_weight)
 
 
 @torch.library.custom_op("agg::matmul_all_reduce", mutates_args=())
@@ -125,7 +125,7 @@ def matmul_all_reduce(
 ) -> list[Tensor]:
     """The hidden state and, with a norm, the normed one. `unfused` is a reason to use the process group."""
     if unfused is None:
-        return by_handle(handle).matmul_all_reduce(a, weight, _decode(*options), bias, residual, norm_weight, eps)
+        return by_handle(handle).matmul_all_reduce(a, weight, decode(*options), bias, residual, norm_weight, eps)
     opened, partial = _warned(handle, unfused), F.linear(a, weight)
     # In two steps, which gives every rank the same bits whatever the group's back end.
     padded = F.pad(flat(partial), (0, 0, 0, -len(flat(partial)) % opened.fabric.world))

@@ -5,6 +5,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import agg
+from agg.kernels.launch import KernelCall
 from tests.api.workers.experts import assert_close, plain_layer
 from tests.one_rank import DEVICE
 
@@ -28,6 +29,25 @@ def test_views_and_other_dtypes_give_the_bits_of_plain_tensors(workspace):
     views |= {"expert_ids": views["expert_ids"].int(), "x": views["x"].float()}
     with pytest.warns(match="every call copies it"), torch.autocast(DEVICE.type, torch.bfloat16):
         assert torch.equal(agg.moe(**views, workspace=workspace), out)
+
+
+def test_a_layers_first_call_loads_the_kernels_for_every_number_of_tokens(alone, monkeypatch):
+    """Otherwise a rank would compile while its peers' kernels wait for it."""
+    loaded = []
+    monkeypatch.setattr(KernelCall, "bind", lambda call: loaded.append((call.kernel, call.arguments[-1])) or tuple)
+    with agg.Workspace(max_rows=4000, k=16, device=DEVICE) as workspace:
+        weights = {"gate_up": torch.zeros(3, 8192, 16), "down": torch.zeros(3, 16, 4096)}
+        weights, by_call = {name: one.to(DEVICE, torch.bfloat16) for name, one in weights.items()}, []
+        for tokens in (1, 0, 70, 300, 4000):
+            agg.moe(**operands(tokens) | weights, workspace=workspace)
+            by_call.append(set(loaded))
+            loaded.clear()
+    assert by_call[1] != by_call[-1] and set.union(*by_call) == by_call[0]
+
+
+def test_options_reach_the_launch(workspace):
+    with pytest.raises(ValueError, match="split_tiles does not apply to a layer of experts"):
+        agg.moe(**operands(2), workspace=workspace, options=agg.KernelOptions(split_tiles=1, split_parts=2))
 
 
 @pytest.mark.slow

@@ -52,7 +52,7 @@ def test_they_pass_opcheck(workspace, operator, options):
 def test_an_option_keeps_the_number_that_exported_programs_store(number, name, value):
     options = agg.KernelOptions(**{name: value})
     assert library.encode(options, 90) == [number, int(value)]
-    assert library._decode(number, int(value)) == options
+    assert library.decode(number, int(value)) == options
 
 
 def test_the_algorithms_keep_their_numbers_too():

@@ -8,15 +8,22 @@ from torch import Tensor
 from torch._library.effects import EffectType
 from torch.utils.flop_counter import register_flop_formula
 
+from agg.api.library import decode
 from agg.api.workspace import by_handle
 from agg.errors import BadInput
 
 
 @torch.library.custom_op("agg::moe", mutates_args=())
 def moe(
-    x: Tensor, expert_ids: Tensor, expert_weights: Tensor, gate_up: Tensor, down: Tensor, handle: int
+    x: Tensor,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    handle: int,
+    options: list[int] | None = None,
 ) -> Tensor:
-    return by_handle(handle).moe(x, expert_ids, expert_weights, gate_up, down)
+    return by_handle(handle).moe(decode(*options or ()), x, expert_ids, expert_weights, gate_up, down)
 
 
 @torch.library.custom_op("agg::refuse_moe_gradient", mutates_args=())
@@ -28,12 +35,12 @@ def _refuse_gradient(grad: Tensor, shape: list[int]) -> Tensor:
 
 
 def _save_shapes(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.shapes = [list(one.shape) for one in inputs[:-1]]
+    ctx.shapes = [list(one.shape) for one in inputs[:-2]]
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     pairs = zip(ctx.shapes, ctx.needs_input_grad, strict=False)
-    return *(_refuse_gradient(grad, shape) if wanted else None for shape, wanted in pairs), None
+    return *(_refuse_gradient(grad, shape) if wanted else None for shape, wanted in pairs), None, None
 
 
 @register_flop_formula(torch.ops.agg.moe)

@@ -6,15 +6,24 @@ from torch.distributed.tensor import DTensor
 
 from agg.api.arguments import Caller, check_types, make_caller
 from agg.api.experts import custom_op
+from agg.api.library import encode
 from agg.api.operands import is_unobserved
 from agg.api.products import autocast
 from agg.api.workspace import Workspace, by_handle
+from agg.config.options import KernelOptions
 
 _ID_DTYPES = (torch.int64, torch.int32)
 
 
 def moe(
-    x: Tensor, expert_ids: Tensor, expert_weights: Tensor, gate_up: Tensor, down: Tensor, workspace: Workspace
+    x: Tensor,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    workspace: Workspace,
+    *,
+    options: KernelOptions | None = None,
 ) -> Tensor:
     """For each token, its chosen experts' `down(silu(gate(x)) * up(x))`, summed by their weights. Collective.
 
@@ -22,10 +31,12 @@ def moe(
     (..., top_k), and an id of -1 is no expert. Rank r holds the rth part of the experts: `gate_up` is
     (experts / world, 2 * width, hidden), with the gate's rows first, and `down` (experts / world, hidden, width).
 
+    `options` are those of its first launch, the dispatch. The combine takes the defaults of the same back end.
+
     It has no gradient. Any other id out of range makes its token NaN, and is raised by a later call or by
     `workspace.check()`.
     """
-    caller = make_caller(workspace, None, True)
+    caller = make_caller(workspace, options, True)
     named = {"x": x, "expert_ids": expert_ids, "expert_weights": expert_weights, "gate_up": gate_up, "down": down}
     for name, given in named.items():
         if not isinstance(given, Tensor) or isinstance(given, DTensor):
@@ -38,8 +49,8 @@ def moe(
     _check_experts(caller, workspace, x, gate_up, down)
     operands = x, expert_ids, expert_weights.float(), gate_up, down
     if is_unobserved(*operands):
-        return by_handle(workspace._handle).moe(*operands)
-    return custom_op.moe(*operands, workspace._handle)
+        return by_handle(workspace._handle).moe(caller.options, *operands)
+    return custom_op.moe(*operands, workspace._handle, encode(caller.options, workspace._arch))
 
 
 def _check_routing(caller: Caller, x: Tensor, ids: Tensor, weights: Tensor) -> None:

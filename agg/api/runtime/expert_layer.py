@@ -8,12 +8,15 @@ from torch import Tensor
 from agg.api.operands import as_rows, flat, fresh
 from agg.api.runtime.turns import MOE, Prepared, Turns
 from agg.comm.bootstrap import GivenUp
+from agg.config.options import KernelOptions
 from agg.ops.experts.operands import Tokens, too_many
 from agg.ops.moe.launch import prepare_moe
 from agg.ops.workspace import Workspace
 
 
-def run_layer(turns: Turns, buffers: Workspace, warn: Callable[[str], None], *operands: Tensor) -> Tensor:
+def run_layer(
+    turns: Turns, buffers: Workspace, warn: Callable[[str], None], options: KernelOptions, *operands: Tensor
+) -> Tensor:
     """A rank with too many tokens takes part without them before it raises, so that its peers can go on."""
     x, expert_ids, expert_weights, gate_up, down = operands
     refusal = too_many(x.shape[:-1].numel(), buffers)
@@ -29,7 +32,7 @@ def run_layer(turns: Turns, buffers: Workspace, warn: Callable[[str], None], *op
         weights = readable("gate_up", gate_up), readable("down", down)
         out = fresh(tuple(tokens.x.shape if refusal else x.shape), x.dtype, x.is_cuda)
         try:
-            launch = prepare_moe(tokens, *weights, flat(out), buffers)
+            launch = prepare_moe(tokens, *weights, flat(out), buffers, options)
         except GivenUp as reason:
             raise torch.OutOfMemoryError(f"{reason} Experts need top_k rows per token. Lower max_rows.") from None
         return launch, out, (down.shape, expert_ids.shape[-1]), (tokens, weights)

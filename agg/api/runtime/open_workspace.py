@@ -248,8 +248,8 @@ class OpenWorkspace:
 
         return self.turns.take(turns.MATMUL_ALL_REDUCE, a.shape, prepare)
 
-    def moe(self, *operands: Tensor) -> Tensor:
-        return run_layer(self.turns, self.buffers, self.warn_once, *operands)
+    def moe(self, options: KernelOptions, *operands: Tensor) -> Tensor:
+        return run_layer(self.turns, self.buffers, self.warn_once, options, *operands)
 
     def gather(self, shard: Tensor) -> Tensor:
         """As `gathered`."""
