@@ -34,6 +34,7 @@ class Gemm:
     defaults: Mapping[str, Defaults]  # for each back end that it has
     least_tile_edge: int = TILE_EDGES[0]  # on the portable back end
     unused_options: Mapping[str, Any] = field(default_factory=dict)  # at the values that its rows store
+    splits_sms_on_sm90: bool = True  # otherwise only spare warps communicate there
     widest_exact_fp8_tile: int = TILE_EDGES[-1]  # on sm90, where exact sums take a second accumulator
     sm90_by_default: bool = True  # otherwise that back end runs only where it is asked for
     takes_copy_engine: bool = False
@@ -164,6 +165,11 @@ class Problem(NamedTuple):
         backends.check_sm90(options, operand_bytes(self.dtype))
         if self.link.nodes > 1:
             backends.check_sm90_between_nodes(options, self.link.nodes)
+        if options.get("mechanism") == SMS and not self.gemm.splits_sms_on_sm90:
+            raise BadInput(
+                f"On the sm90 back end {self.operator.title} has no mechanism sms, and sets no SMs aside. "
+                "Leave mechanism and num_comm_sms out, or use backend = portable."
+            )
         widest = self.gemm.widest_exact_fp8_tile
         if self.is_fp8 and not options.get("fast_accum") and options.get("block_n", widest) > widest:
             raise BadInput(

@@ -28,6 +28,14 @@ _WITHOUT_BULK_COPY: set[int] = set()
 Launch = Callable[[], object]
 
 
+def in_order(first: Launch, second: Launch) -> Launch:
+    def both() -> None:
+        first()
+        second()
+
+    return both
+
+
 def words(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(torch.int32)
 

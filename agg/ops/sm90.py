@@ -20,9 +20,9 @@ _DTYPES = {torch.bfloat16: gl.bfloat16, torch.float16: gl.float16, torch.float8_
 _MOST_FAST_K = 16384
 
 
-def tiles_of(matrix: torch.Tensor, rows: int, columns: int) -> TensorDescriptor:
-    layout = gl.NVMMASharedLayout.get_default_for([rows, columns], _DTYPES[matrix.dtype])
-    return TensorDescriptor.from_tensor(matrix, [rows, columns], layout)
+def tiles_of(matrix: torch.Tensor, *block: int) -> TensorDescriptor:
+    layout = gl.NVMMASharedLayout.get_default_for(list(block), _DTYPES[matrix.dtype])
+    return TensorDescriptor.from_tensor(matrix, list(block), layout)
 
 
 def weight_tiles(weight: torch.Tensor, options: LaunchOptions) -> TensorDescriptor:

@@ -3,7 +3,6 @@
 import random
 import time
 from dataclasses import replace
-from functools import partial
 from unittest import mock
 
 import torch
@@ -78,7 +77,7 @@ class Calls:
     def __init__(self, order, workspace, shared, own):
         self.workspace, self.shared, self.own = workspace, shared, own
         self.rank, self.world, self.device = workspace.fabric.rank, workspace.fabric.world, workspace.fabric.device
-        self.given = dict(order.options)
+        self.given, self.only_experts = dict(order.options), set(order.operators) == {"moe"}
         if order.backends:
             self.given["backend"] = order.backends[self.rank % len(order.backends)]
         self.copies = self.given.get("mechanism") == COPY_ENGINE
@@ -164,10 +163,21 @@ class Calls:
         return launch, out, (parts.float().sum(0) @ weight.float().T + residual).to(out.dtype)
 
     def moe(self, call, rows, k):
-        """On the portable back end, whichever the other operators take."""
-        options = partial(random_options, self.own, self.workspace.fabric.spec.sm_count)
-        shard = self.rows_of(call, rows, k)[1]
-        return experts.layer(self.workspace, self.own, shard, self.experts[k], options, self.seeds[call])
+        """On the portable back end, unless the order is for experts alone."""
+        on_sm90, shard = self.only_experts and asks_for_sm90(self.given), self.rows_of(call, rows, k)[1]
+        sm_count = self.workspace.fabric.spec.sm_count
+
+        def options(problem):
+            unused = dict(problem.gemm.unused_options)
+            if on_sm90:
+                return fill_options(
+                    problem, random_sm90_options(self.own, self.rank, None, sm_count) | self.given | unused
+                )
+            return replace(random_options(self.own, sm_count), **unused)
+
+        return experts.layer(
+            self.workspace, self.own, shard, self.experts[k], options, None if on_sm90 else self.seeds[call]
+        )
 
     def gather(self, call, rows, k):
         (a, shard), out = self.rows_of(call, rows, k), self.poisoned(self.world * rows, k)

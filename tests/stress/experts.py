@@ -1,7 +1,5 @@
 """A stress run's experts: a dispatch and its combine, with no activation between, so that they are exact."""
 
-from dataclasses import replace
-
 import torch
 
 from agg.config.experts import Experts
@@ -46,7 +44,7 @@ def layer(workspace, chance, rows, weights, options, seed):
     routing = routing_of(workspace, Experts(len(weights[0]), TOP_K), rows.shape[1])
     tokens, between = random_tokens(chance, rows, len(weights[0])), routing.activations(WIDTH)
     out = torch.full_like(tokens.x, torch.nan)
-    dispatching, combining = (replace(options(), **op.gemm.unused_options) for op in (DISPATCH_GEMM, GEMM_COMBINE))
+    dispatching, combining = (options(routing.problem(op, len(out), WIDTH)) for op in (DISPATCH_GEMM, GEMM_COMBINE))
     dispatch = dispatch_gemm_call(tokens, first, between, routing, dispatching, seed).bind()
     combine = gemm_combine_call(between, second, out, routing, combining, seed).bind()
     return lambda held=tokens: (dispatch(), combine()), out, expected(tokens, *weights)

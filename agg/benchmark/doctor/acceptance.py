@@ -134,7 +134,8 @@ def jobs_for(machine: Machine, placement: str) -> tuple[Job, ...]:
             problem = job.problem(job.rows[0].shape, device)
             copies = () if problem.why_not_copy_engine else (COPY_ENGINE,)
             if not problem.why_not_sm90:
-                job = job_of(operator, "bf16", backend=BACKENDS, mechanism=(SMS, WARPS, *copies))
+                mechanisms = {"mechanism": (SMS, WARPS, *copies)} if operator.gemm.splits_sms_on_sm90 else {}
+                job = job_of(operator, "bf16", backend=BACKENDS, **mechanisms)
             elif copies:
                 job = job_of(operator, "bf16", mechanism=(SMS, *copies))
         jobs.append(job)

@@ -3,6 +3,7 @@
 import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from agg.config.backends import SM90
 from agg.config.chunks import ceil_div
 from agg.config.names import ELEMENT_BYTES
 from agg.config.options import LaunchOptions
@@ -18,12 +19,16 @@ from agg.kernels.portable.moe.dispatch_gemm import (
 from agg.kernels.portable.moe.send_role import PER_SEND
 from agg.kernels.protocol.call import CtaRoles
 from agg.kernels.protocol.instructions import LANES
-from agg.ops.buffer_turns import AlternatingCall
+from agg.ops.back_ends import Sm90Module
+from agg.ops.buffer_turns import AlternatingCall, JointCall
 from agg.ops.dispatch_gemm.rules import DISPATCH_GEMM
 from agg.ops.experts.operands import EmulatedPeers, Tokens, check_experts, check_peers, check_tokens
 from agg.ops.experts.routing import Routing
 from agg.ops.operands import check_matrix
 from agg.ops.parameters import trace_of
+
+sm90 = Sm90Module("agg.ops.dispatch_gemm.sm90")
+_WARP_LANES = 32
 
 
 def dispatch_gemm_call(
@@ -52,9 +57,13 @@ def dispatch_gemm_call(
         out=out, out_rows=len(out), out_vectors=row_vectors(out), group_m=options.group_m,
         chunk_rows=_chunk_rows(routing, options), report=routing.report, send_slots=_send_slots(routing, options),
     )  # fmt: skip
-    block = [matrices, options.block_n // matrices, options.block_k]
+    block, weight = [matrices, options.block_n // matrices, options.block_k], weight.view(-1, width, routing.hidden)
+    own = tables.Tokens(*tokens, per_rank=len(tokens.x))
+    emulated = peers and tables.Tokens(*peers.tokens, per_rank=peers.tokens.x.shape[1])
 
-    def for_buffer(buffer: int) -> KernelCall:
+    def for_buffer(buffer: int) -> KernelCall | JointCall:
+        if options.backend == SM90:
+            return sm90.sm90_call(own, emulated, weight, dispatch, routing, options, buffer, trace_events, matrices)
         return KernelCall(
             dispatch_gemm_kernel,
             sm_count,
@@ -62,11 +71,11 @@ def dispatch_gemm_call(
             CtaRoles(comm_ctas=options.num_comm_sms, rejoin=int(options.rejoin)),
             routing.tables,
             routing.mailboxes[buffer],
-            tables.Tokens(*tokens, per_rank=len(tokens.x)),
-            peers and tables.Tokens(*peers.tokens, per_rank=peers.tokens.x.shape[1]),
+            own,
+            emulated,
             dispatch,
             trace_of(trace_events, sm_count),
-            TensorDescriptor.from_tensor(weight.view(-1, width, routing.hidden), block),
+            TensorDescriptor.from_tensor(weight, block),
             routing.constants(options, matrices=matrices),
             num_warps=options.num_warps,
             num_stages=options.num_stages,
@@ -78,7 +87,8 @@ def dispatch_gemm_call(
 
 def _chunk_rows(routing: Routing, options: LaunchOptions) -> int:
     """Whole tokens, and a lane for the flag of each."""
-    return min(max(1, options.chunk_kib * 1024 // (routing.hidden * ELEMENT_BYTES)), LANES.value)
+    lanes = _WARP_LANES if options.backend == SM90 else LANES.value
+    return min(max(1, options.chunk_kib * 1024 // (routing.hidden * ELEMENT_BYTES)), lanes)
 
 
 def _send_slots(routing: Routing, options: LaunchOptions) -> int:
@@ -89,5 +99,7 @@ def _send_slots(routing: Routing, options: LaunchOptions) -> int:
 def trace_slots(routing: Routing, width: int, options: LaunchOptions, gated: bool = False) -> int:
     """The trace events that one call can leave."""
     tiles = routing.most_blocks(options) * ceil_div(width, options.block_n // (1 + gated))
+    if options.backend == SM90:
+        return sm90.trace_slots(tiles, routing.fabric.spec.sm_count)
     per_cta = BEFORE_SENDS.value + BEFORE_TILES.value + 1
     return per_cta * routing.fabric.spec.sm_count + _send_slots(routing, options) + tiles * PER_GATHERED_TILE.value

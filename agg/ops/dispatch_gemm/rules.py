@@ -1,9 +1,9 @@
 """What dispatch + grouped GEMM takes."""
 
-from agg.config.backends import PORTABLE
+from agg.config.backends import PORTABLE, SM90
 from agg.config.problem import ALL_TO_ALL, Gemm, Operator
 from agg.config.tiles import LEAST_SCATTER_EDGE
-from agg.ops.dispatch_gemm.defaults import dispatch_defaults
+from agg.ops.dispatch_gemm.defaults import dispatch_defaults, dispatch_sm90_defaults
 from agg.ops.gemm_rs.rules import ONLY_GATHERING
 
 _UNUSED = {name: value for name, value in ONLY_GATHERING.items() if name != "chunk_kib"} | {"algorithm": None}
@@ -14,5 +14,11 @@ DISPATCH_GEMM = Operator(
     collective=ALL_TO_ALL,
     travels="k",
     dispatches=True,
-    gemm=Gemm({PORTABLE: dispatch_defaults}, LEAST_SCATTER_EDGE, _UNUSED),
+    gemm=Gemm(
+        {PORTABLE: dispatch_defaults, SM90: dispatch_sm90_defaults},
+        LEAST_SCATTER_EDGE,
+        _UNUSED,
+        sm90_by_default=False,  # until that kernel has passed scripts/gpu_check.sh
+        splits_sms_on_sm90=False,
+    ),
 )

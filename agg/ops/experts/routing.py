@@ -31,6 +31,7 @@ class Routing:
         self.own_experts, self.rows_per_rank = experts.total // fabric.world, workspace.max_rows // fabric.world
         slots = self.rows_per_rank * fabric.world
         self.most_rows, self.panels = experts.most_rows(slots), ceil_div(hidden, PANEL_COLUMNS)
+        self.expert_lanes = max(_WARP_LANES, triton.next_power_of_2(self.own_experts))
         self._activations: dict[int, torch.Tensor] = {}
         self.report = torch.zeros(3, dtype=torch.int64, device="cpu", pin_memory=fabric.device.type == "cuda")
         self._report_view = self.report.numpy()
@@ -87,8 +88,7 @@ class Routing:
         return constants_for(
             self.fabric.spec, block_m=options.block_m, block_n=options.block_n, block_k=options.block_k,
             top_k=self.experts.top_k, choice_lanes=triton.next_power_of_2(self.experts.top_k),
-            expert_lanes=max(_WARP_LANES, triton.next_power_of_2(self.own_experts)),
-            list_lanes=max(_WARP_LANES, triton.next_power_of_2(self.experts.total)),
+            expert_lanes=self.expert_lanes, list_lanes=max(_WARP_LANES, triton.next_power_of_2(self.experts.total)),
             warps=options.num_warps, **fields,
         )._replace(bulk_copy=False)  # fmt: skip
 

@@ -16,3 +16,8 @@ def combine_defaults(problem: Problem, given: dict[str, Any]) -> dict[str, Any]:
     summed_rows = min(load.rows, 2 * (load.rows - load.tokens)) + load.tokens
     sum_sm_us, sm_count = summed_rows * load.token_bytes / REDUCE_BYTES_PER_US, problem.device.sm_count
     return load.options(tile, sum_sm_us / (load.gemm_us(tile) + sum_sm_us / sm_count))
+
+
+def combine_sm90_defaults(problem: Problem, given: dict[str, Any]) -> dict[str, Any]:
+    _, width, hidden = problem.shape
+    return Load(problem, hidden, width).sm90_options(given)

@@ -3,6 +3,7 @@
 import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from agg.config.backends import SM90
 from agg.config.chunks import ceil_div
 from agg.config.experts import PANEL_COLUMNS
 from agg.config.options import LaunchOptions
@@ -12,12 +13,17 @@ from agg.kernels.portable.moe.sum_role import PER_SUM, SUM_ROWS, WARP_COLUMNS, C
 from agg.kernels.portable.reduce_role import load_stages
 from agg.kernels.protocol.call import CtaRoles
 from agg.kernels.protocol.trace_events import PER_PARTIAL
+from agg.ops.back_ends import Sm90Module
 from agg.ops.buffer_turns import AlternatingCall
 from agg.ops.experts.operands import EmulatedPeers, check_experts, check_peers, check_rows
 from agg.ops.experts.routing import Routing
 from agg.ops.gemm_combine.rules import GEMM_COMBINE
 from agg.ops.operands import check_matrix
 from agg.ops.parameters import trace_of
+
+sm90 = Sm90Module("agg.ops.gemm_combine.sm90")
+# It multiplies, then adds, and ends.
+_SM90_EVENTS_PER_CTA = 3
 
 
 def gemm_combine_call(
@@ -43,6 +49,8 @@ def gemm_combine_call(
     combine = Combine(out, len(out), width, options.group_m, routing.terms, peers.returned if peers else None)
 
     def for_buffer(buffer: int) -> KernelCall:
+        if options.backend == SM90:
+            return sm90.sm90_call(a, weight.flatten(0, 1), combine, routing, options, buffer, trace_events)
         return KernelCall(
             gemm_combine_kernel,
             spec.sm_count,
@@ -68,6 +76,8 @@ def _step_columns(options: LaunchOptions) -> int:
 
 def trace_slots(routing: Routing, width: int, options: LaunchOptions) -> int:
     """The trace events that one call can leave."""
+    if options.backend == SM90:
+        return _SM90_EVENTS_PER_CTA * routing.fabric.spec.sm_count
     tiles = routing.most_blocks(options) * ceil_div(routing.hidden, options.block_n)
     strips = ceil_div(routing.rows_per_rank, SUM_ROWS.value)
     sums = routing.panels * strips * (routing.fabric.world + PANEL_COLUMNS // _step_columns(options))

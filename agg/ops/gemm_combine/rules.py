@@ -1,9 +1,9 @@
 """What grouped GEMM + combine takes."""
 
-from agg.config.backends import PORTABLE
+from agg.config.backends import PORTABLE, SM90
 from agg.config.problem import ALL_TO_ALL, Gemm, Operator
 from agg.config.tiles import LEAST_SCATTER_EDGE
-from agg.ops.gemm_combine.defaults import combine_defaults
+from agg.ops.gemm_combine.defaults import combine_defaults, combine_sm90_defaults
 from agg.ops.gemm_rs.rules import ONLY_GATHERING
 
 GEMM_COMBINE = Operator(
@@ -12,5 +12,11 @@ GEMM_COMBINE = Operator(
     collective=ALL_TO_ALL,
     travels="k",
     combines=True,
-    gemm=Gemm({PORTABLE: combine_defaults}, LEAST_SCATTER_EDGE, ONLY_GATHERING | {"algorithm": None}),
+    gemm=Gemm(
+        {PORTABLE: combine_defaults, SM90: combine_sm90_defaults},
+        LEAST_SCATTER_EDGE,
+        ONLY_GATHERING | {"algorithm": None},
+        sm90_by_default=False,  # until that kernel has passed scripts/gpu_check.sh
+        splits_sms_on_sm90=False,
+    ),
 )

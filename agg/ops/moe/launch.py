@@ -14,7 +14,7 @@ from agg.config.problem import choose_options
 from agg.config.shape import Shape
 from agg.config.tiles import LEAST_SCATTER_EDGE
 from agg.config.tuning_cache import look_up
-from agg.kernels.launch import Launch
+from agg.kernels.launch import Launch, in_order
 from agg.ops.buffer_turns import AlternatingCall
 from agg.ops.dispatch_gemm import launch as dispatch
 from agg.ops.experts.operands import EmulatedPeers, Tokens
@@ -40,18 +40,10 @@ class LayerCall(AlternatingCall):
         return self._first.compile()
 
     def bind(self) -> Launch:
-        return _in_order(self._first.bind(), self._second.bind())
+        return in_order(self._first.bind(), self._second.bind())
 
     def bind_to(self, buffer: int) -> Launch:
-        return _in_order(self._first.bind_to(buffer), self._second.bind_to(buffer ^ 1))
-
-
-def _in_order(first: Launch, second: Launch) -> Launch:
-    def both() -> None:
-        first()
-        second()
-
-    return both
+        return in_order(self._first.bind_to(buffer), self._second.bind_to(buffer ^ 1))
 
 
 def prepare_moe(

@@ -8,7 +8,8 @@ from agg.config.backends import sm90_shared_bytes
 from tests.kernels.test_compiled import loaded_addresses
 from tests.kernels.tritons import compile_kernels, on_both
 
-MAIN = ["ag-gemm", "gemm-rs", "fp8"]
+EXPERTS = ["dispatch-gemm", "gemm-combine"]
+MAIN = ["ag-gemm", "gemm-rs", "fp8", *EXPERTS]
 # As in decode, with one consumer. The second has the residual and the norm.
 ALL_REDUCES = ["one-shot", "two-shot"]
 LIBRARY = [*on_both(MAIN), *ALL_REDUCES]
@@ -24,7 +25,7 @@ def steps_along_k(sass):
     return re.findall(r"SYNCS\.PHASECHK(?:(?!SYNCS).)*?GMMA.*?SYNCS\.ARRIVE", sass, re.DOTALL)
 
 
-@pytest.mark.parametrize("kernel", [*on_both(["ag-gemm", "gemm-rs"]), *ALL_REDUCES])
+@pytest.mark.parametrize("kernel", [*on_both(["ag-gemm", "gemm-rs", *EXPERTS]), *ALL_REDUCES])
 def test_each_consumer_keeps_a_step_in_flight_and_nothing_spills(compiled, kernel):
     steps, consumers = steps_along_k(compiled[kernel]["sass"]), 1 if kernel in ALL_REDUCES else 2
     assert [re.findall(r"WARPGROUP.DEPBAR.LE gsb0, (\w+)", step) for step in steps] == [["0x1"]] * consumers
@@ -67,6 +68,13 @@ def test_what_a_peer_polls_is_written_and_read_in_whole_vectors_of_system_scope(
 @pytest.mark.parametrize("kernel", on_both(["ag-gemm"]))
 def test_a_proxy_fence_stands_between_the_arrival_of_rows_and_their_tma_load(compiled, kernel):
     assert "fence.proxy.async.global" in compiled[kernel]["ptx"]
+
+
+@pytest.mark.parametrize("kernel", on_both(["dispatch-gemm"]))
+def test_a_stages_rows_are_gathered_in_whole_vectors_past_l1_and_report_to_its_barrier(compiled, kernel):
+    """L1 could hold an earlier call's token. The loader's 32 lanes share 128 rows of 128 bytes."""
+    copies = re.findall(r"LDGSTS\S*", compiled[kernel]["sass"])
+    assert copies == ["LDGSTS.E.BYPASS.128"] * 32 + ["LDGSTSBAR.64.ARVCNT"]
 
 
 def test_the_emulated_link_is_compiled_out_of_the_librarys_kernels(compiled):

@@ -17,7 +17,7 @@ from agg.kernels.portable.moe.signals import (
     leave,
 )
 from agg.kernels.portable.moe.sort_role import join_lists, sort_choices, survey_tokens
-from agg.kernels.portable.moe.tables import Mailbox, Tables, Tokens, load_codes, slot_of, token_address
+from agg.kernels.portable.moe.tables import Mailbox, Tables, Tokens, load_codes, slot_address, slot_of
 from agg.kernels.portable.tile_steps import subtiles
 from agg.kernels.protocol.call import Call, CtaRoles, announce, enter
 from agg.kernels.protocol.emulated_link import EmulatedLink
@@ -54,9 +54,7 @@ def _multiply_tile(
         call, slot_of(load_codes(tables, tile.row + lanes, lanes < tile.rows)), lanes < tile.rows
     )
     record_event(trace_events, slot + 1, COMPUTING)
-    own = slots - exchange.rank * exchange.rows_per_rank
-    in_place = (own >= 0) & (own < exchange.rows_per_rank)
-    starts = tl.where(in_place, token_address(tables, x, own), token_address(tables, exchange.data, slots))
+    starts = slot_address(exchange, tables, x, slots)
     places = tl.multiple_of(starts.to(x.dtype), 16)[:, None] + depths
     matrix, column = tile.expert * CONST.matrices, tile.column_block * (CONST.block_n // CONST.matrices)
     accumulator = tl.full((CONST.block_m, CONST.block_n), 0, tl.float32)
@@ -155,3 +153,23 @@ def dispatch_gemm_kernel(
         _compute_tiles(call, tables, dispatch, own.x, weight_tiles, healthy, trace.events, slot, CONST)
     leave(tables)
     record_event(trace.events, trace.end_slot + cta, DONE)
+
+
+@triton.jit
+def route_kernel(
+    exchange: Exchange, abort_flag: AbortFlag, link: EmulatedLink | None, tables: Tables, mailbox: Mailbox,
+    own: Tokens, emulated: Tokens | None, dispatch: Dispatch, trace: Trace, CONST: tl.constexpr,
+) -> None:  # fmt: skip
+    """Only sorts and joins. The Hopper back end then sends and multiplies, in the same epoch."""
+    record_event(trace.events, tl.program_id(0), STAGING)
+    ticket, epoch = enter(exchange)
+    call = Call(exchange, abort_flag, None, None, ticket, epoch)
+    announce(call, COMPUTE_ROLE)
+    healthy = sort_choices(call, tables, mailbox, own, emulated, link, CONST)
+    survey_tokens(call, tables, own, dispatch.report, CONST)
+    if healthy:
+        healthy = join_lists(call, tables, mailbox, CONST)
+    if healthy == 0:
+        _poison(tables, dispatch)
+    leave(tables)
+    record_event(trace.events, trace.end_slot + tl.program_id(0), DONE)

@@ -10,16 +10,8 @@ import triton.language as tl
 from agg.kernels.portable.fp8 import multiply_whole_k
 from agg.kernels.portable.moe.groups import Groups, load_groups, locate_tile
 from agg.kernels.portable.moe.signals import NEXT_TILE, PANELS, begin_claim, leave, release_work
-from agg.kernels.portable.moe.sum_role import Combine, add_panels, at_owners, panel_columns
-from agg.kernels.portable.moe.tables import (
-    PANEL_COLUMNS,
-    Tables,
-    place_of,
-    rows_of,
-    slot_of,
-    token_address,
-    weight_of,
-)
+from agg.kernels.portable.moe.sum_role import Combine, add_panels, panel_columns, row_targets
+from agg.kernels.portable.moe.tables import PANEL_COLUMNS, Tables, weight_of
 from agg.kernels.portable.tile_steps import subtiles
 from agg.kernels.protocol.call import Call, CtaRoles, announce, enter, wait_for_buffer
 from agg.kernels.protocol.emulated_link import EmulatedLink, arrival_time, book_link, wait_for_signal_time
@@ -47,14 +39,12 @@ def _push_tile(
     HALF: tl.constexpr = CONST.block_n // 2
     codes, hidden = entries.to(tl.int32), tables.hidden_vectors * 8
     left, right = subtiles(narrow(accumulator * weight_of(entries)[:, None], combine.out.dtype.element_ty))
-    homes, crosses = at_owners(call.exchange, tables, slot_of(codes))
-    alone, terms = rows_of(codes) == 1, slot_of(codes) * CONST.top_k + place_of(codes)
-    starts = tl.where(alone, homes, token_address(tables, combine.terms, terms))
+    starts, crosses = row_targets(call.exchange, tables, combine, codes, CONST.top_k)
     columns = column + tl.arange(0, HALF)[None, :]
     places = tl.multiple_of(starts.to(combine.out.dtype), 16)[:, None] + columns
     tl.store(places, left, real[:, None] & (columns < hidden))
     tl.store(places + HALF, right, real[:, None] & (columns + HALF < hidden))
-    return sum_of((real & alone & crosses).to(tl.int32)) * tl.minimum(CONST.block_n, hidden - column) * 2
+    return sum_of((real & crosses).to(tl.int32)) * tl.minimum(CONST.block_n, hidden - column) * 2
 
 
 @device_function

@@ -12,6 +12,7 @@ from agg.kernels.protocol.tile_order import swizzle
 class Groups(NamedTuple):
     """A lane for each of this rank's experts."""
 
+    experts: tl.tensor
     first_rows: tl.tensor
     rows: tl.tensor
     first_blocks: tl.tensor
@@ -29,11 +30,15 @@ class Tile(NamedTuple):
 def load_groups(tables: Tables, healthy: tl.tensor, CONST: tl.constexpr) -> Groups:
     """After an abort they are all empty."""
     experts = tl.arange(0, CONST.expert_lanes)
-    present = experts < tl.where(healthy, tables.experts, 0)
+    return groups_of(tables, experts, experts < tl.where(healthy, tables.experts, 0), CONST)
+
+
+@device_function
+def groups_of(tables: Tables, experts: tl.tensor, present: tl.tensor, CONST: tl.constexpr) -> Groups:
     first_rows = tl.load(tables.offsets + experts, mask=present, other=0, cache_modifier=".cg")
     rows = tl.load(tables.offsets + experts + 1, mask=present, other=0, cache_modifier=".cg") - first_rows
     blocks = cdiv(rows, CONST.block_m)
-    return Groups(first_rows, rows, running_sums(blocks, 0) - blocks, sum_of(blocks))
+    return Groups(experts, first_rows, rows, running_sums(blocks, 0) - blocks, sum_of(blocks))
 
 
 @device_function
@@ -43,7 +48,7 @@ def locate_tile(
     """Where each row block has this many `columns` of tiles."""
     block = tile // columns
     its = (block >= groups.first_blocks) & (block < groups.first_blocks + cdiv(groups.rows, CONST.block_m))
-    expert = sum_of(tl.where(its, tl.arange(0, CONST.expert_lanes), 0))
+    expert = sum_of(tl.where(its, groups.experts, 0))
     first_row, rows = sum_of(tl.where(its, groups.first_rows, 0)), sum_of(tl.where(its, groups.rows, 0))
     in_expert = tile - sum_of(tl.where(its, groups.first_blocks, 0)) * columns
     row_block, column_block = swizzle(in_expert, cdiv(rows, CONST.block_m), columns, group_m)

@@ -17,7 +17,15 @@ from agg.kernels.portable.moe.signals import (
     ends_work,
     release_panel,
 )
-from agg.kernels.portable.moe.tables import PANEL_COLUMNS, SPOILED, Tables, rows_of, slot_of, token_address
+from agg.kernels.portable.moe.tables import (
+    PANEL_COLUMNS,
+    SPOILED,
+    Tables,
+    place_of,
+    rows_of,
+    slot_of,
+    token_address,
+)
 from agg.kernels.protocol.call import Call
 from agg.kernels.protocol.emulated_link import EmulatedLink, book_link, wait_for_latency, wait_for_link
 from agg.kernels.protocol.exchange import PEER_DATA, Exchange, peer_word, sender
@@ -74,6 +82,16 @@ def at_owners(exchange: Exchange, tables: Tables, slots: tl.tensor) -> tl.tuple:
 
 
 @device_function
+def row_targets(
+    exchange: Exchange, tables: Tables, combine: Combine, codes: tl.tensor, top_k: tl.tensor
+) -> tl.tuple:
+    """As `at_owners`, for rows of the GEMM. Only a token's one row goes there, and several stay to be added."""
+    homes, crosses = at_owners(exchange, tables, slot_of(codes))
+    alone, terms = rows_of(codes) == 1, slot_of(codes) * top_k + place_of(codes)
+    return tl.where(alone, homes, token_address(tables, combine.terms, terms)), alone & crosses
+
+
+@device_function
 def _add_terms(
     tables: Tables, combine: Combine, terms: _Terms, starts: tl.tensor, targets: tl.tensor, stored: tl.tensor,
     column: tl.tensor, columns: tl.tensor, CONST: tl.constexpr,
@@ -114,7 +132,8 @@ def _push_sums(
         token_address(tables, zero, slot_of(codes) * CONST.top_k),
         ((zero + 1) << rows.to(tl.int64)) - 1,
     )
-    terms = _Terms(offsets, present, -lowest(-rows), combine.terms, 1, -1, zero)
+    # Not 0 even without tokens: the loop's pipeline divides by it before it looks at its bound.
+    terms = _Terms(offsets, present, tl.maximum(1, -lowest(-rows)), combine.terms, 1, -1, zero)
     starts = tl.full((SUM_ROWS,), 0, tl.float32)
     _add_terms(tables, combine, terms, starts, targets, listed, panel * PANEL_COLUMNS, columns, CONST)
     return booking, size_bytes

@@ -100,3 +100,11 @@ def place_of(code: tl.tensor) -> tl.tensor:
 def token_address(tables: Tables, first: tl.tensor, index: tl.tensor) -> tl.tensor:
     """In a matrix of tokens that starts at `first`, a pointer or an address."""
     return first.to(tl.int64) + index.to(tl.int64) * tables.hidden_vectors * 16
+
+
+@device_function
+def slot_address(exchange: Exchange, tables: Tables, x: tl.tensor, slots: tl.tensor) -> tl.tensor:
+    """This rank's own tokens are read where they lie, in `x`."""
+    own = slots - exchange.rank * exchange.rows_per_rank
+    in_place = (own >= 0) & (own < exchange.rows_per_rank)
+    return tl.where(in_place, token_address(tables, x, own), token_address(tables, exchange.data, slots))

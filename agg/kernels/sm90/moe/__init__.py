@@ -1,0 +1,1 @@
+"""A layer of experts on Hopper. Its tables, counters and flags are those of the portable kernels."""

@@ -1,0 +1,117 @@
+"""A warp's part in the ordering steps of a dispatch and a combine, each with the hazard that it prevents."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from agg.kernels.portable.moe.signals import LEFT
+from agg.kernels.portable.moe.tables import Tables, load_codes, slot_of
+from agg.kernels.protocol.exchange import PEER_FLAGS, TICKETS, Exchange, peer_word, sender
+from agg.kernels.protocol.signals import FOR_PARTIAL, FOR_TILES, FOR_TOKENS, AbortFlag
+from agg.kernels.sm90.instructions import (
+    atomic,
+    barrier,
+    fence_acquire,
+    fence_release,
+    from_first_lane,
+    lane,
+    load_flag,
+    load_wide_flag,
+    now_ns,
+    store_word,
+    stride_over,
+    warp_min,
+)
+from agg.kernels.sm90.signals import is_unset, keep_waiting
+
+
+@gluon.jit
+def join_call(exchange: Exchange, abort_flag: AbortFlag) -> gl.tuple:
+    """The epoch of the call that the launch before this one began, and whether that one's waits all succeeded."""
+    word, raised = load_wide_flag(exchange.state + TICKETS), load_flag(abort_flag.raised)
+    return (word >> 32).to(gl.int32), from_first_lane(raised) == 0
+
+
+@gluon.jit
+def begin_add(tables: Tables, counter: gl.tensor, amount: gl.tensor = 1) -> gl.tensor:
+    """`from_first_lane` gives the count before. Only a running warp can claim, so none waits on an absent CTA."""
+    return atomic("add.u32", tables.counters + counter, gl.to_tensor(amount))
+
+
+@gluon.jit
+def leave(tables: Tables, PARTITIONS: gl.constexpr) -> None:
+    """So many of each CTA end here, even after an abort, so the last may clear the counters for the next call."""
+    barrier()
+    if gl.atomic_add(tables.counters + LEFT, 1, sem="acq_rel", scope="gpu") == PARTITIONS * gl.num_programs(0) - 1:
+        for word in range(lane(), tables.counter_words, stride_over(tables.counter_words)):
+            store_word(tables.counters + word, word * 0, word >= 0)
+
+
+@gluon.jit
+def acquire_rows(
+    abort_flag: AbortFlag, tables: Tables, counter: gl.tensor, total: gl.tensor, BLOCK_M: gl.constexpr
+) -> gl.tensor:
+    """Of tiles that this rank's loaders have claimed, or are sure to. False if the abort came first.
+
+    Every spare warp polls this one word, so they do it seldom while more than a wave of tiles is left.
+    """
+    since_ns, healthy = now_ns(), gl.to_tensor(True)
+    left = total - from_first_lane(load_flag(tables.counters + counter))
+    while healthy & (left != 0):
+        if left > gl.num_programs(0) * BLOCK_M:
+            gl.inline_asm_elementwise("nanosleep.u32 2000; mov.b32 $0, 0;", "=r", [], gl.int32, False, 1)
+        healthy = keep_waiting(abort_flag, since_ns, FOR_TILES, total * 0, total * 0)
+        left = total - from_first_lane(load_flag(tables.counters + counter))
+    fence_acquire()
+    return healthy
+
+
+@gluon.jit
+def _acquire(
+    exchange: Exchange, abort_flag: AbortFlag, epoch: gl.tensor, awaited: gl.tuple, CAUSE: gl.constexpr,
+    row: gl.tensor,
+) -> gl.tensor:  # fmt: skip
+    """Each lane has some pairs of a flag and the rank that sets it, or the world's size for none."""
+    since_ns, late, healthy = now_ns(), gl.to_tensor(0), gl.to_tensor(True)
+    while healthy & (late < exchange.world):
+        late = exchange.world
+        for index in gl.static_range(len(awaited)):
+            missing = is_unset(load_flag(exchange.flags + awaited[index][0]), epoch)
+            late = gl.where(missing, gl.minimum(late, awaited[index][1]), late)
+        late = warp_min(late)
+        if late < exchange.world:
+            healthy = keep_waiting(abort_flag, since_ns, CAUSE, late, row)
+    fence_acquire()
+    return healthy
+
+
+@gluon.jit
+def acquire_tokens(
+    exchange: Exchange, abort_flag: AbortFlag, tables: Tables, epoch: gl.tensor, row: gl.tensor, rows: gl.tensor,
+    BLOCK_M: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
+    """Until its flag is set, a slot holds an earlier call's token. This rank's own are read where they lie."""
+    awaited: gl.tuple = ()
+    for first in gl.static_range(0, BLOCK_M, 32):
+        slot = slot_of(load_codes(tables, row + gl.minimum(first + lane(), rows - 1), rows > 0))
+        source = slot // exchange.rows_per_rank
+        awaited += ((slot, gl.where(source == exchange.rank, exchange.world, source)),)
+    return _acquire(exchange, abort_flag, epoch, awaited, FOR_TOKENS, row * 0)
+
+
+@gluon.jit
+def release_panel(exchange: Exchange, epoch: gl.tensor, panel: gl.tensor) -> None:
+    """Tell every rank, also one that has no token here, that these columns of its sums are whole."""
+    fence_release()
+    for peer in range(lane(), exchange.world, stride_over(exchange.world)):
+        flags = gl.load(peer_word(exchange, peer, PEER_FLAGS))
+        store_word(flags + 4 * (panel * exchange.world + sender(exchange, peer)), epoch, peer >= 0)
+
+
+@gluon.jit
+def acquire_panel(
+    exchange: Exchange, abort_flag: AbortFlag, epoch: gl.tensor, panel: gl.tensor, row: gl.tensor
+) -> gl.tensor:
+    """Until a source's flag is set, these columns of its part of the buffer hold an earlier call's."""
+    first, last = panel * exchange.world, exchange.world - 1
+    near, far = gl.minimum(lane(), last), gl.minimum(lane() + 32, last)
+    return _acquire(exchange, abort_flag, epoch, ((first + near, near), (first + far, far)), FOR_PARTIAL, row)
