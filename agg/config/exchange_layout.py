@@ -1,7 +1,7 @@
 """Where the ranks' pushes land and are signalled: what every back end, and the host, must agree in.
 
 A rank has two buffers, each with its own arrival flags. A flag holds the epoch of the call that last set it.
-Each also has an inbox, for the last shot of a small all-reduce. It is all zeros between calls.
+Each also has an inbox, for a small reduce whose flags are in its data. It is all zeros between calls.
 """
 
 from enum import IntEnum
@@ -20,7 +20,7 @@ FLAG_WINDOW = 8
 MOST_CTAS = 1024
 # Where several warps share a row of an all-reduce's norm, each part of it has a 64-bit word for its squares.
 MOST_ROW_PARTS = 1024
-_MOST_INBOX_BYTES = 2 * 2**20
+MOST_INBOX_BYTES = 4 * 2**20
 # Of the 32 MiB that a workspace may hold beside its buffers, all but the little that its counters and tables take.
 _SPARE_BYTES = 32 * 2**20 - 2**16
 
@@ -74,4 +74,4 @@ def flag_count(rows_per_rank: int, world: int, row_bytes: int, reduces: bool = T
 
 def inbox_bytes(buffer_bytes: int, held_bytes: int) -> int:
     """Of each inbox, in a workspace that already holds `held_bytes` beside its buffers."""
-    return max(0, min(buffer_bytes, _MOST_INBOX_BYTES, (_SPARE_BYTES - held_bytes) // BUFFERS))
+    return max(0, min(buffer_bytes, MOST_INBOX_BYTES, (_SPARE_BYTES - held_bytes) // BUFFERS))

@@ -47,6 +47,7 @@ _OPTIONS: Mapping[str, _Option] = {
     "backend": _Option(18, BACKENDS),
     "algorithm": _Option(19, ALGORITHMS),
     "batch_invariant": _Option(20, _SWITCH),
+    "flags_in_data": _Option(21, _SWITCH),
 }
 OPTION_NAMES = tuple(_OPTIONS)
 _SWITCHES = tuple(name for name, option in _OPTIONS.items() if option.accepted is _SWITCH)

@@ -53,6 +53,7 @@ class KernelOptions:
     backend: OptionValue = AUTO
     algorithm: OptionValue = AUTO
     batch_invariant: OptionValue = AUTO
+    flags_in_data: OptionValue = AUTO
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -74,9 +75,13 @@ def given_for(options: KernelOptions, arch: int) -> dict[str, Any]:
     return {name: value for name, value in picked.items() if value != AUTO}
 
 
+def is_on(options: KernelOptions, switch: str, arch: int) -> bool:
+    value = getattr(options, switch)
+    return (value.pick(arch, switch) if isinstance(value, ByTarget) else value) is True
+
+
 def is_batch_invariant(options: KernelOptions, arch: int) -> bool:
-    value = options.batch_invariant
-    return (value.pick(arch, "batch_invariant") if isinstance(value, ByTarget) else value) is True
+    return is_on(options, "batch_invariant", arch)
 
 
 def check_branches(values: Mapping[str, object]) -> None:
@@ -140,6 +145,7 @@ class LaunchOptions:
     backend: str = backends.PORTABLE
     algorithm: str | None = None  # only an all-reduce has one
     batch_invariant: bool | None = None  # only where it was given
+    flags_in_data: bool | None = None  # likewise
 
     def roles(self, nodes: int = 1) -> Roles:
         """On one node, the part of the budget that J leaves for other nodes computes."""
@@ -155,7 +161,7 @@ class LaunchOptions:
     def binary(self) -> tuple[int | str, ...]:
         """Options that agree in this share one compiled kernel."""
         code = self.num_stages, self.num_warps, self.opt_level, self.fast_accum, bool(self.batch_invariant)
-        return self.backend, self.mechanism, self.algorithm or "", *self.tile, *code
+        return self.backend, self.mechanism, self.algorithm or "", *self.tile, *code, bool(self.flags_in_data)
 
     def check(self, device: DeviceSpec, shard_bytes: int, nodes: int, operand_bytes: int) -> None:
         if self.mechanism == backends.SMS and not 0 < self.num_comm_sms < device.sm_count:
@@ -189,5 +195,5 @@ class GatherOptions:
 
 
 def as_stored(options: LaunchOptions | GatherOptions) -> dict[str, Any]:
-    """Without an algorithm where the operator has none, and without a `batch_invariant` that nobody gave."""
+    """Without an algorithm where the operator has none, and without the newer switches that nobody gave."""
     return {name: value for name, value in vars(options).items() if value is not None}

@@ -9,6 +9,7 @@ from agg.config import backends
 from agg.config.backends import COPY_ENGINE, PORTABLE, SM90, SM90_ARCH, SM_COUNTS, SMS
 from agg.config.batch_invariance import with_one_order_of_sums
 from agg.config.device import FP8_ARCH, DeviceSpec
+from agg.config.exchange_layout import MOST_INBOX_BYTES
 from agg.config.experts import Experts
 from agg.config.links import Link
 from agg.config.names import ELEMENT_BYTES, operand_bytes
@@ -192,6 +193,20 @@ class Problem(NamedTuple):
         for name, value in gemm.unused_options.items():
             if getattr(options, name) != value:
                 raise BadInput(f"{name} does not apply to {title}. Leave it out.")
+        if options.flags_in_data:
+            self.check_inbox(MOST_INBOX_BYTES)
+
+    def check_inbox(self, inbox_bytes: int) -> None:
+        """That one of this size holds all ranks' partial sums of a rank's rows."""
+        if self.link.name == "host":
+            raise BadInput("flags_in_data needs an inbox, and the host link has none. Leave it out.")
+        if (needed := self.world * self.shard_bytes) > inbox_bytes:
+            most_rows = inbox_bytes * self.shape.m // needed // self.world * self.world
+            raise BadInput(
+                f"flags_in_data needs an inbox of {needed:,} bytes for M = {self.shape.m} and N = {self.shape.n}, "
+                f"and there is room for {inbox_bytes:,}. Leave it out"
+                + (f", or keep M at most {most_rows}." if most_rows else ".")
+            )
 
 
 class Winner(NamedTuple):

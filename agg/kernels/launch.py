@@ -57,6 +57,7 @@ class Constants(NamedTuple):
     transposed: bool = False  # the weight is stored as K rows of N
     accumulation: int = 0  # one of the ways in fp8.py
     load_stages: int = 0  # of a reduce
+    inbox: bool = False  # a reduce-scatter's partial sums land in one, and have no flags
     grain: int = 1  # chosen columns come in runs of this many, which tells the compiler their alignment
     level_rows: int = 0  # of a two-shot all-reduce
     top_k: int = 0

@@ -10,8 +10,8 @@ from agg.config.options import LaunchOptions
 from agg.kernels.launch import Unaligned, assembler
 from agg.kernels.sm90.epilogue import TileScales
 from agg.kernels.sm90.pipeline import Tiling
-from agg.kernels.sm90.reduce_role import MOST_SOURCES
 from agg.kernels.sm90.tracing import Trace
+from agg.kernels.sm90.vectors import MOST_SOURCES
 
 # Of a CTA: in its two consumers, and beside them.
 CONSUMER_WARPS, SPARE_WARPS = 8, 2

@@ -153,11 +153,13 @@ class Workspace:
         return self._for_transposes
 
     def wiring(
-        self, buffer: int, rows_per_rank: int, scatters: bool = False
+        self, buffer: int, rows_per_rank: int, scatters: bool = False, inbox: bool = False
     ) -> tuple[Exchange, AbortFlag, EmulatedLink | None]:
         """A kernel's first arguments. Where the emulated peers are in host memory, a reduce-scatter lands there."""
         fabric, data, peers, emulated = self.fabric, self.buffers[buffer], self.peers, self.buffer.emulated
-        if scatters and emulated is not None and self._peers_on_host is not None:
+        if inbox:
+            data, peers = self.inboxes[buffer], peers[BUFFERS:]
+        elif scatters and emulated is not None and self._peers_on_host is not None:
             data, peers = emulated, self._peers_on_host
         exchange = Exchange(
             state=self.state, buffer=buffer, data=words(data), flags=self.flags[buffer], started=self.started,

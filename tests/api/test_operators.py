@@ -47,6 +47,7 @@ def test_they_pass_opcheck(workspace, operator, options):
         (4, "block_n", 32), (5, "block_k", 128), (6, "group_m", 2), (7, "num_stages", 3), (8, "num_warps", 4),
         (9, "opt_level", 0), (10, "split_tiles", 6), (11, "split_parts", 2), (12, "stage_helpers", 7),
         (13, "rejoin", False), (14, "taper_parts", True), (15, "lockstep", True), (16, "fast_accum", True),
+        (21, "flags_in_data", True),
     ],
 )  # fmt: skip
 def test_an_option_keeps_the_number_that_exported_programs_store(number, name, value):

@@ -23,7 +23,7 @@ def test_both_spellings_print_the_same_listing(what):
 def test_an_operator_lists_every_option_among_its_axes():
     benches = {bench["name"]: bench for bench in json.loads(invoke("--jsonlist-benches").out)["benches"]}
     axes = {axis["name"]: axis for axis in benches["ag-gemm"]["axes"]}
-    assert {"shapes", "dtype", *OPTION_NAMES} - set(axes) == {"algorithm"}
+    assert {"shapes", "dtype", *OPTION_NAMES} - set(axes) == {"algorithm", "flags_in_data"}
     assert (axes["opt_level"]["min"], axes["opt_level"]["max"], axes["num_warps"]["values"]) == (0, 3, [4, 8])
     assert "variant" in [axis["name"] for axis in benches["gather"]["axes"]]
     assert "nodes" in axes and "nodes" not in [axis["name"] for axis in benches["gemm-rs"]["axes"]]

@@ -139,9 +139,14 @@ class Calls:
         )
         return fused.bind(), out, self.products[k][call % DATA_SETS, : len(a), :n]
 
-    def gemm_rs(self, call, rows, n):
+    def gemm_rs(self, call, rows, n, inbox=None):
+        """Unless the order says, half of those that fit an inbox go through it."""
+        inbox = self.given.get("flags_in_data", self.shared.random() < 0.5 if inbox is None else inbox)
         parts, weight = self.thin[call % DATA_SETS, :, : self.world * rows], self.wide[:n]
         out, options = self.poisoned(rows, n), self.options(GEMM_RS, Shape(self.world * rows, n, 8))
+        options = replace(
+            options, flags_in_data=inbox and self.world * out.nbytes <= len(self.workspace.inboxes[0])
+        )
         fused = gemm_reduce_scatter_call(
             parts[self.rank], weight, out, self.workspace, options, self.seed(call, options)
         )
@@ -204,6 +209,8 @@ def run(order, fabric):
         for operator in dict.fromkeys(order.operators):
             _, out, right = maker.make(operator, 0)
             wrong += (out.copy_(right) != right).sum()
+        for inbox in (False, True) if "gemm-rs" in order.operators else ():
+            maker.gemm_rs(0, ROWS[0], TRAVELLING[0], inbox)
         for algorithm in ALGORITHMS if "gemm-ar" in order.operators else ():
             maker.gemm_ar(0, ROWS[0], TRAVELLING[0], algorithm)
         hold_back(random.Random(1))

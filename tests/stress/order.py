@@ -15,7 +15,7 @@ GUARDS = {
     "row-of-cells": ("acquire_row_of_cells", "portable.gemm_ar.one_shot"),
     "tokens": ("acquire_tokens", "portable.moe.dispatch_gemm"),
     "panels": ("acquire_panel", "portable.moe.sum_role"),
-    "inbox": ("is_missing", "portable.gemm_ar.inbox"),
+    "inbox": ("is_missing", "portable.inbox"),
     "offers": ("acquire_offers", "portable.gather"),
     "landing": ("wait_for_landings", "portable.put_role"),
     "puts": ("wait_for_puts", "portable.push_role"),

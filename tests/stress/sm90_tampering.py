@@ -3,11 +3,12 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from agg.kernels.sm90 import ag_gemm, arrivals, entry, gemm_rs, push_role, reduce_role
+from agg.kernels.sm90 import ag_gemm, arrivals, entry, gemm_rs, inbox, push_role, reduce_role
 from agg.kernels.sm90.gemm_ar import finish_role, last_shot
 from agg.kernels.sm90.instructions import fence_acquire, from_first_lane, now_ns
 from agg.kernels.sm90.pipeline import load_rows
 from agg.kernels.sm90.signals import book_link
+from agg.kernels.sm90.vectors import load_vectors
 
 
 @gluon.jit
@@ -43,6 +44,12 @@ def _before_a_last_shot(exchange, link, size_bytes):
 
 
 @gluon.jit
+def _before_a_poll(places, other):
+    _dawdle()
+    return load_vectors(places, other)
+
+
+@gluon.jit
 def _none_missing(vectors, SOURCES: gl.constexpr):
     return gl.to_tensor(SOURCES)
 
@@ -65,7 +72,7 @@ def _is_earlier(flag, epoch):
 def tamper(without):
     push_role._keep_order, reduce_role.fence_acquire = _before_a_push, _before_a_sum
     ag_gemm.load_rows = gemm_rs.load_rows = _before_a_load
-    last_shot.book_link = _before_a_last_shot
+    last_shot.book_link, inbox.load_vectors = _before_a_last_shot, _before_a_poll
     if without == "buffer":
         # A later call's flags then count too, so that its rows show as wrong elements and not as a timeout.
         entry.wait_for_buffer, arrivals.is_unset, reduce_role.is_unset = _no_wait, _is_earlier, _is_earlier
@@ -76,4 +83,4 @@ def tamper(without):
     elif without == "row-of-cells":
         finish_role.acquire_strip = _no_wait
     elif without == "inbox":
-        finish_role.first_missing = _none_missing
+        inbox.first_missing = _none_missing

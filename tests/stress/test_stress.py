@@ -35,6 +35,7 @@ def test_no_element_is_wrong(world, nodes):
         pytest.param("tokens", "moe", 2, 1, marks=pytest.mark.gpu),
         pytest.param("panels", "moe", 2, 1, marks=pytest.mark.gpu),
         pytest.param("inbox", "gemm-ar", 2, 1, marks=pytest.mark.gpu),
+        pytest.param("inbox", "gemm-rs", 2, 1, marks=pytest.mark.gpu),
         ("offers", "chosen-rows", 2, 1),
         ("landing", "ag-gemm", 2, 2),
         ("puts", "ag-gemm", 2, 2),
@@ -60,6 +61,8 @@ def test_no_element_of_a_mixture_of_experts_is_wrong(world, backends):
 @pytest.mark.parametrize(
     ("calls", "flags"),
     [
+        (2000, "--option backend=sm90 --op gemm-rs --option flags_in_data=true"),
+        (2000, "--backends sm90 portable --op gemm-rs --option flags_in_data=true"),
         (2000, "--option backend=sm90 --op gemm-ar"),
         (2000, "--backends sm90 portable --op gemm-ar"),
         (100_000, "--option backend=sm90 --option mechanism=warps"),
@@ -79,7 +82,7 @@ def test_no_element_is_wrong_on_hopper_nor_where_the_back_ends_serve_one_call(ca
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("guard", "operator"),
-    [("buffer", "ag-gemm"), ("rows", "ag-gemm"), ("cells", "gemm-rs")]
+    [("buffer", "ag-gemm"), ("rows", "ag-gemm"), ("cells", "gemm-rs"), ("inbox", "gemm-rs")]
     + [(guard, "gemm-ar") for guard in ("inbox", "cells", "rows", "row-of-cells")],
 )
 def test_without_a_guard_some_are_on_hopper_too(guard, operator):

@@ -19,7 +19,7 @@ from agg.comm.fabric import Fabric
 from agg.comm.out_of_memory import sharing_lack_of_memory
 from agg.comm.process_group import leave_group
 from agg.config.backends import ONE_SHOT, TWO_SHOT
-from agg.config.options import KernelOptions, is_batch_invariant
+from agg.config.options import KernelOptions, is_batch_invariant, is_on
 from agg.errors import BadInput, PeerTimeout
 from agg.ops.ag_gemm.launch import prepare_all_gather_gemm
 from agg.ops.gather.launch import prepare_gather
@@ -210,7 +210,8 @@ class OpenWorkspace:
             launch = prepare_gemm_reduce_scatter(rows, readable, flat(out), buffers, options, scales)
             if self._rehearsals is not None:
                 self._rehearsals.append(partial(rehearse_scatter, buffers, readable, options))
-            return launch, out, (shape, n), (rows, readable, scales)
+            inbox = is_on(options, "flags_in_data", self.fabric.spec.arch)
+            return launch, out, (shape, n, inbox), (rows, readable, scales)
 
         return self.turns.take(turns.MATMUL_SCATTER, shape := a.shape, prepare)
 

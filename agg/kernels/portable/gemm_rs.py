@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from agg.kernels.portable.fp8 import Scales, column_scales, multiply_whole_k
+from agg.kernels.portable.inbox import for_inbox, is_intact, take_strip
 from agg.kernels.portable.reduce_role import STRIPS, Sums, reduce_strip
 from agg.kernels.portable.tile_steps import TILES_PER_DRAIN, subtiles
 from agg.kernels.protocol.arrivals import acquire_cells, release_cells
@@ -92,12 +93,17 @@ def _multiply_tile(
 
 
 @device_function
-def _push_tile(call: Call, sums: Sums, row: tl.tensor, column: tl.tensor, accumulator: tl.tensor) -> tl.tensor:
-    """Store each row at its owner. Returns the bytes that went to other ranks."""
+def _push_tile(
+    call: Call, sums: Sums, row: tl.tensor, column: tl.tensor, accumulator: tl.tensor, INBOX: tl.constexpr
+) -> None:
+    """Store each row at its owner."""
     HEIGHT: tl.constexpr = accumulator.shape[0]
     HALF: tl.constexpr = accumulator.shape[1] // 2
     exchange, n, share = call.exchange, sums.n_vectors * 8, call.exchange.rows_per_rank
-    left, right = subtiles(narrow(accumulator, sums.out.dtype.element_ty))
+    tile = narrow(accumulator, sums.out.dtype.element_ty)
+    if INBOX:
+        tile = for_inbox(tile.to(tl.int16, bitcast=True)).to(tile.dtype, bitcast=True)
+    left, right = subtiles(tile)
     rows, columns = row + tl.arange(0, HEIGHT), (column + tl.arange(0, HALF))[None, :]
     owners = rows // share
     real = owners < exchange.world
@@ -106,9 +112,18 @@ def _push_tile(call: Call, sums: Sums, row: tl.tensor, column: tl.tensor, accumu
     places = tl.multiple_of(starts.to(sums.out.dtype), 16)[:, None] + columns
     tl.store(places, left, real[:, None] & (columns < n))
     tl.store(places + HALF, right, real[:, None] & (columns + HALF < n))
-    end_row, own_row = tl.minimum(row + HEIGHT, exchange.world * share), exchange.rank * share
+
+
+@device_function
+def _book_tile(
+    call: Call, link: EmulatedLink | None, n: tl.tensor, row: tl.tensor, column: tl.tensor, CONST: tl.constexpr
+) -> tl.tensor:
+    """Queue the rows that go to other ranks on an emulated link. Returns when they may be signalled."""
+    exchange, share = call.exchange, call.exchange.rows_per_rank
+    end_row, own_row = tl.minimum(row + CONST.block_m, exchange.world * share), exchange.rank * share
     own_rows = tl.maximum(0, tl.minimum(end_row, own_row + share) - tl.maximum(row, own_row))
-    return (end_row - row - own_rows) * tl.minimum(2 * HALF, n - column) * 2
+    link_bytes = (end_row - row - own_rows) * tl.minimum(CONST.block_n, n - column) * 2
+    return signal_time(link, book_link(link, link_bytes), link_bytes)
 
 
 @device_function
@@ -126,7 +141,10 @@ def compute_partials(
     call: Call, grid: Grid, operands: Operands, sums: Sums, link: EmulatedLink | None, ctas: tl.tensor,
     trace_events: tl.tensor | None, CONST: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A tile is released after the next one's sum, by when its stores have crossed the link; the last at once."""
+    """A tile is released after the next one's sum, by when its stores have crossed the link; the last at once.
+
+    In an inbox the values are the signal, so an emulated link holds back the push, and nothing is left to release.
+    """
     tiles, n = grid.blocks * grid.columns, sums.n_vectors * 8
     first_claim = begin_claim(call, NEXT_TILE)
     end = tl.where(wait_for_buffer(call), tiles, 0)
@@ -144,14 +162,21 @@ def compute_partials(
                     _release_tile(call, grid, link, n, unreleased, due_ns, CONST)
                     record_event(trace_events, slot + 2, COMPUTING)
                 next_claim = begin_claim(call, NEXT_TILE)
-                link_bytes = _push_tile(call, sums, row, column, accumulator)
-                due_ns = signal_time(link, book_link(link, link_bytes), link_bytes)
-                unreleased, tile = tile, finish_add(next_claim)
-                if link is None:
-                    # So that the owners need not add up two waves at the end.
-                    if tile + ctas >= tiles:
-                        _release_tile(call, grid, link, n, unreleased, due_ns, CONST)
-                        unreleased = tile * 0 - 1
+                if CONST.inbox:
+                    record_event(trace_events, slot + 1, WAITING)
+                    due_ns = _book_tile(call, link, n, row, column, CONST)
+                    if wait_for_signal_time(link, due_ns, call.abort_flag, row // call.exchange.rows_per_rank):
+                        _push_tile(call, sums, row, column, accumulator, True)
+                    tile = finish_add(next_claim)
+                else:
+                    _push_tile(call, sums, row, column, accumulator, False)
+                    due_ns = _book_tile(call, link, n, row, column, CONST)
+                    unreleased, tile = tile, finish_add(next_claim)
+                    if link is None:
+                        # So that the owners need not add up two waves at the end.
+                        if tile + ctas >= tiles:
+                            _release_tile(call, grid, link, n, unreleased, due_ns, CONST)
+                            unreleased = tile * 0 - 1
     if unreleased >= 0:
         record_event(trace_events, tl.num_programs(0) + unreleased * PER_PARTIAL + 3, WAITING)
         _release_tile(call, grid, link, n, unreleased, due_ns, CONST)
@@ -166,20 +191,24 @@ def _reduce_strips(
     """After an abort it goes on, to poison the rest."""
     HEIGHT: tl.constexpr = CONST.block_m // STRIPS
     down, n = cdiv(sums.rows, HEIGHT), sums.n_vectors * 8
-    healthy = tl.full((), True, tl.int1)
+    healthy = is_intact(call) if CONST.inbox else tl.full((), True, tl.int1)
     strip = claim(call, NEXT_CHUNK)
     while strip < down * grid.columns:
         slot = tl.num_programs(0) + grid.blocks * grid.columns * PER_PARTIAL + strip * PER_STRIP
         level, column_block = swizzle(strip, down, grid.columns, grid.group * STRIPS)
         row, column = level * HEIGHT, column_block * CONST.block_n
         record_event(trace_events, slot, WAITING)
-        if healthy:
-            rows, columns = tl.minimum(HEIGHT, sums.rows - row), tl.minimum(CONST.block_n, n - column)
-            healthy = acquire_cells(call, row, rows, column, columns, n)
-        record_event(trace_events, slot + 1, activity)
-        next_claim = begin_claim(call, NEXT_CHUNK)
-        reduce_strip(sums, call.exchange.data, None, call.abort_flag, healthy, row, column, CONST)
-        strip = finish_add(next_claim)
+        if CONST.inbox:
+            healthy = take_strip(call, sums, healthy, row, column, CONST)
+            strip = claim(call, NEXT_CHUNK)
+        else:
+            if healthy:
+                rows, columns = tl.minimum(HEIGHT, sums.rows - row), tl.minimum(CONST.block_n, n - column)
+                healthy = acquire_cells(call, row, rows, column, columns, n)
+            record_event(trace_events, slot + 1, activity)
+            next_claim = begin_claim(call, NEXT_CHUNK)
+            reduce_strip(sums, call.exchange.data, None, call.abort_flag, healthy, row, column, CONST)
+            strip = finish_add(next_claim)
     end_claims(call, NEXT_CHUNK, strip, down * grid.columns, ctas)
 
 

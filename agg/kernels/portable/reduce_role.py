@@ -29,6 +29,12 @@ def load_stages(strip_elements: int, spec: DeviceSpec) -> int:
 
 
 @device_function
+def minus_zero(like: tl.tensor) -> tl.tensor:
+    """Unlike 0.0, it leaves every value that is added to it as it is. Triton drops the sign of the literal."""
+    return tl.full(like.shape, -(2**31), tl.int32).to(tl.float32, bitcast=True)
+
+
+@device_function
 def reduce_strip(
     sums: Sums, landed: tl.tensor | None, link: EmulatedLink | None, abort_flag: AbortFlag, healthy: tl.tensor,
     row: tl.tensor, column: tl.tensor, CONST: tl.constexpr,

@@ -70,6 +70,13 @@ def release(channel: Channel, turn: gl.tensor) -> None:
 
 
 @gluon.jit
+def wait_for_readers(channel: Channel, turn: gl.tensor) -> None:
+    """For a reader that has released this message, and not yet the next: until the others have too."""
+    depth: gl.constexpr = channel.words.shape[0]
+    mbarrier.wait(channel.read.index(turn & depth - 1), ((turn & depth) != 0).to(gl.int32))
+
+
+@gluon.jit
 def receive(channel: Channel, turn: gl.tensor) -> gl.tuple:
     message = peek(channel, turn)
     release(channel, turn)

@@ -26,7 +26,17 @@ from agg.kernels.protocol.exchange import (
 from agg.kernels.protocol.signals import AbortFlag
 from agg.kernels.protocol.tile_order import swizzle
 from agg.kernels.protocol.trace_events import COMPUTING, COPYING, SUMMING
-from agg.kernels.sm90.channel import Channel, arrive, make_barriers, make_channel, peek, post, receive, release
+from agg.kernels.sm90.channel import (
+    Channel,
+    arrive,
+    make_barriers,
+    make_channel,
+    peek,
+    post,
+    receive,
+    release,
+    wait_for_readers,
+)
 from agg.kernels.sm90.entry import Entry, begin_entry, finish_entry, read_entry
 from agg.kernels.sm90.epilogue import TileScales, rows_of, scaled
 from agg.kernels.sm90.instructions import fence_release, from_first_lane, lane, store_word
@@ -43,6 +53,7 @@ from agg.kernels.sm90.pipeline import (
 from agg.kernels.sm90.reduce_role import Reduce, reduce_strips
 from agg.kernels.sm90.signals import begin_claim, book_link, wait_for_link
 from agg.kernels.sm90.tracing import Trace, record_end, record_event
+from agg.kernels.sm90.vectors import narrow_block, store_block
 
 # Tiles that a CTA can have between their claim and their flags.
 TILES_IN_FLIGHT = gl.constexpr(4)
@@ -66,8 +77,9 @@ class Call(NamedTuple):
     trace: Trace | None
     entry: Channel
     notices: Channel  # per tile: its row, negative after the last, and its column
-    pushed: gl.shared_memory_descriptor  # per notice: the consumers have stored its tile
+    pushed: gl.shared_memory_descriptor  # per notice: the consumers have stored its tile, or for an inbox have it
     pipeline: Pipeline
+    loaded: gl.shared_memory_descriptor | None  # where there may be an inbox: this CTA has no more tiles to load
 
 
 @gluon.jit
@@ -109,6 +121,14 @@ def load_tiles(call: Call, a: tma.tensor_descriptor, weight: tma.tensor_descript
             cursor = next_stage(cursor, TILING)
         turn += 1
     record_event(call.trace, events, gl.where(reduces, COPYING, SUMMING))
+    if call.loaded is not None:
+        arrive(call.loaded.index(0))
+
+
+@gluon.jit
+def wait_for_last_load(call: Call) -> None:
+    """Polling an inbox's whole vectors would take the memory from the weight."""
+    mbarrier.wait(call.loaded.index(0), 0)  # type: ignore[union-attr]
 
 
 @gluon.constexpr_function
@@ -131,6 +151,23 @@ def _row_targets(call: Call, row: gl.tensor, column: gl.tensor, WIDTH: gl.conste
 
 
 @gluon.jit
+def _push_to_inboxes(
+    call: Call, turn: gl.tensor, subtiles: gl.tuple, places: gl.tensor, wanted: gl.tensor, columns_left: gl.tensor
+) -> None:
+    """The values are the signal, so they wait for an emulated link: until the signaller releases the notice."""
+    width: gl.constexpr = subtiles[0].shape[1]
+    arrive(call.pushed.index(turn % TILES_IN_FLIGHT))
+    blocks: gl.tuple = ()
+    for index in gl.static_range(len(subtiles)):
+        bits = narrow_block(subtiles[index], call.reduce.out.dtype.element_ty, gl.to_tensor(1))
+        blocks += (gl.convert_layout(bits, places.type.layout),)
+    if call.link is not None:
+        wait_for_readers(call.notices, turn)
+    for index in gl.static_range(len(blocks)):
+        store_block((places + index * width).to(gl.int64), blocks[index], wanted & (columns_left > index * width))
+
+
+@gluon.jit
 def push_tiles_to_owners(call: Call, CONSUMER: gl.constexpr, TILING: gl.constexpr) -> None:
     product, n, zero = call.product, call.reduce.n, gl.to_tensor(0)
     width: gl.constexpr = min(TILING.block_n, SUBTILE_COLUMNS)
@@ -146,12 +183,15 @@ def push_tiles_to_owners(call: Call, CONSUMER: gl.constexpr, TILING: gl.constexp
             subtiles = scaled(subtiles, by_row, product.scales, column, n)
         places = gl.multiple_of(targets.to(gl.pointer_type(dtype)), 16)[:, None] + columns[None, :]
         wanted = (real & read_entry(call.entry).may_push)[:, None]
-        for index in gl.static_range(len(subtiles)):
-            inside = wanted & (columns < (n - column - index * width) // 8 * 8)[None, :]
-            gl.store(
-                places + index * width, gl.convert_layout(subtiles[index].to(dtype), places.type.layout), inside
-            )
-        arrive(call.pushed.index(turn % TILES_IN_FLIGHT))
+        if TILING.inbox:
+            _push_to_inboxes(call, turn, subtiles, places, wanted, (n - column - columns)[None, :])
+        else:
+            for index in gl.static_range(len(subtiles)):
+                inside = wanted & (columns < (n - column - index * width) // 8 * 8)[None, :]
+                gl.store(
+                    places + index * width, gl.convert_layout(subtiles[index].to(dtype), places.type.layout), inside
+                )
+            arrive(call.pushed.index(turn % TILES_IN_FLIGHT))
         turn += 1
         notice = receive(call.notices, turn)
 
@@ -185,7 +225,10 @@ def enter(call: Call, TILING: gl.constexpr) -> Entry:
 
 @gluon.jit
 def signal_tiles(call: Call, entry: Entry, TILING: gl.constexpr) -> None:
-    """Releases each tile to its owners, a lane for each, so that no consumer waits for a fence or the link."""
+    """Releases each tile to its owners, a lane for each, so that no consumer waits for a fence or the link.
+
+    For an inbox it only serves the emulated link.
+    """
     exchange, turn = call.exchange, gl.to_tensor(0)
     epoch, _, may_push = entry
     own_row, m = exchange.rank * exchange.rows_per_rank, _product_rows(exchange, TILING)
@@ -201,12 +244,15 @@ def signal_tiles(call: Call, entry: Entry, TILING: gl.constexpr) -> None:
         size_bytes = sent_rows * gl.minimum(TILING.block_n, call.reduce.n - tile[1]) * 2
         mbarrier.wait(call.pushed.index(turn % TILES_IN_FLIGHT), turn // TILES_IN_FLIGHT & 1)
         booking = book_link(exchange, call.link, size_bytes)
-        fence_release()
-        healthy = wait_for_link(call.link, booking, call.abort_flag, owner) & may_push
-        _signal_cells(call, epoch, tile, owner, flags, healthy, TILING)
-        if exchange.world > 32:
-            flags = gl.load(peer_word(exchange, owner + 32, PEER_FLAGS), owner + 32 < exchange.world, 0)
-            _signal_cells(call, epoch, tile, owner + 32, flags, healthy, TILING)
+        if TILING.inbox:
+            wait_for_link(call.link, booking, call.abort_flag, owner)
+        else:
+            fence_release()
+            healthy = wait_for_link(call.link, booking, call.abort_flag, owner) & may_push
+            _signal_cells(call, epoch, tile, owner, flags, healthy, TILING)
+            if exchange.world > 32:
+                flags = gl.load(peer_word(exchange, owner + 32, PEER_FLAGS), owner + 32 < exchange.world, 0)
+                _signal_cells(call, epoch, tile, owner + 32, flags, healthy, TILING)
         release(call.notices, turn)
         turn += 1
         tile = peek(call.notices, turn)
@@ -223,6 +269,8 @@ def _reducer(call: Call, joins: gl.tensor, TILING: gl.constexpr) -> None:
     if TILING.whole_ctas:
         joins |= read_entry(call.entry).communicates
     if joins:
+        if TILING.inbox:
+            wait_for_last_load(call)
         reduce_strips(call.exchange, call.abort_flag, call.reduce, call.entry, TILING)
     record_end(call.trace)
 
@@ -248,7 +296,7 @@ def gemm_reduce_scatter_kernel(
     call = Call(
         exchange, abort_flag, link, product, reduce, trace, make_channel(1, 1),
         make_channel(TILES_IN_FLIGHT, consumers + 1), make_barriers(TILES_IN_FLIGHT, consumers),
-        make_pipeline(a, weight, TILING),
+        make_pipeline(a, weight, TILING), make_barriers(1, 1) if TILING.inbox else None,
     )  # fmt: skip
     gl.warp_specialize(
         [

@@ -10,6 +10,7 @@ from agg.kernels.protocol.signals import FOR_PARTIAL, AbortFlag
 from agg.kernels.protocol.tile_order import swizzle
 from agg.kernels.sm90.channel import Channel
 from agg.kernels.sm90.entry import read_entry
+from agg.kernels.sm90.inbox import take_and_add
 from agg.kernels.sm90.instructions import (
     across_lanes,
     fence_acquire,
@@ -22,10 +23,7 @@ from agg.kernels.sm90.instructions import (
     warp_min,
 )
 from agg.kernels.sm90.signals import begin_claim, is_unset, keep_waiting
-
-# A vector per lane.
-STRIP_COLUMNS = gl.constexpr(256)
-MOST_SOURCES = gl.constexpr(8)
+from agg.kernels.sm90.vectors import MOST_SOURCES, STRIP_COLUMNS, narrow, or_nans, store_vector, strip_places
 
 
 class Reduce(NamedTuple):
@@ -107,6 +105,25 @@ def _add_strip(
 
 
 @gluon.jit
+def _take_strip(
+    exchange: Exchange, abort_flag: AbortFlag, reduce: Reduce, row: gl.tensor, column: gl.tensor,
+    healthy: gl.tensor, TILING: gl.constexpr,
+) -> gl.tensor:  # fmt: skip
+    """As `_add_strip`, from an inbox. Returns `healthy`."""
+    ROWS: gl.constexpr = TILING.vectors // TILING.sources
+    dtype: gl.constexpr = reduce.out.dtype.element_ty
+    places = strip_places(row, column, exchange.rows_per_rank, reduce.n, ROWS)
+    zeros = ((gl.to_tensor(0.0),) * 8,) * ROWS
+    sums, healthy = take_and_add(
+        exchange, abort_flag, gl.to_tensor(1), healthy, zeros, places, row, reduce.n, dtype, TILING
+    )
+    for down in gl.static_range(ROWS):
+        vector = or_nans(narrow(sums[down], dtype), healthy)
+        store_vector(reduce.out.to(gl.int64) + places[down][0], vector, places[down][1])
+    return healthy
+
+
+@gluon.jit
 def reduce_strips(
     exchange: Exchange, abort_flag: AbortFlag, reduce: Reduce, entry: Channel, TILING: gl.constexpr
 ) -> None:
@@ -114,14 +131,20 @@ def reduce_strips(
     ROWS: gl.constexpr = TILING.vectors // TILING.sources
     claims, down = reduce.strips + reduce.warps, gl.cdiv(exchange.rows_per_rank, ROWS)
     pending = begin_claim(exchange, NEXT_CHUNK, claims)
-    epoch = read_entry(entry).epoch
-    strip, healthy = from_first_lane(pending), gl.to_tensor(True)
+    epoch, _, may_push = read_entry(entry)
+    # An abort leaves values in the inboxes, which no later call must take for its own.
+    strip, healthy = from_first_lane(pending), may_push if TILING.inbox else gl.to_tensor(True)
     while strip < reduce.strips:
         level, across = swizzle(strip, down, gl.cdiv(reduce.n, STRIP_COLUMNS), reduce.group_strips)
         row, column = (level + reduce.late_strips) % down * ROWS, across * STRIP_COLUMNS
-        if healthy:
-            last_row = gl.minimum(row + ROWS, exchange.rows_per_rank) - 1
-            healthy = acquire_strip(exchange, abort_flag, epoch, reduce.n, row, last_row, column)
-        pending = begin_claim(exchange, NEXT_CHUNK, claims)
-        _add_strip(exchange, reduce, row, column, healthy, TILING)
+        if TILING.inbox:
+            healthy = _take_strip(exchange, abort_flag, reduce, row, column, healthy, TILING)
+            # Not before the wait, or an early warp would hold a second strip while others have none.
+            pending = begin_claim(exchange, NEXT_CHUNK, claims)
+        else:
+            if healthy:
+                last_row = gl.minimum(row + ROWS, exchange.rows_per_rank) - 1
+                healthy = acquire_strip(exchange, abort_flag, epoch, reduce.n, row, last_row, column)
+            pending = begin_claim(exchange, NEXT_CHUNK, claims)
+            _add_strip(exchange, reduce, row, column, healthy, TILING)
         strip = from_first_lane(pending)

@@ -14,7 +14,7 @@ AG_GEMM = Operator(
     spans_nodes=True,
     gemm=Gemm(
         {PORTABLE: ag_gemm_defaults, SM90: ag_gemm_sm90_defaults},
-        unused_options={"algorithm": None},
+        unused_options={"algorithm": None, "flags_in_data": None},
         takes_copy_engine=True,
     ),
 )

@@ -6,7 +6,8 @@ from agg.config.tiles import LEAST_SCATTER_EDGE
 from agg.ops.dispatch_gemm.defaults import dispatch_defaults, dispatch_sm90_defaults
 from agg.ops.gemm_rs.rules import ONLY_GATHERING
 
-_UNUSED = {name: value for name, value in ONLY_GATHERING.items() if name != "chunk_kib"} | {"algorithm": None}
+_ONLY_GATHERING = {name: value for name, value in ONLY_GATHERING.items() if name != "chunk_kib"}
+_UNUSED = _ONLY_GATHERING | {"algorithm": None, "flags_in_data": None}
 
 DISPATCH_GEMM = Operator(
     name="dispatch-gemm",

@@ -16,7 +16,7 @@ GEMM_AR = Operator(
     gemm=Gemm(
         {PORTABLE: all_reduce_defaults, SM90: all_reduce_sm90_defaults},
         LEAST_SCATTER_EDGE,
-        ONLY_GATHERING,
+        ONLY_GATHERING | {"flags_in_data": None},  # its last shot has them there whenever it fits
         sm90_by_default=False,  # until that kernel has passed scripts/gpu_check.sh
     ),
 )

@@ -4,13 +4,14 @@ import torch
 
 from agg.config.backends import ONE_SHOT
 from agg.config.chunks import ceil_div
-from agg.config.exchange_layout import BUFFERS
 from agg.config.options import LaunchOptions
-from agg.kernels.launch import words
 from agg.kernels.protocol.emulated_link import EmulatedLink
 from agg.kernels.protocol.exchange import Exchange
 from agg.kernels.protocol.signals import AbortFlag
 from agg.ops.workspace import Workspace
+
+# A larger last shot has flags, even where the inbox would hold it.
+_MOST_SHOT_BYTES = 2 * 2**20
 
 
 def owner_count(workspace: Workspace, options: LaunchOptions) -> int:
@@ -21,7 +22,7 @@ def owner_count(workspace: Workspace, options: LaunchOptions) -> int:
 def fits_inbox(workspace: Workspace, options: LaunchOptions, out: torch.Tensor) -> bool:
     """Whether the last shot does."""
     rows = workspace.fabric.world * ceil_div(len(out), owner_count(workspace, options))
-    return rows * out.shape[1] * out.itemsize <= workspace.inboxes[0].nbytes
+    return rows * out.shape[1] * out.itemsize <= min(workspace.inboxes[0].nbytes, _MOST_SHOT_BYTES)
 
 
 def wiring(
@@ -29,9 +30,7 @@ def wiring(
 ) -> tuple[Exchange, AbortFlag, EmulatedLink | None, Exchange, int]:
     """A kernel's first arguments: the usual ones, the last shot's view of the ranks, and 1 if that is an inbox."""
     rows = ceil_div(len(out), owner_count(workspace, options))
-    last = workspace.wiring(buffer if options.algorithm == ONE_SHOT else buffer ^ 1, rows, scatters=True)[0]
-    if inbox := fits_inbox(workspace, options, out):
-        last = last._replace(
-            data=words(workspace.inboxes[last.buffer]), peers=workspace.peers[BUFFERS + last.buffer]
-        )
+    inbox = fits_inbox(workspace, options, out)
+    last_buffer = buffer if options.algorithm == ONE_SHOT else buffer ^ 1
+    last = workspace.wiring(last_buffer, rows, scatters=True, inbox=inbox)[0]
     return *workspace.wiring(buffer, rows, scatters=True), last, int(inbox)

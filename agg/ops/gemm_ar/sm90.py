@@ -11,17 +11,16 @@ from agg.kernels.sm90.gemm_ar.finish_role import MOST_PARTS, Parts
 from agg.kernels.sm90.gemm_ar.kernel import Queue, gemm_all_reduce_kernel
 from agg.kernels.sm90.gemm_ar.last_shot import PIECE_COLUMNS
 from agg.kernels.sm90.pipeline import Tiling
-from agg.kernels.sm90.reduce_role import STRIP_COLUMNS, Reduce
+from agg.kernels.sm90.reduce_role import Reduce
+from agg.kernels.sm90.vectors import STRIP_COLUMNS
 from agg.ops import sm90
 from agg.ops.gemm_ar.epilogue import AfterSum
 from agg.ops.gemm_ar.shots import fits_inbox, owner_count, wiring
-from agg.ops.gemm_rs.sm90 import product_of, reducing_warps
+from agg.ops.gemm_rs.sm90 import product_of, reducing_warps, with_room_to_poll
 from agg.ops.workspace import Workspace
 
 # Of the last shot, a lane has this many loads in flight, or half beside a bias, a residual or a norm's weight.
 _STEP_VECTORS = 8
-# The spare warps keep more beside their loads than in a reduce-scatter.
-_CONSUMER_REGISTERS, _SPARE_REGISTERS = 176, 152
 
 
 def sm90_call(
@@ -63,11 +62,9 @@ def sm90_call(
 def _tiling(weight: torch.Tensor, workspace: Workspace, options: LaunchOptions, after: AfterSum) -> Tiling:
     tiling = sm90.tiling_for(weight, options, workspace.fabric.world)
     shots, sources = (1, tiling.sources) if options.algorithm == ONE_SHOT else (2, 1)
-    return tiling._replace(
+    return with_room_to_poll(tiling)._replace(
         shots=shots,
         step_strips=max(1, _STEP_VECTORS // (2 if after.tensors else 1) // sources),
-        consumer_registers=_CONSUMER_REGISTERS,
-        spare_registers=_SPARE_REGISTERS,
     )
 
 

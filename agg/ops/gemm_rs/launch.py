@@ -79,7 +79,10 @@ def gemm_reduce_scatter_call(
     scales: Scales | None = None,
 ) -> AlternatingCall:
     """Checks the operands. With `trace_events`, the launch traces itself into them."""
-    _checked_problem(a, weight, out, workspace, scales).check(options)
+    problem = _checked_problem(a, weight, out, workspace, scales)
+    if options.flags_in_data:
+        problem.check_inbox(workspace.inboxes[0].nbytes)
+    problem.check(options)
     call = sm90.sm90_call if options.backend == SM90 else portable.portable_call
     return AlternatingCall(
         workspace.turn,

@@ -26,7 +26,7 @@ def portable_call(
     trace_events: torch.Tensor | None,
     scales: Scales | None,
 ) -> KernelCall:
-    fabric = workspace.fabric
+    fabric, inbox = workspace.fabric, bool(options.flags_in_data)
     grid = Grid(
         blocks=ceil_div(len(a), options.block_m),
         columns=ceil_div(len(weight), options.block_n),
@@ -34,11 +34,11 @@ def portable_call(
         k=a.shape[1],
     )
     stages = load_stages(options.block_m * options.block_n // STRIPS.value, fabric.spec)
-    constants = gemm_constants(weight, workspace, options, load_stages=stages)
+    constants = gemm_constants(weight, workspace, options, load_stages=stages, inbox=inbox)
     return KernelCall(
         gemm_reduce_scatter_kernel,
         fabric.spec.sm_count,
-        *workspace.wiring(buffer, len(out), scatters=True),
+        *workspace.wiring(buffer, len(out), scatters=True, inbox=inbox),
         CtaRoles(comm_ctas=options.num_comm_sms, rejoin=int(options.rejoin)),
         grid,
         Sums(sources=None, world=fabric.world, out=out, rows=len(out), n_vectors=row_vectors(out)),

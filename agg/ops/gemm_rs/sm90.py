@@ -7,7 +7,8 @@ from agg.config.options import LaunchOptions
 from agg.kernels.launch import KernelCall
 from agg.kernels.sm90.gemm_rs import Product, gemm_reduce_scatter_kernel
 from agg.kernels.sm90.pipeline import Tiling
-from agg.kernels.sm90.reduce_role import STRIP_COLUMNS, Reduce
+from agg.kernels.sm90.reduce_role import Reduce
+from agg.kernels.sm90.vectors import STRIP_COLUMNS
 from agg.ops import sm90
 from agg.ops.operands import Scales
 from agg.ops.workspace import Workspace
@@ -27,10 +28,12 @@ def sm90_call(
     scales: Scales | None,
 ) -> KernelCall:
     ctas, tiling = workspace.fabric.spec.sm_count, sm90.tiling_for(weight, options, workspace.fabric.world)
+    if inbox := bool(options.flags_in_data):
+        tiling = with_room_to_poll(tiling)._replace(inbox=True)
     return KernelCall(
         gemm_reduce_scatter_kernel,
         ctas,
-        *workspace.wiring(buffer, len(out), scatters=True),
+        *workspace.wiring(buffer, len(out), scatters=True, inbox=inbox),
         product_of(len(a), weight, options, scales),
         _reduce(out, workspace, options, tiling),
         sm90.trace_into(trace_events, ctas),
@@ -39,6 +42,13 @@ def sm90_call(
         sm90.as_constants(tiling),
         **sm90.settings(options),
     )
+
+
+def with_room_to_poll(tiling: Tiling) -> Tiling:
+    """A warp that polls an inbox keeps each load's address too. The largest FP8 sums have no registers to give."""
+    if tiling.promotes and tiling.block_n == 256:
+        return tiling
+    return tiling._replace(consumer_registers=176, spare_registers=152)
 
 
 def product_of(m: int, weight: torch.Tensor, options: LaunchOptions, scales: Scales | None = None) -> Product:

@@ -75,6 +75,7 @@ if __name__ == "__main__":
     kernels = {
         "ag-gemm": lambda: compiled(AG_GEMM),
         "gemm-rs": lambda: compiled(GEMM_RS),
+        "inbox": lambda: compiled(GEMM_RS, m=64, block_m=64, block_n=32, block_k=64, flags_in_data=True),
         "one-shot": lambda: compiled(GEMM_AR, m=1),
         "two-shot": lambda: compiled(GEMM_AR, m=64),
         "dispatch-gemm": lambda: compiled_for_experts(MOE),

@@ -59,10 +59,16 @@ def test_what_crosses_gpus_has_system_scope_and_no_atomic_is_remote(compiled, ke
     assert atomics and not atomics & remote
 
 
-def test_what_a_peer_polls_is_written_and_read_in_whole_vectors_of_system_scope(compiled):
+@pytest.mark.parametrize("kernel", ["one-shot", "inbox"])
+def test_what_a_peer_polls_is_written_and_read_in_whole_vectors_of_system_scope(compiled, kernel):
     """In one shot, any load or store of data may be of an inbox."""
-    accesses = re.findall(r"\b((?:LDG|STG)\.\S*128\S*)", compiled["one-shot"]["sass"])
+    accesses = re.findall(r"\b((?:LDG|STG)\.\S*128\S*)", compiled[kernel]["sass"])
     assert set(accesses) == {"LDG.E.128.STRONG.SYS", "STG.E.128.STRONG.SYS"}
+
+
+def test_with_its_flags_in_the_data_gemm_rs_has_no_release_fence_and_spills_nothing(compiled):
+    assert "fence.acq_rel" not in compiled["inbox"]["ptx"]
+    assert not re.search(r"\b(STL|LDL)\b", compiled["inbox"]["sass"])
 
 
 @pytest.mark.parametrize("kernel", on_both(["ag-gemm"]))

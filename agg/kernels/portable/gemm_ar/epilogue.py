@@ -3,18 +3,12 @@
 import triton
 import triton.language as tl
 
-from agg.kernels.portable.reduce_role import Sums
+from agg.kernels.portable.reduce_role import Sums, minus_zero
 from agg.kernels.protocol.all_reduce import Epilogue
 from agg.kernels.protocol.instructions import device_function, loop_bound, narrow, row_sums, widen
 
 # The columns of one step along a single row.
 ROW_STEP = tl.constexpr(4096)
-
-
-@device_function
-def minus_zero(like: tl.tensor) -> tl.tensor:
-    """Unlike 0.0, it leaves every value that is added to it as it is. Triton drops the sign of the literal."""
-    return tl.full(like.shape, -(2**31), tl.int32).to(tl.float32, bitcast=True)
 
 
 @device_function

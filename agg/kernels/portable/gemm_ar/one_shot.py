@@ -7,9 +7,10 @@ import triton.language as tl
 
 from agg.kernels.portable.fp8 import multiply_whole_k
 from agg.kernels.portable.gemm_ar.epilogue import ROW_STEP, finish_rows
-from agg.kernels.portable.gemm_ar.inbox import finish_from_inbox, for_inbox, is_intact
+from agg.kernels.portable.gemm_ar.inbox import finish_from_inbox
 from agg.kernels.portable.gemm_ar.signals import acquire_row_of_cells, broadcast_cells
 from agg.kernels.portable.gemm_rs import Grid, Operands
+from agg.kernels.portable.inbox import for_inbox, is_intact
 from agg.kernels.portable.reduce_role import Sums
 from agg.kernels.portable.tile_steps import subtiles
 from agg.kernels.protocol.all_reduce import Epilogue

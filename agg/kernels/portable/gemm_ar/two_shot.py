@@ -7,9 +7,10 @@ rank's rows of the level above. So no strip, on any rank, follows a wait for its
 import triton.language as tl
 
 from agg.kernels.portable.gemm_ar.epilogue import add_sources, finish_rows
-from agg.kernels.portable.gemm_ar.inbox import finish_from_inbox, is_intact
+from agg.kernels.portable.gemm_ar.inbox import finish_from_inbox
 from agg.kernels.portable.gemm_ar.one_shot import cross_link, push_to_all
 from agg.kernels.portable.gemm_ar.signals import broadcast_pieces
+from agg.kernels.portable.inbox import is_intact
 from agg.kernels.portable.reduce_role import Sums
 from agg.kernels.protocol.all_reduce import Epilogue
 from agg.kernels.protocol.arrivals import acquire_cells, acquire_rows

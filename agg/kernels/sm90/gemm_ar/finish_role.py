@@ -7,24 +7,11 @@ from triton.experimental.gluon import language as gl
 
 from agg.kernels.protocol.all_reduce import Epilogue, second_epoch
 from agg.kernels.protocol.exchange import Exchange
-from agg.kernels.protocol.signals import FOR_PARTIAL, FOR_ROWS, FOR_TILES, AbortFlag
+from agg.kernels.protocol.signals import FOR_ROWS, FOR_TILES, AbortFlag
 from agg.kernels.sm90.arrivals import acquire_rows
 from agg.kernels.sm90.gemm_ar.last_shot import PIECE_COLUMNS, LastShot, row_offset
-from agg.kernels.sm90.gemm_ar.vectors import (
-    MINUS_ZEROS,
-    NANS,
-    add_vectors,
-    filled,
-    in_sources,
-    lane_column,
-    load_vectors,
-    narrow,
-    no_sums,
-    source_count,
-    store_vector,
-    widen,
-)
 from agg.kernels.sm90.gemm_rs import Call
+from agg.kernels.sm90.inbox import take_and_add, take_vectors
 from agg.kernels.sm90.instructions import (
     fence_acquire,
     fence_release_locally,
@@ -36,8 +23,19 @@ from agg.kernels.sm90.instructions import (
     warp_min,
     warp_sum,
 )
-from agg.kernels.sm90.reduce_role import STRIP_COLUMNS, acquire_strip
+from agg.kernels.sm90.reduce_role import acquire_strip
 from agg.kernels.sm90.signals import is_unset, keep_waiting
+from agg.kernels.sm90.vectors import (
+    STRIP_COLUMNS,
+    add_vectors,
+    lane_column,
+    load_vectors,
+    narrow,
+    no_sums,
+    or_nans,
+    store_vector,
+    widen,
+)
 
 # A lane reads the squares of each.
 MOST_PARTS = 32
@@ -95,63 +93,24 @@ def acquire_columns(
 
 
 @gluon.jit
-def first_missing(vectors: gl.tuple, SOURCES: gl.constexpr) -> gl.tensor:
-    """An inbox's word is 0 until it has come. SOURCES if none is."""
-    late = gl.to_tensor(SOURCES)
-    for index in gl.static_range(len(vectors)):
-        words = vectors[index]
-        missing = (words[0] == 0) | (words[1] == 0) | (words[2] == 0) | (words[3] == 0)
-        late = gl.where(missing, gl.minimum(late, index % SOURCES), late)
-    return warp_min(late)
-
-
-@gluon.jit
-def _take(
-    call: Call, inbox: gl.tensor, healthy: gl.tensor, places: gl.tuple, first: gl.tensor, row: gl.tensor,
-    TILING: gl.constexpr,
-) -> gl.tuple:  # fmt: skip
-    """The vectors, and `healthy`. In an inbox it waits for them, and leaves zeros for the next call there."""
-    SOURCES: gl.constexpr = len(places) // TILING.step_strips
-    since_ns, late, vectors = now_ns(), gl.to_tensor(0), (filled(0),) * len(places)
-    while healthy & (late < SOURCES):
-        vectors, late = load_vectors(places, MINUS_ZEROS ^ -inbox), gl.to_tensor(SOURCES)
-        if inbox != 0:
-            late = first_missing(vectors, SOURCES)
-        if late < SOURCES:
-            if TILING.shots == 1:
-                healthy = keep_waiting(call.abort_flag, since_ns, FOR_PARTIAL, first + late, row)
-            else:
-                owner = row // call.exchange.rows_per_rank
-                healthy = keep_waiting(_patient(call.abort_flag, 2), since_ns, FOR_ROWS, owner, row)
-    taken: gl.tuple = ()
-    for index in gl.static_range(len(places)):
-        store_vector(places[index][0], filled(0), places[index][1] & (inbox != 0))
-        words = vectors[index]
-        taken += ((words[0] ^ -inbox, words[1] ^ -inbox, words[2] ^ -inbox, words[3] ^ -inbox),)
-    return taken, healthy
-
-
-@gluon.jit
 def _ranks_sum(
     call: Call, shot: LastShot, healthy: gl.tensor, row: gl.tensor, column: gl.tensor, end: gl.tensor,
     TILING: gl.constexpr,
 ) -> gl.tuple:  # fmt: skip
     """A step of it, rounded, and `healthy`. In one shot it is added up here, in rank order."""
     dtype: gl.constexpr = call.reduce.out.dtype.element_ty
-    world, data = call.exchange.world, shot.exchange.data
     if TILING.shots == 1:
-        places = _step_places(row_offset(call, row), column, end, TILING)
-        sums, slot_bytes = no_sums(TILING.step_strips), row_offset(call, call.exchange.rows_per_rank)
-        for first in range(0, source_count(world, TILING.sources), TILING.sources):
-            parts = in_sources(places, data, first, world, slot_bytes, TILING.sources)
-            vectors, healthy = _take(call, shot.inbox, healthy, parts, first, row, TILING)
-            sums = add_vectors(sums, vectors, dtype)
-        vectors = ()
+        places, sums = _step_places(row_offset(call, row), column, end, TILING), no_sums(TILING.step_strips)
+        sums, healthy = take_and_add(
+            shot.exchange, call.abort_flag, shot.inbox, healthy, sums, places, row, call.reduce.n, dtype, TILING
+        )
+        vectors: gl.tuple = ()
         for strip in gl.static_range(TILING.step_strips):
             vectors += (narrow(sums[strip], dtype),)
     else:
-        places = _step_places(data.to(gl.int64) + row_offset(call, row), column, end, TILING)
-        vectors, healthy = _take(call, shot.inbox, healthy, places, row * 0, row, TILING)
+        places = _step_places(shot.exchange.data.to(gl.int64) + row_offset(call, row), column, end, TILING)
+        abort_flag, owner = _patient(call.abort_flag, 2), row // call.exchange.rows_per_rank
+        vectors, healthy = take_vectors(abort_flag, shot.inbox, healthy, places, owner, row, 1, FOR_ROWS)
     return vectors, healthy
 
 
@@ -182,9 +141,7 @@ def _store_hidden(
             for index in gl.static_range(len(addends)):
                 sums = add_vectors(sums, (addends[index][strip],), DTYPE)
             words = narrow(sums[0], DTYPE)
-        hidden: gl.tuple = ()
-        for index in gl.static_range(4):
-            hidden += (gl.where(healthy, words[index], NANS),)
+        hidden = or_nans(words, healthy)
         store_vector(places[strip][0], hidden, places[strip][1])
         values = widen(hidden, DTYPE)
         for index in gl.static_range(8):

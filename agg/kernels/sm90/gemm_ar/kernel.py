@@ -5,13 +5,13 @@ from typing import NamedTuple
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from agg.kernels.protocol.all_reduce import Epilogue
 from agg.kernels.protocol.emulated_link import EmulatedLink
 from agg.kernels.protocol.exchange import NEXT_CHUNK, Exchange
 from agg.kernels.protocol.signals import AbortFlag
-from agg.kernels.sm90.channel import arrive, make_barriers, make_channel, receive
+from agg.kernels.sm90.channel import make_barriers, make_channel, receive
 from agg.kernels.sm90.entry import read_entry
 from agg.kernels.sm90.gemm_ar.finish_role import Parts, finish_part, normalise_part
 from agg.kernels.sm90.gemm_ar.last_shot import LastShot, push_sums, push_tiles_to_all
@@ -23,6 +23,7 @@ from agg.kernels.sm90.gemm_rs import (
     load_tiles,
     push_tiles_to_owners,
     signal_tiles,
+    wait_for_last_load,
 )
 from agg.kernels.sm90.instructions import from_first_lane
 from agg.kernels.sm90.pipeline import CONSUMER_ROWS, make_pipeline
@@ -49,7 +50,6 @@ class _AfterGemm(NamedTuple):
     epilogue: Epilogue
     parts: Parts
     queue: Queue
-    loaded: gl.shared_memory_descriptor  # this CTA has no more tiles to load
 
 
 @gluon.jit
@@ -89,8 +89,7 @@ def _work_through_queue(call: Call, after: _AfterGemm, joins: gl.tensor, TILING:
     epoch, communicates, healthy = read_entry(call.entry)
     if joins | communicates:
         if after.shot.inbox != 0:
-            # Polling whole vectors would take the memory from the weight, and none can land before the GEMM ends.
-            mbarrier.wait(after.loaded.index(0), 0)
+            wait_for_last_load(call)
         claims = after.queue.items + call.reduce.warps
         item = from_first_lane(begin_claim(call.exchange, NEXT_CHUNK, claims))
         # What would be hoisted for every kind of item leaves no registers for the loads.
@@ -116,14 +115,6 @@ def _spare_warps(call: Call, after: _AfterGemm, TILING: gl.constexpr) -> None:
 
 
 @gluon.jit
-def _loader(
-    call: Call, after: _AfterGemm, a: tma.tensor_descriptor, weight: tma.tensor_descriptor, TILING: gl.constexpr
-) -> None:
-    load_tiles(call, a, weight, TILING)
-    arrive(after.loaded.index(0))
-
-
-@gluon.jit
 def _signaller(call: Call, shot: LastShot, TILING: gl.constexpr) -> None:
     """Tiles in an inbox need no flags, but the loader waits until their notices have been read."""
     entry, turn = enter(call, TILING), gl.to_tensor(0)
@@ -141,18 +132,18 @@ def gemm_all_reduce_kernel(
     a: tma.tensor_descriptor, weight: tma.tensor_descriptor, TILING: gl.constexpr,
 ) -> None:  # fmt: skip
     consumers: gl.constexpr = TILING.block_m // CONSUMER_ROWS
-    after = _AfterGemm(LastShot(last, inbox), epilogue, parts, queue, make_barriers(1, 1))
+    after = _AfterGemm(LastShot(last, inbox), epilogue, parts, queue)
     call = Call(
         exchange, abort_flag, link, product, reduce, trace, make_channel(1, 1),
         make_channel(TILES_IN_FLIGHT, consumers + 1), make_barriers(TILES_IN_FLIGHT, consumers),
-        make_pipeline(a, weight, TILING),
+        make_pipeline(a, weight, TILING), make_barriers(1, 1),
     )  # fmt: skip
     gl.warp_specialize(
         [
             (_consumer, (call, after, 0, TILING)),
             (_consumer, (call, after, 1, TILING)),
             (_spare_warps, (call, after, TILING)),
-            (_loader, (call, after, a, weight, TILING)),
+            (load_tiles, (call, a, weight, TILING)),
             (_signaller, (call, after.shot, TILING)),
         ],
         [4, 2, 1, 1],

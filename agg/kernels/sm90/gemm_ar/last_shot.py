@@ -21,10 +21,15 @@ from agg.kernels.protocol.exchange import (
 )
 from agg.kernels.sm90.channel import arrive, receive
 from agg.kernels.sm90.entry import read_entry
-from agg.kernels.sm90.gemm_ar.vectors import (
+from agg.kernels.sm90.gemm_rs import TILES_IN_FLIGHT, Call, pushed_layout
+from agg.kernels.sm90.instructions import fence_release, from_lane_wide, lane, store_word, thread
+from agg.kernels.sm90.pipeline import CONSUMER_ROWS, multiply_tile
+from agg.kernels.sm90.reduce_role import acquire_strip
+from agg.kernels.sm90.signals import book_link, wait_for_link
+from agg.kernels.sm90.vectors import (
+    STRIP_COLUMNS,
     add_vectors,
     in_sources,
-    lane_column,
     load_vectors,
     narrow,
     narrow_block,
@@ -32,12 +37,8 @@ from agg.kernels.sm90.gemm_ar.vectors import (
     source_count,
     store_block,
     store_vectors,
+    strip_places,
 )
-from agg.kernels.sm90.gemm_rs import TILES_IN_FLIGHT, Call, pushed_layout
-from agg.kernels.sm90.instructions import fence_release, from_lane_wide, lane, store_word, thread
-from agg.kernels.sm90.pipeline import CONSUMER_ROWS, multiply_tile
-from agg.kernels.sm90.reduce_role import STRIP_COLUMNS, acquire_strip
-from agg.kernels.sm90.signals import book_link, wait_for_link
 
 PIECE_COLUMNS = gl.constexpr(8 * PIECE_VECTORS.value)
 _WARP_ROWS = gl.constexpr(CONSUMER_ROWS.value // 4)
@@ -123,13 +124,10 @@ def _push_strip(
     """Adds in rank order, and rounds once."""
     ROWS: gl.constexpr = TILING.vectors // TILING.sources
     dtype: gl.constexpr = call.reduce.out.dtype.element_ty
-    exchange, own_column = call.exchange, lane_column(column)
-    places: gl.tuple = ()
-    for down in gl.static_range(ROWS):
-        wanted = (row + down < exchange.rows_per_rank) & (own_column < call.reduce.n)
-        places += ((row_offset(call, row + down) + own_column * 2, wanted),)
+    exchange = call.exchange
+    places = strip_places(row, column, exchange.rows_per_rank, call.reduce.n, ROWS)
     sums, slot_bytes = no_sums(ROWS), row_offset(call, exchange.rows_per_rank)
-    for first in range(0, source_count(exchange.world, TILING.sources), TILING.sources):
+    for first in range(0, source_count(exchange.world, TILING), TILING.sources):
         parts = in_sources(places, exchange.data, first, exchange.world, slot_bytes, TILING.sources)
         sums = add_vectors(sums, load_vectors(parts), dtype)
     vectors: gl.tuple = ()

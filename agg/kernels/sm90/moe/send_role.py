@@ -8,10 +8,10 @@ from agg.kernels.portable.moe.tables import Tables, Tokens, first_to_send, token
 from agg.kernels.protocol.emulated_link import EmulatedLink
 from agg.kernels.protocol.exchange import PEER_DATA, PEER_FLAGS, Exchange, peer_word, sender
 from agg.kernels.protocol.signals import AbortFlag
-from agg.kernels.sm90.gemm_ar.vectors import load_vectors, store_vectors
 from agg.kernels.sm90.instructions import fence_release, from_first_lane, from_lane_wide, lane, store_word, warp_min
 from agg.kernels.sm90.moe.signals import begin_add, join_call
 from agg.kernels.sm90.signals import book_link, wait_for_link
+from agg.kernels.sm90.vectors import load_vectors, store_vectors
 
 
 @gluon.jit

@@ -16,11 +16,10 @@ from agg.kernels.protocol.emulated_link import EmulatedLink
 from agg.kernels.protocol.exchange import Exchange
 from agg.kernels.protocol.signals import AbortFlag
 from agg.kernels.sm90.entry import Entry
-from agg.kernels.sm90.gemm_ar.vectors import add_vectors, lane_column, load_vectors, narrow, store_vector
 from agg.kernels.sm90.instructions import fence_release, from_first_lane, from_lane_wide, lane
 from agg.kernels.sm90.moe.signals import acquire_panel, acquire_rows, begin_add, release_panel
-from agg.kernels.sm90.reduce_role import STRIP_COLUMNS
 from agg.kernels.sm90.signals import book_link, wait_for_link
+from agg.kernels.sm90.vectors import STRIP_COLUMNS, add_vectors, lane_column, load_vectors, narrow, store_vector
 
 _STRIPS = gl.constexpr(PANEL_COLUMNS.value // STRIP_COLUMNS.value)
 # Of a token, whose loads are in flight together.

@@ -7,8 +7,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from agg.kernels.sm90.instructions import lane
-from agg.kernels.sm90.reduce_role import MOST_SOURCES, STRIP_COLUMNS
 
+# A vector per lane.
+STRIP_COLUMNS = gl.constexpr(256)
+MOST_SOURCES = gl.constexpr(8)
 # Two of each, in bf16 as in fp16. Adding −0.0 changes no value, where 0.0 would change −0.0.
 MINUS_ZEROS, NANS = gl.constexpr(-0x7FFF8000), gl.constexpr(0x7FFF7FFF)
 
@@ -54,8 +56,26 @@ def lane_column(column: gl.tensor, STRIP: gl.constexpr = 0) -> gl.tensor:
 
 
 @gluon.jit
+def strip_places(row: gl.tensor, column: gl.tensor, rows: gl.tensor, n: gl.tensor, ROWS: gl.constexpr) -> gl.tuple:
+    """From the start of a matrix of `rows` by `n`, this lane's place in each row of a strip."""
+    places: gl.tuple = ()
+    for down in gl.static_range(ROWS):
+        offset = ((row + down).to(gl.int64) * n + lane_column(column)) * 2
+        places += ((offset, (row + down < rows) & (lane_column(column) < n)),)
+    return places
+
+
+@gluon.jit
 def filled(word: gl.tensor) -> gl.tuple:
     return (gl.to_tensor(word),) * 4
+
+
+@gluon.jit
+def or_nans(vector: gl.tuple, healthy: gl.tensor) -> gl.tuple:
+    words: gl.tuple = ()
+    for index in gl.static_range(4):
+        words += (gl.where(healthy, vector[index], NANS),)
+    return words
 
 
 @gluon.jit
@@ -112,9 +132,9 @@ def no_sums(COUNT: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def source_count(world: gl.tensor, SOURCES: gl.constexpr) -> gl.tensor:
-    """A bound for taking them SOURCES at a time, which is a constant where one turn must be enough."""
-    return world if SOURCES == MOST_SOURCES else gl.to_tensor(SOURCES)
+def source_count(world: gl.tensor, TILING: gl.constexpr) -> gl.tensor:
+    """A bound for taking them `TILING.sources` at a time, which is a constant where one turn must be enough."""
+    return world if TILING.sources == min(MOST_SOURCES, TILING.vectors) else gl.to_tensor(TILING.sources)
 
 
 @gluon.jit
