@@ -117,6 +117,8 @@ class Turns:
         remedy = "Make the same calls on every rank"
         if kinds in ({MEETING, GATHER_MATMUL}, {MEETING, UNFUSED_GATHER}):
             remedy = "Pass rows that differ between ranks as a DTensor"
+        elif found.own_note == found.their_note:
+            remedy += ", with the same shapes and options"
         return (
             f"Ranks {self._fabric.rank} and {found.rank} differ in their calls at number {found.call}: here it is "
             f"{_described(found.own_note)}, and there {_described(found.their_note)}. {remedy}, in a new workspace."
