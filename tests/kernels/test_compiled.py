@@ -12,9 +12,9 @@ from tests.kernels.tritons import compile_kernels, on_both
 
 # What the bulk copy takes for its buffers, outside Triton's own accounting.
 BULK_COPY_BYTES = 6 * 32 * 1024
-MAIN = ["fused", "scatter", "gather", "rows", "benchmark", "fp8", "two-shot"]
+MAIN = ["fused", "scatter", "gather", "rows", "benchmark", "copies", "fp8", "two-shot", "dispatch", "combine"]
 ALL_REDUCES = [*on_both(["two-shot"]), "one-shot"]
-EXPERTS = ["dispatch", "combine"]
+EXPERTS = on_both(["dispatch", "combine"])
 PIPELINED = [*on_both(["fused", "scatter"]), *ALL_REDUCES, *EXPERTS, "nodes", "fp8-fast", "fp8-scatter-fast"]
 
 
@@ -72,7 +72,7 @@ def test_the_default_kernels_spill_nothing_on_hopper(compiled, kernel):
     """Beside FP8's banked sums or a dispatch's sort, Tritons after 3.6 may keep a few scalars on the stack."""
     sass = compiled[kernel]["sass"]
     assert "GMMA" in sass
-    if kernel in ("fp8-fast", "dispatch") and not compiled[kernel]["triton"].startswith("3.6."):
+    if kernel.startswith(("fp8-fast", "dispatch")) and not compiled[kernel]["triton"].startswith("3.6."):
         sass = sass[sass.rindex("SYNCS.PHASECHK", 0, sass.index("GMMA")) : sass.rindex("UTMALDG")]
     assert not re.search(r"\b(STL|LDL)\b", sass)
 
@@ -130,7 +130,7 @@ def test_every_flag_has_system_scope_and_no_atomic_is_remote(compiled, kernel):
     assert "ld.acquire.sys" in ptx
     addresses = loaded_addresses(ptx)
     flags = set(re.findall(r"st\.release\.sys\S*\s+\[\s*(%rd\d+)", ptx))
-    assert len(flags - addresses) == (kernel == "dispatch")  # its report of a bad id, to its own host
+    assert len(flags - addresses) == kernel.startswith("dispatch")  # its report of a bad id, to its own host
     atomics = set(re.findall(r"\b(?:atom|red)\.global[^\[;]*\[\s*(%rd\d+)", ptx))
     assert atomics and not atomics & addresses
 
@@ -181,7 +181,7 @@ def test_the_emulated_link_and_network_are_compiled_out_unless_rate_limited(comp
         name: len(re.findall(r"(atom|red)\S*\.max", own_code(kernel["ptx"]))) for name, kernel in compiled.items()
     }
     booking = {name for name, count in bookings.items() if count}
-    assert booking == {"rate-limited", "compiled ahead", *on_both(["benchmark"])}
+    assert booking == {"rate-limited", "compiled ahead", *on_both(["benchmark", "copies"])}
 
 
 def test_the_tuner_compiles_ahead_the_binary_that_a_rate_limited_link_runs(compiled):
