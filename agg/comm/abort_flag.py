@@ -2,7 +2,7 @@
 
 import torch
 
-from agg.config.signal_layout import Wait
+from agg.config.exchange_layout import Wait
 from agg.errors import KernelTimeout
 
 _WAITS = {

@@ -16,8 +16,8 @@ from agg.comm.driver import copy_async
 from agg.comm.symmetric import Network, Route, Symmetric, make_network, signal_bytes
 from agg.comm.watchdog import watchdog
 from agg.config.device import DeviceLibrary, DeviceSpec
+from agg.config.exchange_layout import SIGNAL_PAD_BYTES
 from agg.config.links import Link
-from agg.config.signal_layout import SIGNAL_PAD_BYTES
 from agg.errors import KernelTimeout
 
 # Takes a shard and the gathered buffer to fill.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from agg.config.signal_layout import NETWORK_ROW_BYTES, NetworkTable
+from agg.config.exchange_layout import NETWORK_ROW_BYTES, NetworkTable
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ Each also has an inbox, for a small reduce whose flags are in its data. It is al
 from enum import IntEnum
 
 from agg.config.chunks import LEAST_CHUNK_ROWS, STEP_BYTES, ceil_div
+from agg.config.names import MAX_WORLD
 from agg.config.tiles import MAX_SPLIT_PARTS
 
 BUFFERS = 2
@@ -23,6 +24,10 @@ MOST_ROW_PARTS = 1024
 MOST_INBOX_BYTES = 4 * 2**20
 # Of the 32 MiB that a workspace may hold beside its buffers, all but the little that its counters and tables take.
 _SPARE_BYTES = 32 * 2**20 - 2**16
+# A signal pad has a 4-byte flag per rank of the node.
+SIGNAL_PAD_BYTES = MAX_WORLD * 4
+# For other nodes, a rank has a row of 8-byte signals for every rank.
+NETWORK_ROW_BYTES = 2048
 
 
 class Peer(IntEnum):
@@ -63,6 +68,31 @@ class Role(IntEnum):
     COMPUTE = 0
     INTRA = 1
     INTER = 2
+
+
+class NetworkTable(IntEnum):
+    """The int64 table that describes a rank's network."""
+
+    SIGNALS = 0  # their address
+    FREE_AT_NS = 1  # when an emulated network will have delivered all that is booked
+    ROUTES = 2  # a `Route` per step from 1 on
+
+
+class Wait(IntEnum):
+    """What a wait was for. An abort's report is: wait << 48 | peer << 32 | row or put."""
+
+    READERS = 1
+    ROWS = 3
+    LINK = 4
+    START = 5
+    HOST = 6
+    BARRIER = 7
+    TILES = 8
+    LANDING = 9
+    PUT = 10
+    NODES = 12
+    PARTIAL = 13
+    TOKENS = 14
 
 
 def flag_count(rows_per_rank: int, world: int, row_bytes: int, reduces: bool = True) -> int:

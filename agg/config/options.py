@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 from agg.config import backends, tiles
-from agg.config.batch_invariance import check_batch_invariant
+from agg.config.backends import check_batch_invariant
 from agg.config.device import FP8_ARCH, NOMINAL_DEVICES, DeviceSpec
 from agg.config.names import ELEMENT_BYTES
 from agg.config.option_values import AUTO, OptionValue, check_value

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from agg.config import backends
-from agg.config.backends import COPY_ENGINE, PORTABLE, SM90, SM90_ARCH, SM_COUNTS, SMS
-from agg.config.batch_invariance import with_one_order_of_sums
+from agg.config.backends import COPY_ENGINE, PORTABLE, SM90, SM90_ARCH, SM_COUNTS, SMS, with_one_order_of_sums
 from agg.config.device import FP8_ARCH, DeviceSpec
 from agg.config.exchange_layout import MOST_INBOX_BYTES
 from agg.config.experts import Experts

@@ -37,7 +37,7 @@ def kernel_version() -> str:
 def source_digest(package: Path) -> str:
     """Of the names and contents of the kernels' files, and of the layout of the signals that they use."""
     digest = hashlib.sha256()
-    for source in sorted([*(package / "kernels").rglob("*.py"), package / "config" / "signal_layout.py"]):
+    for source in sorted([*(package / "kernels").rglob("*.py"), package / "config" / "exchange_layout.py"]):
         digest.update(source.relative_to(package).as_posix().encode())
         digest.update(hashlib.sha256(source.read_bytes()).digest())
     return digest.hexdigest()[:12]

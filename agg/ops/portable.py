@@ -6,8 +6,8 @@ import torch
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from agg.config.chunks import STEP_ROWS, Chunks, ceil_div, cut_chunks
+from agg.config.exchange_layout import NetworkTable
 from agg.config.options import LaunchOptions, Roles
-from agg.config.signal_layout import NetworkTable
 from agg.kernels.launch import Constants, KernelCall, Unaligned, constants_for, row_vectors, words
 from agg.kernels.portable import fp8
 from agg.kernels.portable.gather import all_gather_kernel

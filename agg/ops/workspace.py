@@ -15,6 +15,7 @@ from agg.config.exchange_layout import (
     BUFFERS,
     MOST_CTAS,
     MOST_ROW_PARTS,
+    SIGNAL_PAD_BYTES,
     Peer,
     PortableState,
     Role,
@@ -26,7 +27,6 @@ from agg.config.names import SCALE_BYTES
 from agg.config.options import LaunchOptions
 from agg.config.problem import Operator, Problem
 from agg.config.shape import Shape
-from agg.config.signal_layout import SIGNAL_PAD_BYTES
 from agg.config.tiles import partial_sum_bytes
 from agg.errors import BadInput
 from agg.kernels.launch import Launch, words

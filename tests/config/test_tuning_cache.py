@@ -167,7 +167,7 @@ def test_a_cache_that_cannot_be_written_is_a_warning(entry, monkeypatch):
         (lambda agg: (agg / "kernels/protocol/signals.py").write_text("# another"), True),
         (lambda agg: (agg / "kernels/portable/added.py").touch(), True),
         (lambda agg: (agg / "kernels/protocol/signals.py").rename(agg / "kernels/protocol/signals2.py"), True),
-        (lambda agg: (agg / "config/signal_layout.py").write_text("# another"), True),
+        (lambda agg: (agg / "config/exchange_layout.py").write_text("# another"), True),
         (lambda agg: (agg / "config/names.py").write_text("# another"), False),
     ],
     ids=["edited in a subfolder", "added", "renamed", "the signals' layout", "no kernel's"],

@@ -9,8 +9,7 @@ from typing import NamedTuple
 import triton.language as tl
 
 from agg.config import chunks
-from agg.config.exchange_layout import BUFFERS
-from agg.config.signal_layout import NETWORK_ROW_BYTES, NetworkTable
+from agg.config.exchange_layout import BUFFERS, NETWORK_ROW_BYTES, NetworkTable
 from agg.kernels.protocol.instructions import (
     LANES,
     device_function,

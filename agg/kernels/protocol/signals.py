@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import triton.language as tl
 
-from agg.config.signal_layout import Wait
+from agg.config.exchange_layout import Wait
 from agg.kernels.protocol.instructions import (
     LANES,
     any_thread,
