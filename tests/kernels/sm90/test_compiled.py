@@ -11,13 +11,13 @@ from tests.kernels.tritons import compile_kernels, on_both
 EXPERTS = ["dispatch-gemm", "gemm-combine"]
 MAIN = ["ag-gemm", "gemm-rs", "fp8", *EXPERTS]
 # As in decode, with one consumer. The second has the residual and the norm.
-ALL_REDUCES = ["one-shot", "two-shot"]
+ALL_REDUCES = [*on_both(["one-shot"]), "two-shot"]
 LIBRARY = [*on_both(MAIN), *ALL_REDUCES]
 
 
 @pytest.fixture(scope="module")
 def compiled():
-    return compile_kernels("tests.kernels.sm90.compile_all", MAIN)
+    return compile_kernels("tests.kernels.sm90.compile_all", [*MAIN, "one-shot"])
 
 
 def steps_along_k(sass):
