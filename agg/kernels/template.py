@@ -36,7 +36,7 @@ class Template:
     def load(self, call: KernelCall, operands: Sequence[Tensor]) -> None:
         """Compiles `call`, which this was made from. It keeps neither that nor the operands."""
         spans = [range(operand.data_ptr(), operand.data_ptr() + operand.nbytes) for operand in operands]
-        addresses = [value for value in self.fixed if type(value) is int and not is_size(value)]
+        addresses = [other.data_ptr() for other in self._others if isinstance(other, Tensor)]
         assert not any(address in span for address in addresses for span in spans), "it would go stale"
         self._run = call.load()
 
