@@ -67,6 +67,7 @@ def _become(arguments, environment, cwd, outputs, imports):
     if script:
         runpy.run_path(script, run_name="__main__")
     else:
+        sys.modules.pop(arguments[1], None)
         runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
 
 

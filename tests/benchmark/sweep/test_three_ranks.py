@@ -1,34 +1,23 @@
-"""One sweep with everything awkward about it: its shapes, its folder and its environment."""
+"""Sweeps with everything awkward about them: their shapes, their folder and their environment."""
 
 import statistics
 
 import pytest
 
 from tests.benchmark.sweep.outcome import outcome
-from tests.commands import AGG, FEW_SMS, run
+from tests.commands import AGG, FEW_SMS, agg, run
 
 pytestmark = pytest.mark.slow
 IMPLS = ["fused", "gemm", "gather", "serial", "copy", "copy-engine"]
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def sweep(tmp_path_factory):
     folder = tmp_path_factory.mktemp("three ranks")
-    (folder / "tmp").mkdir()
-    (folder / "run.json").write_text("an earlier run")
-    (folder / "triton.py").write_text("raise SystemExit('imported from the current folder')")
-    return folder
-
-
-@pytest.fixture(scope="module")
-def sweep(folder):
     # 1 and 129 rows per rank: in the second, tiles span two ranks' shards.
     arguments = ["--placement", "cpu", "--world", 3, "--shapes", "3x8x8,387x24x72", "--dtype", "fp16"]
     arguments += ["--impls", ",".join(IMPLS), "--warmup", 0, "--iters", 2, "--check-calls", 2]
-    python, *module = AGG
-    # -P keeps the current folder off the path, as the installed command does.
-    command = [python, "-P", *module, "sweep", *arguments, "--out", "run.json", "--force"]
-    return outcome(run(command, folder, TMPDIR=str(folder / "tmp"), PET_NNODES="2", **FEW_SMS), folder / "run.json")
+    return outcome(agg("sweep", *arguments, "--out", "run.json", cwd=folder, **FEW_SMS), folder / "run.json")
 
 
 def test_ragged_rows_are_right_in_fp16(sweep):
@@ -54,6 +43,15 @@ def test_a_good_run_reports_its_progress_and_nothing_else(sweep):
     assert sweep.stderr.splitlines() == ["[1/2] 3x8x8 ok", "[2/2] 387x24x72 ok", "Saved run.json"]
 
 
-def test_a_run_leaves_only_its_results(sweep, folder):
-    assert sorted(path.name for path in folder.iterdir()) == ["run.json", "tmp", "triton.py"]
-    assert not list((folder / "tmp").glob("agg-*"))
+def test_new_processes_import_nothing_from_their_folder_and_leave_only_their_results(tmp_path):
+    (tmp_path / "tmp").mkdir()
+    (tmp_path / "run.json").write_text("an earlier run")
+    (tmp_path / "triton.py").write_text("raise SystemExit('imported from the current folder')")
+    python, *module = AGG
+    # -P keeps the current folder off the path, as the installed command does.
+    command = [python, "-P", *module, "sweep", "--placement", "cpu", "--world", 1, "--shapes", 8, "--iters", 1]
+    command += ["--impls", "fused", "--out", "run.json", "--force"]
+    done = run(command, tmp_path, TMPDIR=str(tmp_path / "tmp"), PET_NNODES="2", **FEW_SMS)
+    assert (done.returncode, done.stderr.splitlines()) == (0, ["[1/1] 8x8x8 ok", "Saved run.json"])
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["run.json", "tmp", "triton.py"]
+    assert not list((tmp_path / "tmp").glob("agg-*"))

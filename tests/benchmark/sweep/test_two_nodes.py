@@ -1,4 +1,4 @@
-"""scripts/slurm.sh, whose stand-in srun starts two torchrun agents on loopback."""
+"""scripts/slurm.sh, whose command for srun is run as two torchrun agents on loopback."""
 
 import json
 import socket
@@ -6,16 +6,12 @@ import sys
 
 import pytest
 
-from tests.commands import FEW_SMS, ROOT, agg, run
+from tests.commands import FEW_SMS, ROOT, agg, run, start
 
 pytestmark = pytest.mark.slow
 SRUN = """#!/usr/bin/env bash
 while [[ $1 == --* ]]; do shift; done
-export SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=2 PET_LOCAL_ADDR=127.0.0.1
-SLURM_PROCID=1 "$@" &
-SLURM_PROCID=0 "$@"
-status=$?
-wait $! && exit $status
+printf '%s\\n' "$@"
 """
 
 
@@ -40,16 +36,18 @@ def folder(tmp_path_factory):
     }
     flags = ("--placement", "cpu", "--shapes", "36x8x24", "--iters", "1", "--impls", "fused,gather,pipelined")
     flags += ("--num-comm-sms", "5", "--num-intra-comm-sms", "3", "--out", "run.json")
-    done = run(
-        [ROOT / "scripts" / "slurm.sh", *flags],
-        folder,
-        PATH=f"{folder}:/usr/bin:/bin",
-        AGG_PYTHON=sys.executable,
-        **job,
-        **FEW_SMS,
-    )
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.count("world 4 as 2 nodes") == 1
+    path = f"{folder}:/usr/bin:/bin"
+    command = run(
+        [ROOT / "scripts" / "slurm.sh", *flags], folder, PATH=path, AGG_PYTHON=sys.executable, **job
+    ).stdout
+    step = job | FEW_SMS | {"SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2", "PET_LOCAL_ADDR": "127.0.0.1"}
+    other = start(command.splitlines(), folder, [folder / "log"] * 2, SLURM_PROCID="1", **step)
+    try:
+        done = run(command.splitlines(), folder, SLURM_PROCID="0", **step)
+        assert (done.returncode, other.wait(120)) == (0, 0), done.stderr
+    finally:
+        other.terminate()
+    assert (done.stdout + (folder / "log").read_text()).count("world 4 as 2 nodes") == 1
     return folder
 
 
