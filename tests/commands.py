@@ -13,6 +13,7 @@ ROOT = Path(__file__).resolve().parents[1]
 AGG = [sys.executable, "-m", "agg"]
 # Variables that give the cpu placement 8 SMs. Its own 132 take the interpreter a second per call, on any shape.
 FEW_SMS = {"TESTS_INTERPRETED_SMS": "8"}
+_ON_THE_CPU = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
 
 
 def torchrun(ranks):
@@ -32,14 +33,14 @@ def user_environment(**variables):
 def start(command, cwd, outputs, afresh=False, imports=(), **variables):
     """In a session of its own, with stdout and stderr added to the files `outputs`.
 
-    Python is forked from a process that interprets kernels, and that imports `imports` once for all its ranks.
-    `afresh` starts a new one instead, which takes seconds.
+    Python is forked from a process that interprets kernels and sees no GPU. It imports `imports` once for all its
+    ranks. `afresh` starts a new one instead, which takes seconds.
     """
     command, environment = [str(part) for part in command], user_environment(**variables)
     interprets = variables.get("TRITON_INTERPRET", os.environ["TRITON_INTERPRET"]) == "1"
     if interprets and can_fork(command) and not afresh:
-        start_server(user_environment(TRITON_INTERPRET="1", TESTS_INTERPRETED_SMS=""))
-        return Forked(command, environment | {"TRITON_INTERPRET": "1"}, cwd, outputs, imports)
+        start_server(user_environment(TESTS_INTERPRETED_SMS="", **_ON_THE_CPU))
+        return Forked(command, environment | _ON_THE_CPU, cwd, outputs, imports)
     with open(outputs[0], "a") as out, open(outputs[1], "a") as err:
         return subprocess.Popen(
             command,
