@@ -63,14 +63,14 @@ def time_block(order: Order, fabric: Any) -> dict[str, Any]:
         return torch.nn.functional.silu(gate) * up
 
     def fused() -> torch.Tensor:
-        return session.matmul_scatter(gated(session.gather_matmul(x, gate_and_up, options)), down, options)
+        return opened.matmul_scatter(gated(opened.gather_matmul(x, gate_and_up, options)), down, options)
 
     def async_tp() -> torch.Tensor:
         hidden, group = gated(gather_matmul()), dist.group.WORLD.group_name
         return torch.ops.symm_mem.fused_matmul_reduce_scatter(hidden, down.T, "sum", 0, group)
 
     with Workspace(fabric, m, k, x.dtype, k) as workspace:
-        session = OpenWorkspace(fabric, workspace)
+        opened = OpenWorkspace(fabric, workspace)
         calls, skipped, ours = {"fused": fused}, {}, fused().float()
         fabric.settle("run its first block")
         try:
