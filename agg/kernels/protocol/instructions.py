@@ -83,12 +83,6 @@ if not INTERPRETED:
         )
 
     @triton.jit
-    def finish_stores() -> None:
-        """Wait until this thread's TMA stores are written, and order them before its later accesses."""
-        code: tl.constexpr = "cp.async.bulk.wait_group 0; fence.proxy.async.global; mov.b32 $0, 0;"
-        tl.inline_asm_elementwise(code, "=r", [], tl.int32, False, 1)
-
-    @triton.jit
     def accumulate(a: tl.tensor, b: tl.tensor, accumulator: tl.tensor, PROMOTE: tl.constexpr) -> tl.tensor:
         """accumulator + a · b. With PROMOTE, FP8's product is added in fp32 and not by the tensor cores."""
         if PROMOTE:
@@ -181,9 +175,6 @@ else:
 
     def store_release_sys(addresses: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
         tl.atomic_xchg(addresses.to(tl.pointer_type(tl.int32)), value, mask=mask, sem="release", scope="sys")
-
-    def finish_stores() -> None:
-        """Its stores are done when they return."""
 
     def widen(x: tl.tensor) -> tl.tensor:
         if x.dtype.is_fp8():
