@@ -95,11 +95,15 @@ class Wait(IntEnum):
     TOKENS = 14
 
 
+def piece_flags(rows: int, row_bytes: int) -> int:
+    """Of a shard's first `rows`, with their padding."""
+    return ceil_div(rows, PIECE_ROWS) * ceil_div(row_bytes, PIECE_BYTES * FLAG_WINDOW) * FLAG_WINDOW
+
+
 def flag_count(rows_per_rank: int, world: int, row_bytes: int, reduces: bool = True) -> int:
     """Enough for a gather, and a reduce if there is one, of up to this size."""
-    pieces = ceil_div(rows_per_rank, PIECE_ROWS) * ceil_div(row_bytes, PIECE_BYTES * FLAG_WINDOW)
     cells = (ceil_div(rows_per_rank, CELL_ROWS) + 1) * ceil_div(row_bytes // 2, CELL_COLUMNS * FLAG_WINDOW)
-    return world * max(pieces, cells if reduces else 1) * FLAG_WINDOW
+    return world * max(piece_flags(rows_per_rank, row_bytes), (cells if reduces else 1) * FLAG_WINDOW)
 
 
 def inbox_bytes(buffer_bytes: int, held_bytes: int) -> int:

@@ -9,7 +9,7 @@ import torch
 
 from agg.comm.driver import copy_async
 from agg.config.chunks import STEP_ROWS, ceil_div, cut_chunks
-from agg.config.exchange_layout import FLAG_WINDOW, PIECE_BYTES, PIECE_ROWS
+from agg.config.exchange_layout import PIECE_ROWS, piece_flags
 from agg.config.names import SCALE_BYTES
 from agg.config.options import LaunchOptions
 from agg.kernels.launch import KernelCall, Launch, constants_for, row_vectors
@@ -113,7 +113,7 @@ def _copies(workspace: Workspace, bands: _Bands) -> Iterator[_Copy]:
     holder = data if emulated is None else emulated.data_ptr()
 
     def flag_bytes(rows: int) -> int:
-        return 4 * ceil_div(rows, PIECE_ROWS) * ceil_div(row_bytes, PIECE_BYTES * FLAG_WINDOW) * FLAG_WINDOW
+        return 4 * piece_flags(rows, row_bytes)
 
     for row in range(0, share, band_rows):
         rows = min(band_rows, share - row)
