@@ -5,7 +5,6 @@ from dataclasses import dataclass, fields
 from typing import Any, NamedTuple
 
 from agg.config import backends, tiles
-from agg.config.backends import check_batch_invariant
 from agg.config.device import FP8_ARCH, NOMINAL_DEVICES, DeviceSpec
 from agg.config.names import ELEMENT_BYTES
 from agg.config.option_values import AUTO, OptionValue, check_value
@@ -103,7 +102,7 @@ def _on_target(values: Mapping[str, object], target: str) -> dict[str, Any]:
 def _check_together(given: Mapping[str, Any], device: DeviceSpec | None, operand_bytes: int) -> None:
     """An option that is not given counts as its most lenient value."""
     backends.check_mechanism(given)
-    check_batch_invariant(given)
+    backends.check_batch_invariant(given)
     if on_sm90 := backends.asks_for_sm90(given):
         backends.check_sm90(given, ELEMENT_BYTES)  # wide operands allow the shortest step along K
     budget, intra = given.get("num_comm_sms"), given.get("num_intra_comm_sms", 0)
