@@ -15,8 +15,7 @@ from rich.progress import (
 )
 
 from agg.benchmark.records.results import Row
-from agg.benchmark.report.console import print_note
-from agg.config.shape import Shape
+from agg.benchmark.report.console import print_note, printable
 
 
 class Bar:
@@ -47,18 +46,21 @@ class Bar:
 
 
 class SweepProgress(Bar):
+    """A row goes by its id, which holds the operator and whatever else tells it from the others."""
+
     def __init__(self, rows: int, shown: bool) -> None:
         super().__init__(rows, shown, MofNCompleteColumn())
         self._rows, self._finished = rows, 0
 
-    def announcer(self, shape: Shape) -> Callable[[str], None]:
-        return lambda phase: self._bar.update(self._task, description=f"{shape}: {phase}", refresh=True)
+    def announcer(self, row_id: str) -> Callable[[str], None]:
+        name = printable(row_id)
+        return lambda phase: self._bar.update(self._task, description=f"{name}: {phase}", refresh=True)
 
     def finish(self, row: Row) -> None:
         self._finished += 1
         self._bar.advance(self._task)
         if self._logs:
-            print_note(f"[{self._finished}/{self._rows}] {row.shape} {row.status}")
+            print_note(f"[{self._finished}/{self._rows}] {row.id} {row.status}")
 
 
 class SearchProgress(Bar):

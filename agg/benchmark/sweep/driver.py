@@ -97,7 +97,7 @@ def _run_job(
         # Each row collects its garbage, and need not walk the libraries and all earlier rows for that.
         gc.freeze()
         try:
-            finished, spans = run_row(job, row, fabric, stopwatch, progress.announcer(row.shape), blames)
+            finished, spans = run_row(job, row, fabric, stopwatch, progress.announcer(row.id), blames)
         except (AggError, torch.AcceleratorError) as error:
             if launcher_will_retry():
                 raise AggError from None

@@ -58,8 +58,8 @@ def test_only_missing_and_failed_rows_run_and_the_rest_stay_as_they_were(path):
     assert "NCCL_ALGO: was Ring" in warning
     assert progress[:3] == [
         "Resuming: 1 of 3 rows are done.",
-        "[1/2] 8x8x8 ok",
-        "[2/2] 24x24x24 ok",
+        "[1/2] ag-gemm-8x8x8-bf16 ok",
+        "[2/2] ag-gemm-24x24x24-bf16 ok",
     ]
 
 

@@ -40,7 +40,8 @@ def test_every_implementation_has_as_many_samples_as_iters(sweep):
 
 
 def test_a_good_run_reports_its_progress_and_nothing_else(sweep):
-    assert sweep.stderr.splitlines() == ["[1/2] 3x8x8 ok", "[2/2] 387x24x72 ok", "Saved run.json"]
+    progress = ["[1/2] ag-gemm-3x8x8-fp16 ok", "[2/2] ag-gemm-387x24x72-fp16 ok"]
+    assert sweep.stderr.splitlines() == [*progress, "Saved run.json"]
 
 
 def test_new_processes_import_nothing_from_their_folder_and_leave_only_their_results(tmp_path):
@@ -52,6 +53,6 @@ def test_new_processes_import_nothing_from_their_folder_and_leave_only_their_res
     command = [python, "-P", *module, "sweep", "--placement", "cpu", "--world", 1, "--shapes", 8, "--iters", 1]
     command += ["--impls", "fused", "--out", "run.json", "--force"]
     done = run(command, tmp_path, TMPDIR=str(tmp_path / "tmp"), PET_NNODES="2", **FEW_SMS)
-    assert (done.returncode, done.stderr.splitlines()) == (0, ["[1/1] 8x8x8 ok", "Saved run.json"])
+    assert (done.returncode, done.stderr.splitlines()) == (0, ["[1/1] ag-gemm-8x8x8-bf16 ok", "Saved run.json"])
     assert sorted(path.name for path in tmp_path.iterdir()) == ["run.json", "tmp", "triton.py"]
     assert not list((tmp_path / "tmp").glob("agg-*"))
