@@ -59,6 +59,8 @@ class PluginRun:
         if (out.shape, out.device) != (expected.shape, expected.device):
             got, wanted = (f"{list(one.shape)} on {one.device}" for one in (out, expected))
             return 0.0, f"{name} returned a tensor of {got}, and not {wanted},"
+        if out.dtype != self._trial.out.dtype:
+            return 0.0, f"{name} returned {out.dtype}, and not {self._trial.out.dtype},"
         if not all(map(torch.equal, self._copies, self._trial.operands)):
             return 0.0, f"{name} changed its operands"
         return self._trial.judge_product(name, out.detach(), expected)

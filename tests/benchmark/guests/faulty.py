@@ -42,6 +42,11 @@ def scribbles(case):
     return lambda: (call(), case.weight.zero_())[0]
 
 
+def widens(case):
+    call = scatter(case)
+    return lambda: call().float()
+
+
 def returns_nothing(case):
     return lambda: None
 

@@ -20,7 +20,7 @@ from tests.cli.invoke import invoke
 from tests.commands import FEW_SMS, ROOT, agg, user_environment
 
 EXAMPLE = f"Mine={ROOT / 'examples' / 'plugin.py'}:prepare"
-FAULTY = ("forgets_its_peers", "remembers", "tires", "scribbles", "returns_nothing", "raises", "hangs")
+FAULTY = ("forgets_its_peers", "remembers", "tires", "scribbles", "widens", "returns_nothing", "raises", "hangs")
 
 
 def install(folder, target):
@@ -71,6 +71,7 @@ def test_right_ones_are_timed_beside_the_rest_and_every_row_is_kept(done):
         ("remembers", "on rank 0 before timing"),
         ("tires", "on rank 0 after timing"),
         ("scribbles", "changed its operands"),
+        ("widens", "returned torch.float32, and not torch.bfloat16, on rank 0 before timing"),
         ("returns_nothing", "returned a NoneType"),
         ("raises", "raised SystemExit on rank 0: no licence"),
         ("hangs", "did not finish within the timeout of 4 s"),
