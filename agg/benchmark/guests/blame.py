@@ -62,7 +62,7 @@ def find_blame(scratch: Path, death: str | None = None) -> Blame | None:
     if first is None or first.guest is None:
         return None
     reason = raised.reason if raised and raised.guest == first.guest else None
-    if death and "SIGKILL" not in death:  # torchrun's last resort against a hang
+    if death:
         reason = f"crashed: {death[0].lower()}{death[1:].rstrip('.')}"
     return Blame(first.row_id, first.guest, reason or "hung, or left its rank unable to go on")
 

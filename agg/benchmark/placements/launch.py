@@ -10,14 +10,20 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from types import FrameType
+from typing import TYPE_CHECKING
 
 from agg.benchmark.placements import launcher, mps
 from agg.benchmark.plan.job import Job
 from agg.benchmark.polling import polling
 from agg.errors import AggError, BadInput
 
+if TYPE_CHECKING:
+    from torch.distributed.elastic.multiprocessing.errors import ProcessFailure
+
 STOP_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 _LOOPBACK = "127.0.0.1"
+# torchrun kills the ranks that outlive a failed one by 30 s. Its clock counts whole seconds.
+_KILLS_AFTER_S = 29
 
 
 def same_imports() -> dict[str, str]:
@@ -91,13 +97,23 @@ def _torchrun(arguments: list[str]) -> int:
     except SignalException as interrupt:
         received.append(interrupt.sigval)
     except ChildFailedError as error:
-        return exit_status({rank: failure.exitcode for rank, failure in error.failures.items()})
+        return exit_status(own_exit_codes(error.failures))
     except Exception:
         if not received:  # torchrun's rendezvous wraps the handler's exception in its own
             raise
     finally:
         logging.disable(logging.NOTSET)
     return 128 + received[0] if received else 0
+
+
+def own_exit_codes(failures: Mapping[int, "ProcessFailure"]) -> dict[int, int]:
+    """Without the ranks that torchrun killed as its last resort against a hang."""
+    deadline_s = min(failure.timestamp for failure in failures.values()) + _KILLS_AFTER_S
+    return {
+        rank: failure.exitcode
+        for rank, failure in failures.items()
+        if failure.exitcode != -signal.SIGKILL or failure.timestamp < deadline_s
+    }
 
 
 def exit_status(codes: Mapping[int, int]) -> int:

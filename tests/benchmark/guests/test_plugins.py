@@ -137,6 +137,7 @@ def test_repro_asks_for_the_flag_even_for_an_installed_one(tmp_path, monkeypatch
     [
         ("a", None, Blame("row", "a", "hung, or left its rank unable to go on")),
         ("a", "Rank 1 was ended by SIGSEGV.", Blame("row", "a", "crashed: rank 1 was ended by SIGSEGV")),
+        ("a", "Rank 1 was ended by SIGKILL.", Blame("row", "a", "crashed: rank 1 was ended by SIGKILL")),
         (None, None, None),
     ],
 )
