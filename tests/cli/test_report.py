@@ -1,3 +1,4 @@
+import json
 import re
 from html.parser import HTMLParser
 from pathlib import Path
@@ -7,6 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from agg.benchmark.records.results import Results
 from agg.benchmark.report.answer.studies import find_studies
 from agg.benchmark.report.answer.terminal import answer_parts
 from agg.benchmark.report.grid import as_text
@@ -45,6 +47,23 @@ def test_the_terminal_gets_the_answer_and_what_it_rests_on():
     assert "8 4096 10.00 7.500 1.33 25.0 1.09" in lines(out)
     for wanted in ("attention and norms do not", "peers are a model", "is an estimate", "aiconfigurator", "padded"):
         assert wanted in out
+
+
+@pytest.mark.parametrize("op", ["ag-gemm", "moe"])
+@pytest.mark.parametrize(("family", "guessed"), [("novel", True), ("mixtral", False)])
+def test_a_reader_learns_that_a_models_layers_were_guessed(op, family, guessed):
+    sizes = {"hidden_size": 512, "intermediate_size": 1024, "num_attention_heads": 8, "num_key_value_heads": 8}
+    experts = {"num_local_experts": 8, "num_experts_per_tok": 2}
+    Path("config.json").write_text(json.dumps({"model_type": family, **sizes, **experts}))
+    plan = invoke("sweep", "--model", "config.json", "--op", op, "--placement", "cpu", "--dry-run").out
+    timed = {"status": "ok", "timings": make_row().timings}
+    rows = [row.model_copy(update=timed) for row in Results.model_validate_json(plan).rows]
+    top, _, rest = invoke("report", save("run.json", *rows)).out.partition("\n\n")
+    caution = (
+        "The layers of novel are a guess. agg does not know the family 'novel'. agg takes each block to have "
+        "8 heads of 64, 8 KV heads, and an MLP with a gate and width 2048."
+    )
+    assert ("layers are a guess" in top, rest.count(caution), "guess" in rest) == (guessed, guessed, guessed)
 
 
 @pytest.mark.slow

@@ -110,9 +110,8 @@ def _model_cases(model: Model, settings: Settings, world: int) -> list[Case]:
             # As a server pads a batch for sequence parallelism, so that every rank has as many rows.
             shape = layer_shape(op, tokens + -tokens % OPERATORS[op].row_multiple(world), whole, width // world)
             check_shape(shape, world, f"{shape} ({label})", str(settings.dtype), op)
-            cases.append(
-                Case(shape, label=label, warnings=warnings, role=Role(model.name, layer, tokens, FORWARD, blocks))
-            )
+            role = Role(model.name, layer, tokens, FORWARD, blocks, model.guess)
+            cases.append(Case(shape, label=label, warnings=warnings, role=role))
     return cases
 
 
@@ -129,12 +128,12 @@ def _expert_cases(model: Model, settings: Settings, world: int) -> list[Case]:
             f"The {experts.total} experts of {model.name} do not divide among {world} ranks. "
             f"Use a world size that divides {experts.total}."
         )
-    label, cases = f"{model.name} {layer}", []
+    label, cases, warnings = f"{model.name} {layer}", [], (model.guess,) if model.guess else ()
     for tokens in _token_counts(settings, 1):
         shape = Shape(tokens + -tokens % world, experts.width, model.hidden)
         check_shape(shape, world, f"{shape} ({label})", str(settings.dtype), operator.name)
-        role = Role(model.name, layer, tokens, FORWARD, experts.blocks)
-        cases.append(Case(shape, None, label, model.caveats, role, gated=layer == "dispatch" and model.gated))
+        role = Role(model.name, layer, tokens, FORWARD, experts.blocks, model.guess)
+        cases.append(Case(shape, None, label, warnings, role, gated=layer == "dispatch" and model.gated))
     return cases
 
 

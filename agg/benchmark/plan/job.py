@@ -47,6 +47,7 @@ class Role(NamedTuple):
     tokens: int | None = None
     phase: str | None = None
     blocks: int | None = None
+    guess: str | None = None  # what agg assumed of the model
 
 
 NO_ROLE = Role()

@@ -114,6 +114,7 @@ class Row(Record):
     model: str | None = _optional("That model's name.")
     layer: str | None = _optional("That layer's name.")
     blocks: Extent | None = _optional("How many of the model's blocks have that layer.")
+    guess: str | None = _optional("What agg assumed of that model, where it does not know its family or a size.")
     tokens: Extent | None = _optional("The tokens asked for. A larger `m` means that they were padded to it.")
     phase: str | None = _optional("The layer's `forward`, `input-gradient` or `weight-gradient` product.")
     op: str = Field(description="As `--op` names it; for a weight's gradient, `ag-wgrad` or `wgrad`.")

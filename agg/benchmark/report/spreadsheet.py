@@ -15,7 +15,7 @@ _FIRST = (
     "status", "error", "rel_error", "link_ms", "limit_ratio", "speedup", "exposed_comm_ms", "overlap_efficiency",
     "share_of_peak", "nodes", "inter_bytes_per_s", "crossed_bytes",
 )  # fmt: skip
-_ROLE = ("model", "layer", "blocks", "tokens", "padded_tokens", "phase", "same_as")
+_ROLE = ("model", "layer", "blocks", "guess", "tokens", "padded_tokens", "phase", "same_as")
 _EXPERTS = (
     "experts", "top_k", "gated", "routing", "routing_seed", "routing_digest", "imbalance", "expert_imbalance",
     "expert_rows", "link_bytes",

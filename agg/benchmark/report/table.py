@@ -163,7 +163,8 @@ def _failures(rows: Sequence[Row]) -> list[str]:
 
 def cautions(rows: Sequence[Row]) -> list[str]:
     timed, skips = timed_impls(rows), Counter(skip for row in rows for skip in (row.skipped or {}).items())
-    notes = [
+    notes = [f"The layers of {shorten(row.model)} are a guess. {row.guess}" for row in rows if row.guess]
+    notes += [
         f"{impl} did not run{f' in {count_rows(count)}' if impl in timed else ''}: {why}."
         for (impl, why), count in skips.items()
     ]

@@ -75,7 +75,7 @@ def stored_job(
     stored = as_given(row.options) if job.operator.gemm else row.options
     given = dict(give(name, value, "stored", f"The stored {name} = {value}") for name, value in stored.items())
     link = row.as_link() if row.placement == "solo" else job.link
-    role = Role(row.model, row.layer, row.tokens, row.phase, row.blocks)
+    role = Role(row.model, row.layer, row.tokens, row.phase, row.blocks, row.guess)
     request = RowRequest(row.id, row.shape, given, row.variant, row.label, role)
     if job.operator.has_experts:
         gated = bool(row.gated) and not job.operator.combines

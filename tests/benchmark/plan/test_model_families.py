@@ -70,7 +70,7 @@ def test_the_layers_are_those_that_transformers_builds(family, tmp_path):
     layers = model.column_parallel() + model.row_parallel()
     ours = {("qkv" if name == "q" else name, whole * width): blocks for name, whole, width, blocks in layers}
     assert ours == built_layers(config)
-    assert not model.caveats
+    assert not model.guess
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -85,7 +85,7 @@ def test_a_key_that_is_left_out_is_read_as_transformers_reads_it_or_is_not_passe
             model = read(document, tmp_path)
         except BadInput:
             continue
-        if model.blocks and not model.caveats and model != read(whole | _default(config, document, key), tmp_path):
+        if model.blocks and not model.guess and model != read(whole | _default(config, document, key), tmp_path):
             misread.append((key, _default(config, document, key)))
     assert misread == []
 

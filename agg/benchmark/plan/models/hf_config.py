@@ -120,7 +120,7 @@ def _from_config(config: Config, name: str | None) -> Model:
         latent=latent,
         experts=experts,
     )
-    return replace(model, caveats=tuple(_guesses(model, config, family)))
+    return replace(model, guess=_guess(model, config, family))
 
 
 def _dense_width(config: Config, family: str, hidden: int, gated: bool) -> int:
@@ -174,20 +174,20 @@ def _is_gated(config: Config, family: str) -> bool:
     return activation in ("silu", "swish") or activation.startswith("gated") or activation.endswith("glu")
 
 
-def _guesses(model: Model, config: Config, family: str) -> list[str]:
+def _guess(model: Model, config: Config, family: str) -> str | None:
     if family not in GATED_FAMILIES + PLAIN_FAMILIES:
         cause = f"agg does not know the family {family!r}" if family else "The config has no model_type"
     elif family in GATED_FAMILIES and not model.latent and not config.keys() & _KV_HEADS:
         cause = f"The config of {model.name} has no {_KV_HEADS[0]}"
     else:
-        return []
+        return None
     attention = "latent attention" if model.latent else f"{model.kv_heads} KV heads"
     widths = [model.intermediate, model.experts and model.experts.active_width]
     mlp = f"{'a' if model.gated else 'no'} gate and width {' or '.join(str(width) for width in widths if width)}"
-    return [
+    return (
         f"{cause}. agg takes each block to have {model.heads} heads of {model.head_size}, {attention}, and an MLP "
         f"with {mlp}. If that is wrong, use --shapes."
-    ]
+    )
 
 
 def _size(config: Config, keys: tuple[str, ...], default: int | None = None) -> int:

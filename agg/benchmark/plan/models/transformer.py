@@ -47,7 +47,7 @@ class Model:
     gated: bool = True
     latent: Latent | None = None
     experts: Experts | None = None
-    caveats: tuple[str, ...] = ()
+    guess: str | None = None  # what agg assumed where the config does not say, and why
     routes_experts: bool = False  # whether ranks hold whole routed experts, so that only the shared ones are sliced
 
     def column_parallel(self) -> list[Layer]:
@@ -82,7 +82,7 @@ class Model:
         return found
 
     def warnings(self, world: int) -> list[str]:
-        found = list(self.caveats)
+        found = [self.guess] if self.guess else []
         if self.kv_heads % world and not self.latent:
             found.append(
                 f"{self.name} has {self.kv_heads} KV heads for {world} ranks. agg divides their columns evenly; "

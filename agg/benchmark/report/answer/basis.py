@@ -31,6 +31,8 @@ def in_brief(study: Study) -> str:
 
 def _shortcomings(study: Study) -> Iterator[str]:
     """What a reader who stops at the answer must still know."""
+    if any(row.guess for row in study.rows):
+        yield "The model's layers are a guess: see the cautions."
     if failed := sum(row.status == "failed" for row in study.rows):
         yield f"{count_rows(failed)} failed."
     for impl, count in Counter(impl for row in study.rows for impl in row.faults or {}).items():
