@@ -106,12 +106,17 @@ def timed_impls(rows: Iterable[Row]) -> list[str]:
     return [impl for impl in usual if impl in present] + [impl for impl in present if impl not in usual]
 
 
+def given_options(row: Row) -> list[str]:
+    """The names of those whose value a user chose."""
+    return [name for name, at in row.option_sources.items() if at not in ("default", "auto", "variant", "tuned")]
+
+
 def swept_options(rows: Sequence[Row]) -> list[str]:
     """Besides the mechanism and its SM count, those that a user gave several values for one shape."""
     values: dict[tuple[str, object], set[str]] = {}
     for row in rows:
-        for name, source in row.option_sources.items():
-            if name not in ("mechanism", "num_comm_sms") and source not in ("default", "auto", "variant", "tuned"):
+        for name in given_options(row):
+            if name not in ("mechanism", "num_comm_sms"):
                 values.setdefault((name, row.shape), set()).add(str(row.options.get(name)))
     return list(dict.fromkeys(name for (name, _), seen in values.items() if len(seen) > 1))
 

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from agg.benchmark.plan.models.transformer import EXPERT_LAYERS
+from agg.benchmark.report.answer.options import TIED
 from agg.benchmark.report.answer.studies import FORWARD, PAIRS, Study
 from agg.benchmark.report.grid import Notes
 from agg.benchmark.report.labels import count_rows, format_ratio, shorten, timed_impls
@@ -90,6 +91,8 @@ def _measured(study: Study) -> Iterator[str]:
         yield "Unfused gets the routing's indices and counts for nothing, and fused works them out in its call."
     if len(study.rows) > len(study.entries):
         yield "Where a product has several rows, as with a list of options, the one with the fastest fused counts."
+    if any(entry.options.endswith(TIED) for entry in study.entries):
+        yield f"Options are marked {TIED} where noise could explain their lead over others."
     if padded := sorted({entry.tokens for entry in study.entries if entry.row.m > entry.tokens}):
         counts = ", ".join(map(str, padded))
         yield f"A token count that the world size does not divide ({counts}) ran padded to its next multiple."

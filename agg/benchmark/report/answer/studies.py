@@ -10,6 +10,7 @@ from agg.benchmark.plan.models.lookup import PRESETS
 from agg.benchmark.plan.models.transformer import EXPERT_LAYERS
 from agg.benchmark.plan.nccl_log import NcclLog
 from agg.benchmark.records.results import Results, Row
+from agg.benchmark.report.answer.options import winning_options
 from agg.benchmark.report.labels import Setup, device_of, setup_of, shorten
 from agg.benchmark.report.nccl_estimate import estimate_nccl
 from agg.benchmark.report.ranking import UNFUSED, Ranking, rank
@@ -36,6 +37,7 @@ class Entry(NamedTuple):
     tokens: int
     blocks: int | None
     ranking: Ranking | None  # None for a row that failed or has not run
+    options: str = ""  # with which this row won, if its product has several
 
     @property
     def best_ms(self) -> float | None:
@@ -214,7 +216,12 @@ def _fastest_of_each(entries: Sequence[Entry], model: str | None) -> list[Entry]
     for entry in entries:
         size = entry.tokens if model else (entry.row.shape, entry.row.mixture)
         alike.setdefault((entry.row.world, entry.product, size), []).append(entry)
-    return [min(group, key=_fastest_first) for group in alike.values()]
+    return list(map(_fastest, alike.values()))
+
+
+def _fastest(group: Sequence[Entry]) -> Entry:
+    winner = min(group, key=_fastest_first)
+    return winner._replace(options=winning_options(winner.row, [entry.row for entry in group]))
 
 
 def _fastest_first(entry: Entry) -> tuple[bool, float]:

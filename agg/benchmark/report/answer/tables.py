@@ -49,6 +49,7 @@ def shape_table(study: Study) -> Grid:
         ("best choice", "ms"): lambda entry: format_ms(entry.best_ms),
         ("speedup",): lambda entry: format_ratio(speedup_of(entry)),
         (FUSED, "ms"): lambda entry: format_ms(entry.row.median_ms(FUSED)),
+        (FUSED, "fastest with"): lambda entry: entry.options or ABSENT,
         ("limit", "ratio"): lambda entry: format_ratio(entry.row.limit_ratio if entry.row.has_link else None),
         ESTIMATE_HEADING: lambda entry: format_ms(study.estimate_ms(entry), 3),
     }

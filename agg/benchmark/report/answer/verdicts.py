@@ -1,6 +1,6 @@
 """The answer in sentences: what a world saves, and for each layer who wins and from where fusing pays."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
@@ -108,12 +108,18 @@ def layer_sentences(study: Study, world: int) -> list[str]:
     sentences = []
     for product, curve in study.curves(world).items():
         if is_contest(curve):
-            runs = [(winner, [entry.tokens for entry in run]) for winner, run in groupby(curve, winner_of)]
-            sentence = f"{product}: {', '.join(f'{winner} at {_span(tokens)}' for winner, tokens in runs)}."
+            sentence = f"{product}: {_by_tokens(curve, winner_of)}."
             if study.has_link and world > 1 and (pays := when_fusing_pays(curve)) not in (None, NO_DIFFERENCE):
                 sentence += f" Fusing pays {pays}."
+            if options := _by_tokens(curve, lambda entry: entry.options):
+                sentence += f" Fused is fastest with {options}."
             sentences.append(sentence)
     return sentences
+
+
+def _by_tokens(curve: Iterable[Entry], verdict: Callable[[Entry], str]) -> str:
+    runs = groupby(curve, verdict)
+    return ", ".join(f"{text} at {_span([entry.tokens for entry in run])}" for text, run in runs if text)
 
 
 def describe_pass(study: Study, pass_name: str) -> str:
