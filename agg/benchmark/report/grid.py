@@ -1,14 +1,16 @@
 """A table of text, for a terminal or as Markdown. In both, a file's text stays text."""
 
 import re
+import shutil
+import sys
 from collections.abc import Callable, Mapping, Sequence
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 from textwrap import TextWrapper
 from typing import NamedTuple, TypeVar
 
 from rich.cells import cell_len
 
-from agg.benchmark.report.console import printable
+from agg.benchmark.report.console import print_report, printable
 
 T = TypeVar("T")
 
@@ -26,20 +28,35 @@ class Grid(NamedTuple):
 
     headings: Sequence[Sequence[str]]  # each one's lines
     rows: Sequence[Sequence[str]]
+    captions: Sequence[str] = ()  # each row's, which text has once above a run of rows
 
     @classmethod
     def of(cls, columns: Mapping[tuple[str, ...], Callable[[T], str]], items: Sequence[T]) -> "Grid":
         return cls(list(columns), [[cell(item) for cell in columns.values()] for item in items])
 
+    def with_columns(self, kept: Sequence[int]) -> "Grid":
+        rows = [[row[index] for index in kept] for row in self.rows]
+        return Grid([self.headings[index] for index in kept], rows, self.captions)
+
     def without_empty_columns(self) -> "Grid":
-        kept = [index for index in range(len(self.headings)) if any(row[index] != ABSENT for row in self.rows)]
-        return Grid([self.headings[index] for index in kept], [[row[index] for index in kept] for row in self.rows])
+        every = range(len(self.headings))
+        return self.with_columns([index for index in every if any(row[index] != ABSENT for row in self.rows)])
+
+    @property
+    def width(self) -> int:
+        return sum(self._column_widths()) + 2 * len(self.headings) - 2
+
+    def _column_widths(self) -> list[int]:
+        return [
+            max(cell_len(printable(cell)) for cell in (*heading, *(row[index] for row in self.rows)))
+            for index, heading in enumerate(self.headings)
+        ]
 
     def text(self) -> str:
         """As wide as it needs, so no digit is cut off. rich's tables take a second per thousand rows."""
         heading_lines = list(zip_longest(*map(reversed, self.headings), fillvalue=""))[::-1]
         lines = [list(map(printable, line)) for line in (*heading_lines, *self.rows)]
-        widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+        widths = self._column_widths()
         padded = [
             "  ".join(
                 " " * (width - cell_len(cell)) + cell if index else cell + " " * (width - cell_len(cell))
@@ -47,7 +64,10 @@ class Grid(NamedTuple):
             ).rstrip()
             for line in lines
         ]
-        padded.insert(len(heading_lines), "-" * (sum(widths) + 2 * len(widths) - 2))
+        for index, (before, caption) in enumerate(pairwise(["", *self.captions]), len(heading_lines)):
+            if caption != before:
+                padded[index] = f"{printable(caption)}\n{padded[index]}"
+        padded.insert(len(heading_lines), "-" * self.width)
         return "\n".join(padded) + "\n"
 
     def markdown(self) -> str:
@@ -86,6 +106,14 @@ Part = Grid | Notes
 
 def as_text(parts: Sequence[Part]) -> str:
     return "\n".join(filter(None, (part.text() for part in parts)))
+
+
+def print_parts(parts: Sequence[Part]) -> None:
+    """A pipe gets each sentence on one line."""
+    if sys.stdout.isatty():
+        columns = shutil.get_terminal_size().columns
+        parts = [part.wrapped(columns) if isinstance(part, Notes) else part for part in parts]
+    print_report(as_text(parts))
 
 
 def as_markdown(parts: Sequence[Part]) -> str:

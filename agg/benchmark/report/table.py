@@ -9,8 +9,8 @@ from agg.benchmark.plan.links import LOGGED_LINK
 from agg.benchmark.plan.nccl_log import NcclLog
 from agg.benchmark.records.flags import throttle_reasons
 from agg.benchmark.records.results import COLLECTIVES, Results, Row, Timing
-from agg.benchmark.report.console import print_report
-from agg.benchmark.report.grid import ABSENT, Grid, Notes, Part, as_text
+from agg.benchmark.report.folding import fold
+from agg.benchmark.report.grid import ABSENT, Grid, Notes, Part, print_parts
 from agg.benchmark.report.labels import (
     by_setup,
     count_rows,
@@ -32,25 +32,30 @@ from agg.ops.registry import OPERATORS
 
 Columns = dict[tuple[str, ...], Callable[[Row], str]]
 
+_TERMINAL_COLUMNS = 120
+_LAYER = ("layer",)
+
 
 def print_results(results: Results) -> None:
-    print_report(as_text(summarise(results)))
+    print_parts(summarise(results, width=_TERMINAL_COLUMNS))
 
 
-def summarise(results: Results, logs: Sequence[NcclLog] = ()) -> list[Part]:
-    """A pair of tables for each set-up, and at the end the notes that hold for any of them."""
+def summarise(results: Results, logs: Sequence[NcclLog] = (), width: int | None = None) -> list[Part]:
+    """A pair of tables for each set-up, folded to any `width`, and then the notes that hold for any of them."""
     parts: list[Part] = []
     for setup, rows in by_setup(results).items():
         names = _naming_columns(setup.op, rows)
         times = Grid.of(names | _time_columns(setup.op, rows, logs), rows)
         # A weight's gradient has no kernel of agg's, and so none of its columns.
-        parts += [Notes(setup.lines), times if setup.op in OPERATORS else times.without_empty_columns()]
+        grids, advice = [times if setup.op in OPERATORS else times.without_empty_columns()], []
         # The interpreter's rates mean nothing.
         if setup.placement != "cpu":
             if (impls := timed_impls(rows)) and (passed := [row for row in rows if row.status == "ok"]):
-                parts.append(Grid.of(names | _derived_columns(impls[0], rows), passed).without_empty_columns())
-            parts.append(Notes(where_fusing_pays(rows) + where_fused_is_beaten(rows)))
-        parts.append(Notes(_failures(rows)))
+                grids.append(Grid.of(names | _derived_columns(impls[0], rows), passed).without_empty_columns())
+            advice = where_fusing_pays(rows) + where_fused_is_beaten(rows)
+        if width:
+            grids = [part for grid in grids for part in fold(grid, names, _LAYER, width)]
+        parts += [Notes(setup.lines), *grids, Notes(advice), Notes(_failures(rows))]
     return [*parts, Notes(cautions(results.rows) + describe_estimates(results.rows, logs))]
 
 
@@ -62,7 +67,7 @@ def _naming_columns(op: str, rows: Sequence[Row]) -> Columns:
             ("size",): lambda row: format_size(row.gathered_bytes),
         }
     if any(map(label_of, rows)):
-        columns["layer",] = lambda row: label_of(row) or ABSENT
+        columns[_LAYER] = lambda row: label_of(row) or ABSENT
     if any(row.tokens not in (None, row.m) for row in rows):
         columns["tokens",] = lambda row: str(row.tokens or ABSENT)
     if any(row.experts for row in rows):

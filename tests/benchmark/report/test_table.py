@@ -81,8 +81,8 @@ def test_a_time_has_four_significant_digits(ms, text):
 
 def test_each_row_names_its_best_and_fused_is_judged_against_it(capsys):
     text = printed(capsys, *block_rows())
-    lines = [line.split() for line in text.splitlines() if "tiny mlp-down" in line and line.endswith("ok")]
-    assert [line[-4:-2] for line in lines] == [["serial", "2.00"], ["difference", "1.00"], ["mine", "1.11"]]
+    lines = [line.split() for line in text.splitlines() if line.endswith("ok")]
+    assert [line[-4:-2] for line in lines[3:]] == [["serial", "2.00"], ["difference", "1.00"], ["mine", "1.11"]]
     assert "mine beats fused at 4096x1000x1000." in text
 
 

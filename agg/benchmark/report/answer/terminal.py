@@ -1,24 +1,16 @@
 """The report as text."""
 
-import shutil
-import sys
 from collections.abc import Sequence
 
 from agg.benchmark.report.answer.basis import basis, in_brief
 from agg.benchmark.report.answer.studies import Study
 from agg.benchmark.report.answer.tables import block_table, shape_table, side_by_side
 from agg.benchmark.report.answer.verdicts import NO_LINK, describe_pass, headlines, layer_sentences
-from agg.benchmark.report.console import print_report
-from agg.benchmark.report.grid import Notes, Part, as_text
+from agg.benchmark.report.grid import Notes, Part, print_parts
 
 
 def print_answer(studies: Sequence[Study]) -> None:
-    """A pipe gets each sentence on one line."""
-    parts = answer_parts(studies)
-    if sys.stdout.isatty():
-        columns = shutil.get_terminal_size().columns
-        parts = [part.wrapped(columns) if isinstance(part, Notes) else part for part in parts]
-    print_report(as_text(parts))
+    print_parts(answer_parts(studies))
 
 
 def answer_parts(studies: Sequence[Study]) -> list[Part]:
