@@ -41,6 +41,13 @@ def test_the_driver_copies_a_small_shard_whole_and_a_large_one_by_a_groups_rows(
     assert (row.options.backend, row.options.num_comm_sms, row.options.chunk_kib) == ("sm90", 0, chunk_kib)
 
 
+@pytest.mark.parametrize("count", [8, 20, 21, 60])
+def test_a_group_of_tiles_fits_on_the_sms_that_do_not_push(count):
+    """Otherwise the tiles that are left over would start a wave late."""
+    [row] = plan(shapes=["8192"], options={"num_comm_sms": count})
+    assert row.options.group_m * 1024 // row.options.block_n <= 132 - count
+
+
 def test_between_nodes_sm90_runs_only_where_it_is_asked_for_and_keeps_its_split():
     assert plan(shapes=["4096"], nodes=2)[0].options.backend == "portable"
     for counts in ({}, {"num_comm_sms": 9}, {"num_comm_sms": 131, "num_intra_comm_sms": 7}):

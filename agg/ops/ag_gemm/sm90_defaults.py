@@ -48,12 +48,13 @@ def _in_one_node(problem: Problem, given: dict[str, Any]) -> dict[str, Any]:
     plans = [(tile, split) for tile in candidate_tiles(problem, given) for split in _splits(problem, tile, given)]
     tile, split = min(plans, key=lambda plan: _end_us(problem, plan[0], *plan[1]))
     pushing = max(_pushing_sms(problem, tile), given.get("num_intra_comm_sms", 0)) if mechanism == SMS else 0
+    set_aside = given.get("num_comm_sms") or pushing
     return tile_options(problem, tile) | {
         "mechanism": mechanism,
         "num_comm_sms": pushing,
         "rejoin": True,
-        "chunk_kib": _chunk_kib(problem, tile, mechanism, given.get("num_comm_sms") or pushing),
-        "group_m": _group_levels(problem, tile) * max(1, problem.world - 1),
+        "chunk_kib": _chunk_kib(problem, tile, mechanism, set_aside),
+        "group_m": _group_levels(problem, tile, set_aside) * max(1, problem.world - 1),
         "split_tiles": split[0],
         "split_parts": split[1],
     }
@@ -62,7 +63,8 @@ def _in_one_node(problem: Problem, given: dict[str, Any]) -> dict[str, Any]:
 def _chunk_kib(problem: Problem, tile: Tile, mechanism: str, pushing_sms: int) -> int:
     """Each chunk costs a warp a fence and a claim, but all that is in flight lands late and in any order.
 
-    With two ranks, half of a warp's chunks are for its own rank, and the others must keep the link busy.
+    With two ranks, half of a warp's chunks are for its own rank, and the others must keep the link busy. SMs that
+    only push must do so at the power cap's clock too, so they take more where that is little of the whole.
     The driver copies the rows that a group of tiles takes from one rank.
     """
     if mechanism == COPY_ENGINE:
@@ -71,6 +73,8 @@ def _chunk_kib(problem: Problem, tile: Tile, mechanism: str, pushing_sms: int) -
     warps = sm90_pushing_warps(pushing_sms, sms)
     # Twice, since this is rounded down.
     in_flight_kib = min(2 * _IN_FLIGHT_KIB * (2 if problem.world == 2 else 1), all_kib)
+    if pushing_sms:
+        in_flight_kib = max(in_flight_kib, min(4 * _IN_FLIGHT_KIB, all_kib // 8))
     kib = max(_LEAST_CHUNK_KIB, in_flight_kib // warps, all_kib // (sms * _CHUNKS_PER_SM))
     return 1 << min(kib, _MOST_CHUNK_KIB).bit_length() - 1
 
@@ -86,10 +90,11 @@ def _splits(problem: Problem, tile: Tile, given: dict[str, Any]) -> list[tuple[i
     return [(0, 1), *((last, parts) for parts in range(2, most_parts + 1))]
 
 
-def _group_levels(problem: Problem, tile: Tile) -> int:
+def _group_levels(problem: Problem, tile: Tile, set_aside: int = 0) -> int:
     """Row blocks of each peer that are pushed together: most of a wave, so that it can follow them along K."""
     peers, levels = max(1, problem.world - 1), ceil_div(problem.shape.m // problem.world, tile.block_m)
-    in_wave = int(0.85 * problem.device.sm_count) // (peers * ceil_div(problem.shape.n, tile.block_n))
+    sms = problem.device.sm_count
+    in_wave = min(int(0.85 * sms), sms - set_aside) // (peers * ceil_div(problem.shape.n, tile.block_n))
     most = max(in_wave, ceil_div(_LEAST_GROUP, peers))
     return ceil_div(levels, ceil_div(levels, most))
 
