@@ -42,7 +42,8 @@ def test_the_drivers_copies_are_right_and_leave_nothing_behind(tmp_path, placeme
         pytest.skip("needs two GPUs")
     flags = ("--placement", *placement.split(), "--world", "2", "--option", "mechanism=copy-engine", "--trace")
     shapes = ("--shapes", "774x3696x4104,2x8x8,8192x1024x8192", "--check-calls", "64")
-    for row in passed(agg("sweep", *flags, *shapes, *BRIEF, cwd=tmp_path), tmp_path):
+    impls = ("--impls", "fused,gemm,gather,serial,pipelined")  # PyTorch keeps what async-tp allocates
+    for row in passed(agg("sweep", *flags, *shapes, *impls, *BRIEF, cwd=tmp_path), tmp_path):
         assert (row["launched"]["comm_ctas"], row["memory"]["carried_over_bytes"]) == (0, 0)
 
 
