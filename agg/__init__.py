@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from agg.api.models.layers import ColumnParallelLinear, RowParallelLinear
     from agg.api.models.parallelize import parallelize
     from agg.api.models.styles import ColwiseParallel, RowwiseParallel
-    from agg.api.workspace import Workspace, warm_up
+    from agg.api.own_workspace import Workspace
+    from agg.api.workspace import warm_up
 
 __version__ = "0.1.0"
 __all__ = [
@@ -47,7 +48,7 @@ _MODULES = {
     "ColwiseParallel": "agg.api.models.styles",
     "RowParallelLinear": "agg.api.models.layers",
     "RowwiseParallel": "agg.api.models.styles",
-    "Workspace": "agg.api.workspace",
+    "Workspace": "agg.api.own_workspace",
     "all_gather_matmul": "agg.api.functions",
     "matmul_all_reduce": "agg.api.functions",
     "matmul_reduce_scatter": "agg.api.functions",

@@ -19,7 +19,7 @@ from agg.api.arguments import (
 from agg.api.dtensors import as_dtensor, local_part, local_replica, mesh_of, sharded_dim, whole_length, why_uneven
 from agg.api.operands import PLAIN_TYPES
 from agg.api.products import all_reduce_product, autocast, gather_products, own_chunk, scatter_product, with_bias
-from agg.api.workspace import Workspace, by_handle
+from agg.api.workspace import BaseWorkspace, by_handle
 from agg.config.options import OPEN_OPTIONS, KernelOptions
 
 _GATHER, _SCATTER, _ALL_REDUCE = range(3)
@@ -28,7 +28,7 @@ _GATHER, _SCATTER, _ALL_REDUCE = range(3)
 def all_gather_matmul(
     a_shard: Tensor,
     weight: Tensor | Sequence[Tensor],
-    workspace: Workspace,
+    workspace: BaseWorkspace,
     *,
     bias: Tensor | Sequence[Tensor | None] | None = None,
     gather_dim: int = 0,
@@ -81,7 +81,7 @@ def all_gather_matmul(
 def matmul_reduce_scatter(
     a: Tensor,
     weight: Tensor,
-    workspace: Workspace,
+    workspace: BaseWorkspace,
     *,
     bias: Tensor | None = None,
     scatter_dim: int = 0,
@@ -120,7 +120,7 @@ def matmul_reduce_scatter(
 def matmul_all_reduce(
     a: Tensor,
     weight: Tensor,
-    workspace: Workspace,
+    workspace: BaseWorkspace,
     *,
     bias: Tensor | None = None,
     residual: Tensor | None = None,
@@ -168,7 +168,7 @@ def _plain_call(
         torch.compiler.is_compiling()
         or type(a) is not Tensor
         or type(weight) not in PLAIN_TYPES
-        or type(workspace) is not Workspace
+        or not isinstance(workspace, BaseWorkspace)
         or not (options is None or type(options) is KernelOptions)
         or ((a.requires_grad or weight.requires_grad) and torch.is_grad_enabled())
         or torch._C._len_torch_dispatch_stack()

@@ -2,29 +2,23 @@
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterable
-from types import TracebackType
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn, Self
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.distributed_c10d import _get_default_group, _resolve_process_group
-from torch.distributed.tensor import DTensor
 
 from agg.comm.fabric import Fabric
 from agg.comm.process_group import join_group, meet_group
-from agg.config.names import MAX_WORLD, check_timeout
-from agg.config.options import KernelOptions
+from agg.config.names import MAX_WORLD
 from agg.errors import BadInput
 
 if TYPE_CHECKING:
     from agg.api.runtime.open_workspace import OpenWorkspace
 
 KERNEL_DTYPES = (torch.bfloat16, torch.float16, torch.float8_e4m3fn)
-_TIMEOUT_S = 60.0
-_LEAST_SMS = 2  # one communicates, and one computes
 # As NCCL's: in a training job one rank may compile or write a checkpoint for minutes.
 _GROUP_TIMEOUT_S = 600.0
 # By handle, since a custom operator takes no objects. A workspace stays here until it is closed: freeing it is
@@ -54,113 +48,15 @@ class BaseWorkspace:
         self._arch, self._nodes, self._handle = opened.fabric.spec.arch, opened.fabric.nodes, next(_HANDLES)
         _OPEN[self._handle] = opened
 
+    def _unregister(self) -> "OpenWorkspace | None":
+        return _OPEN.pop(self._handle, None)
+
     def __deepcopy__(self, memo: dict[int, object]) -> Self:
         """A copy of a model shares the workspace."""
         return self
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("A workspace is tied to its processes and cannot be pickled. Save the state_dict().")
-
-
-class Workspace(BaseWorkspace):
-    """Serves calls with up to `max_rows` rows over all ranks, in which the rows that travel are `k` or `n` wide.
-
-    Making and closing it are collective over `group`, a process group or a mesh of one dimension, and by default
-    the whole world. It serves one call at a time. `device` is by default the current GPU, or without one the CPU,
-    where the kernels are interpreted. `timeout` bounds each wait on a peer, in seconds. With `max_sms` a
-    call leaves the GPU's other SMs to other streams.
-    """
-
-    def __init__(
-        self,
-        group: dist.ProcessGroup | DeviceMesh | None = None,
-        *,
-        max_rows: int,
-        k: int,
-        n: int | None = None,
-        dtype: torch.dtype = torch.bfloat16,
-        device: torch.device | str | int | None = None,
-        timeout: float = _TIMEOUT_S,
-        max_sms: int | None = None,
-    ) -> None:
-        self._mesh = group if isinstance(group, DeviceMesh) else None
-        group = group_of(group) if isinstance(group, DeviceMesh) else group
-        super().__init__(group)
-        self.max_rows, self.k, self.n, self.dtype = max_rows, k, k if n is None else n, dtype
-        self.max_sms = max_sms
-        group = group or _get_default_group()
-        bootstrap = meet_group(group, _TIMEOUT_S)
-        with bootstrap.together("check its workspace's arguments"):
-            check_timeout(timeout)
-            bootstrap.timeout_s = timeout
-            self._check_arguments()
-            self.device = _chosen_device(device)
-            kind = _import_open_workspace(self.device)
-        sizes = {"max_rows": max_rows, "k": k, "n": self.n, "dtype": str(dtype), "max_sms": max_sms}
-        with torch.device("cpu"):  # whatever the default device, tensors that name none are for the host
-            fabric = join_group(group, bootstrap, self.device, sizes)
-            fabric = fabric.with_sms(max_sms) if max_sms else fabric
-            self._register(kind.open(fabric, self._group_name, max_rows=max_rows, k=k, n=self.n, dtype=dtype))
-
-    def _check_arguments(self) -> None:
-        if self.dtype not in KERNEL_DTYPES:
-            raise BadInput(f"dtype cannot be {self.dtype}. Use one of {', '.join(map(str, KERNEL_DTYPES))}.")
-        _check_max_rows(self.max_rows, self.world_size)
-        for name, width, unit in (("k", self.k, 16 // self.dtype.itemsize), ("n", self.n, 8)):
-            if type(width) is not int or not 0 < width <= 2**30 or width % unit:
-                raise BadInput(f"{name} cannot be {width!r}. Use a multiple of {unit}, which makes 16-byte rows.")
-        if self.max_sms is not None and (type(self.max_sms) is not int or self.max_sms < _LEAST_SMS):
-            raise BadInput(f"max_sms cannot be {self.max_sms!r}. Use a whole number from {_LEAST_SMS} up, or None.")
-
-    def warm_up(
-        self, weights: Iterable[Tensor] | Callable[[], object], *, options: KernelOptions | None = None
-    ) -> None:
-        """After this, no number of tokens compiles a kernel or makes the hosts meet. Collective.
-
-        `weights` are this rank's, each for every function that can take it, with `options`. In their place may be a
-        function of no arguments. It is run once, and calls like those that it makes on this workspace are prepared.
-        """
-        opened = by_handle(self._handle)
-        with opened.fabric.bootstrap.together("check what it is to warm up"):
-            if options is not None and not isinstance(options, KernelOptions):
-                raise BadInput(f"options is a {type(options).__name__}. Pass an agg.KernelOptions.")
-            if callable(weights) and options is not None:
-                raise BadInput("options are for a list of weights. Give them to the calls that the function makes.")
-            own = [] if callable(weights) else [self._own_weight(weight) for weight in _listed(weights)]
-        if callable(weights):
-            opened.warm_up.like(weights)
-        else:
-            opened.warm_up.for_weights(map(opened.readable, own), options or KernelOptions())
-
-    def _own_weight(self, weight: object) -> Tensor:
-        if not isinstance(weight, Tensor):
-            raise BadInput(f"A weight is a {type(weight).__name__}. Pass a list of Tensors.")
-        own = (weight.to_local() if isinstance(weight, DTensor) else weight).detach()
-        if own.dim() != 2 or not {self.k, self.n} & set(own.shape):
-            raise BadInput(
-                f"A weight has shape {tuple(own.shape)}. Pass matrices with this workspace's k = {self.k} or "
-                f"n = {self.n} rows or columns."
-            )
-        if (own.dtype, own.device) != (self.dtype, self.device):
-            raise BadInput(f"A weight is {own.dtype} on {own.device}. Use {self.dtype} on {self.device}.")
-        return own
-
-    def check(self) -> None:
-        """Wait for the calls on the current stream, and raise if a wait has expired or the ranks differ."""
-        by_handle(self._handle).check()
-
-    def close(self) -> None:
-        """Collective. Also raises what `check` would."""
-        if opened := _OPEN.pop(self._handle, None):
-            opened.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
-        # After an error the ranks may be out of step, and a collective call could hang.
-        if error is None:
-            self.close()
 
 
 class GroupWorkspace(BaseWorkspace):
@@ -171,8 +67,8 @@ class GroupWorkspace(BaseWorkspace):
         self.sequence_dim = -2  # along which a style last gathered, counted from the end
         bootstrap = meet_group(group, _GROUP_TIMEOUT_S)
         with bootstrap.together("choose its device"):
-            self.device = _chosen_device(device_type)
-            kind = _import_open_workspace(self.device)
+            self.device = chosen_device(device_type)
+            kind = import_open_workspace(self.device)
         with torch.device("cpu"), torch.inference_mode(False):
             self._register(kind(fabric or join_group(group, bootstrap, self.device, {}), None, self._group_name))
 
@@ -190,14 +86,14 @@ def workspace_of(group: dist.ProcessGroup, device_type: str, fabric: Fabric | No
 def warm_up(mesh: DeviceMesh, example: Callable[[], object], *, max_rows: int) -> None:
     """As `Workspace.warm_up`, for the workspace behind `parallelize`, the styles and `symm_mem`. Collective.
 
-    `example` is run once. Calls like those that it makes on `mesh` are prepared for up to `max_rows` tokens.
+    `example` is run twice. Calls like those that it makes on `mesh` are prepared for up to `max_rows` tokens.
     """
     opened = by_handle(workspace_of(group_of(mesh), mesh.device_type)._handle)
     bootstrap, world = opened.fabric.bootstrap, mesh.size()
     with bootstrap.together("check what it is to warm up"):
         if isinstance(example, torch.nn.Module) or not callable(example):
             raise BadInput(f"example is a {type(example).__name__}. Pass a function, as in lambda: model(ids).")
-        _check_max_rows(max_rows, world)
+        check_max_rows(max_rows, world)
     bootstrap.require_same({"max_rows": max_rows}, "warm-ups")
     opened.warm_up.like(example, max_rows + -max_rows % world)
 
@@ -221,19 +117,12 @@ def by_handle(handle: int) -> "OpenWorkspace":
     return _OPEN[handle]
 
 
-def _check_max_rows(max_rows: object, world: int) -> None:
+def check_max_rows(max_rows: object, world: int) -> None:
     if type(max_rows) is not int or not world <= max_rows <= 2**30:
         raise BadInput(f"max_rows cannot be {max_rows!r}. Use {world} to {2**30}, over all ranks.")
 
 
-def _listed(weights: object) -> list[object]:
-    listed = list(weights) if isinstance(weights, Iterable) and not isinstance(weights, Tensor) else [weights]
-    if not listed:
-        raise BadInput("There are no weights to warm up. Pass a list of them.")
-    return listed
-
-
-def _chosen_device(device: torch.device | str | int | None) -> torch.device:
+def chosen_device(device: torch.device | str | int | None) -> torch.device:
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -249,7 +138,7 @@ def _chosen_device(device: torch.device | str | int | None) -> torch.device:
     return torch.device("cuda", current)
 
 
-def _import_open_workspace(device: torch.device) -> type["OpenWorkspace"]:
+def import_open_workspace(device: torch.device) -> type["OpenWorkspace"]:
     """Triton chooses between compiling and interpreting as a kernel is defined. The user's own are left alone."""
     import triton
 

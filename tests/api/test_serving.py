@@ -45,6 +45,14 @@ def test_a_warm_up_by_example_prepares_its_calls_for_other_token_counts(workspac
             block_end(a, wrong)
 
 
+@pytest.mark.parametrize("by_example", [False, True])
+def test_the_first_call_after_a_warm_up_repeats_no_check(workspace, by_example):
+    a, weight = integers(3, 16), integers(8, 16)
+    workspace.warm_up((lambda: agg.all_gather_matmul(a[:1], weight, workspace)) if by_example else [weight])
+    with patch("agg.api.functions.make_caller", side_effect=AssertionError):
+        assert torch.equal(agg.all_gather_matmul(a, weight, workspace), a @ weight.T)
+
+
 def test_a_warm_fp8_call_takes_its_scales_in_any_shape(alone):
     a, weight = integers(3, 16), integers(8, 16)
     by_row, two = torch.tensor([[1.0], [2.0], [4.0]], device=DEVICE), torch.tensor(2.0, device=DEVICE)

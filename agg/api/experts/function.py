@@ -11,8 +11,9 @@ from agg.api.checkpointed import is_tracing_checkpoint
 from agg.api.experts import custom_op
 from agg.api.library import encode
 from agg.api.operands import is_unobserved
+from agg.api.own_workspace import Workspace
 from agg.api.products import autocast
-from agg.api.workspace import Workspace, by_handle
+from agg.api.workspace import by_handle
 from agg.config.options import KernelOptions
 
 _ID_DTYPES = (torch.int64, torch.int32)

@@ -13,7 +13,8 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from agg.api.checkpointed import run_while_tracing
 from agg.api.dtensors import local_part
 from agg.api.functions import all_gather_matmul, matmul_reduce_scatter
-from agg.api.workspace import Workspace, by_handle, check_is_workspace
+from agg.api.own_workspace import Workspace
+from agg.api.workspace import by_handle, check_is_workspace
 from agg.config.options import KernelOptions
 from agg.errors import BadInput
 

@@ -44,13 +44,12 @@ class WarmUp:
     def note(self, buffers: Buffers, rehearse: Rehearsal, weight: Tensor, options: KernelOptions) -> None:
         self._noted.append(_Call(buffers, rehearse, weight, options))
 
-    def for_weights(self, weights: Iterable[Tensor], options: KernelOptions) -> None:
+    def for_weights(self, weights: Iterable[Tensor], options: KernelOptions) -> list[tuple[str, Tensor]]:
+        """Returns the name of each function that it has prepared, with a weight of each shape that it takes."""
         buffers = self._pool.latest
-        self._rehearse(
-            _Call(buffers, rehearse, weight, options)
-            for weight in weights
-            for rehearse in _rehearsals_that_fit(buffers, weight, options)
-        )
+        pairs = [(name, weight) for weight in weights for name in _functions_that_fit(buffers, weight, options)]
+        self._rehearse(_Call(buffers, _REHEARSALS[name], weight, options) for name, weight in pairs)
+        return list({(name, weight.shape): (name, weight) for name, weight in pairs}.values())
 
     def like(self, example: Callable[[], object], grow_to_rows: int | None = None) -> None:
         self.is_listening = True
@@ -61,6 +60,7 @@ class WarmUp:
         if not calls:
             raise BadInput("The function made no fused call on this workspace. Pass one that does.")
         self._rehearse(calls, grow_to_rows)
+        example()  # so that the user's first call is not the first to take the prepared way
 
     def _rehearse(self, calls: Iterable[_Call], grow_to_rows: int | None = None) -> None:
         def prepare() -> Prepared:
@@ -78,16 +78,16 @@ class WarmUp:
         self._turns.take(turns.WARM_UP, torch.Size([0]), prepare)
 
 
-def _rehearsals_that_fit(buffers: Buffers, weight: Tensor, options: KernelOptions) -> list[Rehearsal]:
-    """Of the functions that can take this weight and mechanism."""
+def _functions_that_fit(buffers: Buffers, weight: Tensor, options: KernelOptions) -> list[str]:
+    """Those that can take this weight and mechanism."""
     (n, k), one_node = weight.shape, buffers.fabric.nodes == 1
     reduces = one_node and given_for(options, buffers.fabric.spec.arch).get("mechanism") != COPY_ENGINE
-    fits: dict[Rehearsal, bool] = {
-        rehearse_gather: k in buffers.widths and (one_node or not buffers.is_fp8),
-        rehearse_scatter: n in buffers.widths and reduces,
-        rehearse_all_reduce: n in buffers.widths and reduces and not buffers.is_fp8,
+    fits = {
+        "all_gather_matmul": k in buffers.widths and (one_node or not buffers.is_fp8),
+        "matmul_reduce_scatter": n in buffers.widths and reduces,
+        "matmul_all_reduce": n in buffers.widths and reduces and not buffers.is_fp8,
     }
-    return [rehearsal for rehearsal, fitting in fits.items() if fitting]
+    return [name for name, fitting in fits.items() if fitting]
 
 
 def rehearse_gather(buffers: Buffers, weight: Tensor, options: KernelOptions) -> None:
@@ -137,6 +137,13 @@ def rehearse_all_reduce(
         prepare_gemm_all_reduce(a[:rows], weight, out[:rows], buffers, options, AfterSum(eps=after.eps, **own))
 
     _fill(buffers, most, prepare_rows)
+
+
+_REHEARSALS: dict[str, Rehearsal] = {
+    "all_gather_matmul": rehearse_gather,
+    "matmul_reduce_scatter": rehearse_scatter,
+    "matmul_all_reduce": rehearse_all_reduce,
+}
 
 
 def _fill(buffers: Buffers, most: int, prepare_rows: Callable[[int], None]) -> None:

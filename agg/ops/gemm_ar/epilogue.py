@@ -11,6 +11,7 @@ from agg.ops.operands import check_matrix
 from agg.ops.workspace import Workspace
 
 DEFAULT_EPS = 1e-6
+_TENSORS = ("bias", "residual", "norm_weight", "normed")
 
 
 class AfterSum(NamedTuple):
@@ -24,7 +25,7 @@ class AfterSum(NamedTuple):
 
     @property
     def tensors(self) -> dict[str, torch.Tensor]:
-        return {name: one for name, one in zip(self._fields, self, strict=True) if isinstance(one, torch.Tensor)}
+        return {name: one for name in _TENSORS if (one := getattr(self, name)) is not None}
 
     def check(self, m: int, n: int, workspace: Workspace) -> None:
         assert (self.norm_weight is None) == (self.normed is None)

@@ -46,7 +46,7 @@ def prepare_gemm_all_reduce(
     after: AfterSum = PLAIN_SUM,
 ) -> Launch:
     fabric, extras = workspace.fabric, after.tensors
-    if isinstance(options, KernelOptions) and rows_needed(ONE_SHOT, len(a), fabric.world) > workspace.max_rows:
+    if isinstance(options, KernelOptions) and rows_needed(ONE_SHOT, a.shape[0], fabric.world) > workspace.max_rows:
         options = _two_shots_unless_given(options, fabric.spec.arch)
     return prepare(
         workspace,
