@@ -53,6 +53,7 @@ def warm_calls_us(function: Callable[..., object], a: torch.Tensor, weight: torc
             times_us[rows].append((time.perf_counter() - started) * 1e6)
     first_us = [of_count[0] for of_count in times_us.values()]
     figures = {
+        "very first call": first_us[0],
         "first call, median": statistics.median(first_us),
         "first call, most": max(first_us),
         "slowest count, median": max(map(statistics.median, times_us.values())),
