@@ -10,7 +10,7 @@ from agg.config.backends import SM90_CONSUMER_WARPS
 from agg.config.options import LaunchOptions
 from agg.kernels.launch import Unaligned, assembler
 from agg.kernels.sm90.epilogue import TileScales
-from agg.kernels.sm90.pipeline import Tiling
+from agg.kernels.sm90.pipeline import BAND_ROWS, Tiling
 from agg.kernels.sm90.tracing import Trace
 from agg.kernels.sm90.vectors import MOST_SOURCES
 
@@ -22,6 +22,10 @@ _MOST_FAST_K = 16384
 def tiles_of(matrix: torch.Tensor, *block: int) -> TensorDescriptor:
     layout = gl.NVMMASharedLayout.get_default_for(list(block), _DTYPES[matrix.dtype])
     return TensorDescriptor.from_tensor(matrix, list(block), layout)
+
+
+def tiles_and_bands(matrix: torch.Tensor, options: LaunchOptions) -> tuple[TensorDescriptor, TensorDescriptor]:
+    return tiles_of(matrix, options.block_m, options.block_k), tiles_of(matrix, BAND_ROWS.value, options.block_k)
 
 
 def weight_tiles(weight: torch.Tensor, options: LaunchOptions) -> TensorDescriptor:

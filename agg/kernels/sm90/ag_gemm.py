@@ -42,9 +42,11 @@ from agg.kernels.sm90.pipeline import (
     CONSUMER_ROWS,
     Pipeline,
     allocate_pipeline,
+    bands_of,
     init_pipeline,
     load_rows,
     load_weight,
+    load_whole_rows,
     multiply_tile,
     next_stage,
 )
@@ -144,6 +146,13 @@ def _rows_from(exchange: Exchange, row: gl.tensor, TILING: gl.constexpr) -> gl.t
 
 
 @gluon.jit
+def _bands_from(exchange: Exchange, row: gl.tensor, TILING: gl.constexpr) -> gl.tensor:
+    """The own shard has no descriptor for bands."""
+    end_row, is_own = _rows_from(exchange, row, TILING)
+    return bands_of(gl.where(is_own, TILING.block_m, end_row - row), TILING)
+
+
+@gluon.jit
 def _scheduler(call: _Call, TILING: gl.constexpr) -> None:
     """Claims items, and watches their rows land, so that the loader never waits for memory.
 
@@ -203,8 +212,8 @@ def _init_barriers(call: _Call, TILING: gl.constexpr) -> None:
 
 @gluon.jit
 def _loader(
-    call: _Call, shard: tma.tensor_descriptor, gathered: tma.tensor_descriptor, weight: tma.tensor_descriptor,
-    TILING: gl.constexpr,
+    call: _Call, shard: tma.tensor_descriptor, gathered: tma.tensor_descriptor,
+    gathered_bands: tma.tensor_descriptor, weight: tma.tensor_descriptor, TILING: gl.constexpr,
 ) -> None:  # fmt: skip
     _init_barriers(call, TILING)
     exchange, pipeline, zero = call.exchange, call.pipeline, gl.to_tensor(0)
@@ -219,15 +228,16 @@ def _loader(
     # The weight fills every stage before the first wait for A.
     step, stride, left = _steps_of(call.product, item)
     opened = gl.where(row < 0, 0, gl.minimum(TILING.stages, left))
+    bands = _bands_from(exchange, row, TILING)
     for stage in range(opened):
-        load_weight(pipeline, (stage, zero), weight, column, step + stage * stride, TILING)
+        load_weight(pipeline, (stage, zero), weight, column, step + stage * stride, bands, TILING)
     cursor, turn, receipts = (zero, zero), zero, zero
     while row >= 0:
         is_own = _rows_from(exchange, row, TILING)[1]
         arrived, wants_at = gl.where(is_own, segments, 0), gl.minimum(left, TILING.stages)
         while left > 0:
             if opened <= 0:
-                load_weight(pipeline, cursor, weight, column, step, TILING)
+                load_weight(pipeline, cursor, weight, column, step, bands, TILING)
             arrive(call.wants_item.index(0), left == wants_at)
             # The last step takes all that is left, which a part of a split tile may not need.
             needed = gl.where(left == 1, segments - 1, step // per_segment)
@@ -238,13 +248,14 @@ def _loader(
                 fence_before_tma()
                 events = record_event(call.trace, events, COMPUTING)
             if is_own:
-                load_rows(pipeline, cursor, shard, row - exchange.rank * exchange.rows_per_rank, step, TILING)
+                load_whole_rows(pipeline, cursor, shard, row - exchange.rank * exchange.rows_per_rank, step, TILING)
             else:
-                load_rows(pipeline, cursor, gathered, row, step, TILING)
+                load_rows(pipeline, cursor, gathered, gathered_bands, row, step, bands, TILING)
             step, left, opened, cursor = step + stride, left - 1, opened - 1, next_stage(cursor, TILING)
         turn += 1
         row, column, item, _ = receive(call.notices, turn)
         step, stride, left = _steps_of(call.product, item)
+        bands = _bands_from(exchange, row, TILING)
 
 
 @gluon.jit
@@ -307,7 +318,8 @@ def _consumer(
 def all_gather_gemm_kernel(
     exchange: Exchange, abort_flag: AbortFlag, link: EmulatedLink | None, push: Push, product: Product,
     trace: Trace | None, shard: tma.tensor_descriptor, gathered: tma.tensor_descriptor,
-    weight: tma.tensor_descriptor, out: tma.tensor_descriptor, TILING: gl.constexpr,
+    gathered_bands: tma.tensor_descriptor, weight: tma.tensor_descriptor, out: tma.tensor_descriptor,
+    TILING: gl.constexpr,
 ) -> None:  # fmt: skip
     call = _Call(
         exchange, abort_flag, link, push, product, trace, make_channel(1, 1), make_barriers(1, 1),
@@ -322,7 +334,7 @@ def all_gather_gemm_kernel(
             (_consumer, (call, out, upper, 0, TILING)),
             (_consumer, (call, out, lower, 1, TILING)),
             (_pusher, (call, TILING)),
-            (_loader, (call, shard, gathered, weight, TILING)),
+            (_loader, (call, shard, gathered, gathered_bands, weight, TILING)),
             (_scheduler, (call, TILING)),
         ],
         [4, 2, 1, 1],

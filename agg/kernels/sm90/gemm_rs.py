@@ -50,6 +50,7 @@ from agg.kernels.sm90.pipeline import (
     SUBTILE_COLUMNS,
     Pipeline,
     allocate_pipeline,
+    bands_of,
     init_pipeline,
     load_rows,
     load_weight,
@@ -117,7 +118,10 @@ def _tile_coordinates(call: Call, tile: gl.tensor, TILING: gl.constexpr) -> gl.t
 
 
 @gluon.jit
-def load_tiles(call: Call, a: tma.tensor_descriptor, weight: tma.tensor_descriptor, TILING: gl.constexpr) -> None:
+def load_tiles(
+    call: Call, a: tma.tensor_descriptor, a_bands: tma.tensor_descriptor, weight: tma.tensor_descriptor,
+    TILING: gl.constexpr,
+) -> None:  # fmt: skip
     """The peers wait for tiles, so even the first is claimed."""
     exchange, product, zero = call.exchange, call.product, gl.to_tensor(0)
     events, reduces = record_event(call.trace, zero, COMPUTING), gl.to_tensor(False)
@@ -133,9 +137,10 @@ def load_tiles(call: Call, a: tma.tensor_descriptor, weight: tma.tensor_descript
         row, column = _tile_coordinates(call, gl.minimum(tile, product.tiles - 1), TILING)
         goes_on = tile < product.tiles
         post(call.notices, turn, (gl.where(goes_on, row, -1), column))
+        bands = bands_of(_product_rows(exchange, TILING) - row, TILING)
         for step in range(gl.where(goes_on, product.steps, 0)):
-            load_weight(call.pipeline, cursor, weight, column, step, TILING)
-            load_rows(call.pipeline, cursor, a, row, step, TILING)
+            load_weight(call.pipeline, cursor, weight, column, step, bands, TILING)
+            load_rows(call.pipeline, cursor, a, a_bands, row, step, bands, TILING)
             cursor = next_stage(cursor, TILING)
         if goes_on:
             pending = begin_claim(exchange, NEXT_TILE, claims)
@@ -315,7 +320,8 @@ def _consumer(call: Call, CONSUMER: gl.constexpr, TILING: gl.constexpr) -> None:
 @gluon.jit
 def gemm_reduce_scatter_kernel(
     exchange: Exchange, abort_flag: AbortFlag, link: EmulatedLink | None, product: Product, reduce: Reduce,
-    trace: Trace | None, a: tma.tensor_descriptor, weight: tma.tensor_descriptor, TILING: gl.constexpr,
+    trace: Trace | None, a: tma.tensor_descriptor, a_bands: tma.tensor_descriptor, weight: tma.tensor_descriptor,
+    TILING: gl.constexpr,
 ) -> None:  # fmt: skip
     call = Call(
         exchange, abort_flag, link, product, reduce, trace, make_channel(1, 1), make_barriers(1, 1),
@@ -327,7 +333,7 @@ def gemm_reduce_scatter_kernel(
             (_consumer, (call, 0, TILING)),
             (_consumer, (call, 1, TILING)),
             (_spare_warps, (call, TILING)),
-            (load_tiles, (call, a, weight, TILING)),
+            (load_tiles, (call, a, a_bands, weight, TILING)),
             (_signaller, (call, TILING)),
         ],
         [4, 2, 1, 1],

@@ -19,6 +19,7 @@ from agg.kernels.sm90.channel import allocate_barriers, arrive, init_barriers
 from agg.kernels.sm90.instructions import tma_load
 
 CONSUMER_ROWS = gl.constexpr(64)
+BAND_ROWS = gl.constexpr(16)
 # With exact FP8 sums, the registers hold a tile and a second accumulator only this wide.
 _PROMOTED_COLUMNS = gl.constexpr(128)
 SUBTILE_COLUMNS = gl.constexpr(64)
@@ -78,14 +79,28 @@ def next_stage(cursor: gl.tuple, TILING: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
+def bands_of(rows: gl.tensor, TILING: gl.constexpr) -> gl.tensor:
+    """That are loaded of a tile with so many real rows. The rest of a stage holds anything, and so do its sums.
+
+    TMA is several times slower past the end of a matrix than within it, so a short tile comes band by band.
+    """
+    return gl.minimum(gl.cdiv(rows, BAND_ROWS), TILING.block_m // BAND_ROWS)
+
+
+@gluon.jit
 def load_weight(
     pipeline: Pipeline, cursor: gl.tuple, weight: tma.tensor_descriptor, column: gl.tensor, step: gl.tensor,
-    TILING: gl.constexpr,
+    bands: gl.tensor, TILING: gl.constexpr,
 ) -> None:  # fmt: skip
-    """Opens a stage, which is full once `load_rows` has loaded A into it too."""
+    """Opens a stage, which is full once `load_rows` has loaded these `bands` of A into it too."""
+    row_bytes: gl.constexpr = weight.block_type.nbytes // TILING.block_n
     full, depth = pipeline.full.index(cursor[0]), step * TILING.block_k
     mbarrier.wait(pipeline.empty.index(cursor[0]), cursor[1] ^ 1)
-    mbarrier.expect(full, weight.block_type.nbytes // TILING.block_n * (TILING.block_m + TILING.block_n))
+    if bands == TILING.block_m // BAND_ROWS:
+        mbarrier.expect(full, row_bytes * (TILING.block_m + TILING.block_n))
+    else:
+        for count in gl.static_range(1, TILING.block_m // BAND_ROWS):
+            mbarrier.expect(full, row_bytes * (count * BAND_ROWS + TILING.block_n), bands == count)
     if TILING.transposed:
         tma_load(weight, [depth, column], full, pipeline.weight.index(cursor[0]))
     else:
@@ -93,11 +108,26 @@ def load_weight(
 
 
 @gluon.jit
-def load_rows(
+def load_whole_rows(
     pipeline: Pipeline, cursor: gl.tuple, a: tma.tensor_descriptor, row: gl.tensor, step: gl.tensor,
     TILING: gl.constexpr,
 ) -> None:  # fmt: skip
     tma_load(a, [row, step * TILING.block_k], pipeline.full.index(cursor[0]), pipeline.a.index(cursor[0]))
+
+
+@gluon.jit
+def load_rows(
+    pipeline: Pipeline, cursor: gl.tuple, a: tma.tensor_descriptor, a_bands: tma.tensor_descriptor, row: gl.tensor,
+    step: gl.tensor, bands: gl.tensor, TILING: gl.constexpr,
+) -> None:  # fmt: skip
+    if bands == TILING.block_m // BAND_ROWS:
+        load_whole_rows(pipeline, cursor, a, row, step, TILING)
+    else:
+        full, stage = pipeline.full.index(cursor[0]), pipeline.a.index(cursor[0])
+        for band in gl.static_range(TILING.block_m // BAND_ROWS - 1):
+            if band < bands:
+                corner = [row + band * BAND_ROWS, step * TILING.block_k]
+                tma_load(a_bands, corner, full, stage.slice(band * BAND_ROWS, BAND_ROWS))
 
 
 @gluon.constexpr_function

@@ -68,7 +68,7 @@ def sm90_call(
         product,
         sm90.trace_into(trace_events, ctas),
         sm90.tiles_of(shard, options.block_m, options.block_k),
-        sm90.tiles_of(workspace.gathered(m, k, buffer), options.block_m, options.block_k),
+        *sm90.tiles_and_bands(workspace.gathered(m, k, buffer), options),
         sm90.weight_tiles(weight, options),
         sm90.tiles_of(out, CONSUMER_ROWS.value, min(options.block_n, SUBTILE_COLUMNS.value)),
         sm90.as_constants(tiling),

@@ -52,7 +52,7 @@ def sm90_call(
         parts,
         Queue(level_rows, level_items, norms_from, norms_from + norms),
         sm90.trace_into(trace_events, ctas),
-        sm90.tiles_of(a, options.block_m, options.block_k),
+        *sm90.tiles_and_bands(a, options),
         sm90.weight_tiles(weight, options),
         sm90.as_constants(tiling),
         **sm90.settings(options),

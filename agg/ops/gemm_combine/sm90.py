@@ -38,7 +38,7 @@ def sm90_call(
         int(options.rejoin),
         _last_wave(combine, routing, options),
         sm90.trace_into(trace_events, ctas),
-        sm90.tiles_of(a, options.block_m, options.block_k),
+        *sm90.tiles_and_bands(a, options),
         sm90.weight_tiles(weight, options),
         gl.constexpr(routing.expert_lanes),
         sm90.as_constants(

@@ -38,7 +38,7 @@ def sm90_call(
         product_of(len(a), weight, options, scales),
         _reduce(out, workspace, options, tiling),
         sm90.trace_into(trace_events, ctas),
-        sm90.tiles_of(a, options.block_m, options.block_k),
+        *sm90.tiles_and_bands(a, options),
         sm90.weight_tiles(weight, options),
         sm90.as_constants(tiling),
         **sm90.settings(options),

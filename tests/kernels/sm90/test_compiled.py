@@ -1,6 +1,7 @@
 """What the Hopper back end's machine code must show, where no GPU can run it."""
 
 import re
+from collections import Counter
 
 import pytest
 
@@ -98,6 +99,18 @@ def test_gathering_takes_one_multiply_add_for_each_copy_and_little_else(compiled
     before, after = compiled[kernel]["sass"].split("LDGSTSBAR")
     label = next(one for one in re.findall(r"BRA `\((\S+)\)", after) if f"{one}:" in before)
     assert before.partition(f"{label}:")[2].count(";") + after.partition(f"({label})")[0].count(";") < 100
+
+
+@pytest.mark.parametrize("kernel", on_both(["one-shot"]))
+def test_each_band_of_a_short_tile_lands_where_the_whole_tile_would_have_it(compiled, kernel):
+    """A stage is in panels, each with 128 bytes of the tile's 64 rows. The first band's first needs no addition."""
+    ptx, panels = compiled[kernel]["ptx"], compiled[kernel]["options"]["block_k"] // 64
+    offsets = dict(re.findall(r"add\.s32\s+(%r\d+), %r\d+, (\d+);", ptx))
+    loads = re.findall(r"cp\.async\.bulk\.tensor\S* \[(%r\d+)\], \[(%rd\d+)", ptx)
+    [(bands, count)] = Counter(descriptor for _, descriptor in loads).most_common(1)
+    places = [int(offsets.get(place, 0)) for place, descriptor in loads if descriptor == bands]
+    assert count == 3 * panels > 3
+    assert places[1:] == [128 * (16 * band + 64 * panel) for band in range(3) for panel in range(panels)][1:]
 
 
 def test_the_emulated_link_is_compiled_out_of_the_librarys_kernels(compiled):

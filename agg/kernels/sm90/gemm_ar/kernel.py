@@ -129,7 +129,7 @@ def _signaller(call: Call, shot: LastShot, TILING: gl.constexpr) -> None:
 def gemm_all_reduce_kernel(
     exchange: Exchange, abort_flag: AbortFlag, link: EmulatedLink | None, last: Exchange, inbox: gl.tensor,
     product: Product, reduce: Reduce, epilogue: Epilogue, parts: Parts, queue: Queue, trace: Trace | None,
-    a: tma.tensor_descriptor, weight: tma.tensor_descriptor, TILING: gl.constexpr,
+    a: tma.tensor_descriptor, a_bands: tma.tensor_descriptor, weight: tma.tensor_descriptor, TILING: gl.constexpr,
 ) -> None:  # fmt: skip
     after = _AfterGemm(LastShot(last, inbox), epilogue, parts, queue)
     call = Call(
@@ -142,7 +142,7 @@ def gemm_all_reduce_kernel(
             (_consumer, (call, after, 0, TILING)),
             (_consumer, (call, after, 1, TILING)),
             (_spare_warps, (call, after, TILING)),
-            (load_tiles, (call, a, weight, TILING)),
+            (load_tiles, (call, a, a_bands, weight, TILING)),
             (_signaller, (call, after.shot, TILING)),
         ],
         [4, 2, 1, 1],

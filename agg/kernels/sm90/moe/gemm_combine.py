@@ -41,6 +41,7 @@ from agg.kernels.sm90.pipeline import (
     Pipeline,
     accumulator_layout,
     allocate_pipeline,
+    bands_of,
     init_pipeline,
     load_rows,
     load_weight,
@@ -72,8 +73,8 @@ class _Call(NamedTuple):
 
 @gluon.jit
 def _loader(
-    call: _Call, a: tma.tensor_descriptor, weight: tma.tensor_descriptor, EXPERT_LANES: gl.constexpr,
-    TILING: gl.constexpr,
+    call: _Call, a: tma.tensor_descriptor, a_bands: tma.tensor_descriptor, weight: tma.tensor_descriptor,
+    EXPERT_LANES: gl.constexpr, TILING: gl.constexpr,
 ) -> None:  # fmt: skip
     """After an abort the tables may be half written, so there are no tiles."""
     tables, hidden, zero = call.tables, call.tables.hidden_vectors * 8, gl.to_tensor(0)
@@ -91,9 +92,10 @@ def _loader(
         column = panel * PANEL_COLUMNS + tile.column_block * TILING.block_n
         post(call.notices, turn, (tile.rows, tile.row, column, as_word(part)))
         first, end = steps_of(part, gl.cdiv(call.combine.width, TILING.block_k))
+        bands = bands_of(tile.rows, TILING)
         for step in range(first, end):
-            load_weight(call.pipeline, cursor, weight, tile.expert * hidden + column, step, TILING)
-            load_rows(call.pipeline, cursor, a, tile.row, step, TILING)
+            load_weight(call.pipeline, cursor, weight, tile.expert * hidden + column, step, bands, TILING)
+            load_rows(call.pipeline, cursor, a, a_bands, tile.row, step, bands, TILING)
             cursor = next_stage(cursor, TILING)
         item, turn = from_first_lane(begin_add(tables, NEXT_TILE)), turn + 1
     post(call.notices, turn, (zero,))
@@ -206,7 +208,7 @@ def _consumer(call: _Call, CONSUMER: gl.constexpr, TILING: gl.constexpr) -> None
 def gemm_combine_kernel(
     exchange: Exchange, abort_flag: AbortFlag, link: EmulatedLink | None, tables: Tables, combine: Combine,
     top_k: gl.tensor, rejoin: gl.tensor, last_wave: LastWave, trace: Trace | None, a: tma.tensor_descriptor,
-    weight: tma.tensor_descriptor, EXPERT_LANES: gl.constexpr, TILING: gl.constexpr,
+    a_bands: tma.tensor_descriptor, weight: tma.tensor_descriptor, EXPERT_LANES: gl.constexpr, TILING: gl.constexpr,
 ) -> None:  # fmt: skip
     consumers: gl.constexpr = TILING.block_m // CONSUMER_ROWS
     call = _Call(
@@ -220,7 +222,7 @@ def gemm_combine_kernel(
             (_consumer, (call, 0, TILING)),
             (_consumer, (call, 1, TILING)),
             (_spare_warps, (call, TILING)),
-            (_loader, (call, a, weight, EXPERT_LANES, TILING)),
+            (_loader, (call, a, a_bands, weight, EXPERT_LANES, TILING)),
             (_signaller, (call, TILING)),
         ],
         [4, 2, 1, 1],
