@@ -26,9 +26,9 @@ def _before_a_push(push, chunk, start_ns):
 
 
 @gluon.jit
-def _before_a_load(pipeline, cursor, a, row, step, TILING: gl.constexpr):
+def _before_a_load(pipeline, cursor, a, a_bands, row, step, bands, TILING: gl.constexpr):
     _dawdle()
-    load_rows(pipeline, cursor, a, row, step, TILING)
+    load_rows(pipeline, cursor, a, a_bands, row, step, bands, TILING)
 
 
 @gluon.jit
