@@ -51,7 +51,7 @@ def all_reduce_defaults(problem: Problem, given: dict[str, Any]) -> dict[str, An
 
 
 def all_reduce_sm90_defaults(problem: Problem, given: dict[str, Any]) -> dict[str, Any]:
-    """A reduce-scatter's GEMM. All the rows are left to finish after it, so the consumers always rejoin."""
+    """A reduce-scatter's GEMM. All the rows are left to finish after it, so the consumers may rejoin."""
     algorithm = given.get("algorithm") or choose_algorithm(problem)
     if algorithm == ONE_SHOT:
         given = min(candidate_tiles(problem, given), key=lambda tile: _one_shot_us(problem, tile))._asdict() | given

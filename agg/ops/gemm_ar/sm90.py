@@ -1,8 +1,10 @@
 """GEMM + all-reduce on the Hopper back end."""
 
+from dataclasses import replace
+
 import torch
 
-from agg.config.backends import ONE_SHOT
+from agg.config.backends import ONE_SHOT, SM90_SPARE_WARPS, WARPS
 from agg.config.chunks import ceil_div
 from agg.config.exchange_layout import MOST_ROW_PARTS, PIECE_ROWS
 from agg.config.options import LaunchOptions
@@ -21,6 +23,8 @@ from agg.ops.workspace import Workspace
 
 # Of the last shot, a lane has this many loads in flight, or half beside a bias, a residual or a norm's weight.
 _STEP_VECTORS = 8
+# Up to this, the consumers do not rejoin: with them, the first few CTAs would take every item.
+_ITEMS_PER_SPARE_WARP = 1.5
 
 
 def sm90_call(
@@ -42,6 +46,9 @@ def sm90_call(
     level_items = reduce.strips + owners * level_rows * parts.count
     norms_from = ceil_div(rows, level_rows) * level_items
     norms = len(a) * parts.count if after.norm_weight is not None and parts.count > 1 else 0
+    if options.mechanism == WARPS and norms_from <= _ITEMS_PER_SPARE_WARP * SM90_SPARE_WARPS * ctas:
+        options = replace(options, rejoin=False)
+        reduce = reduce._replace(warps=reducing_warps(workspace, options))
     return KernelCall(
         gemm_all_reduce_kernel,
         ctas,

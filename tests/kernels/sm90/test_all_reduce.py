@@ -83,8 +83,8 @@ def test_the_bias_and_the_residual_are_added_once_and_the_norm_is_of_whole_rows(
 
 @either
 def test_a_call_repeats_bit_for_bit_whichever_warps_serve_it(algorithm):
-    workspace, results = workspace_for(algorithm, 8, 5, 4104, torch.float16, **SLOW_LINK), []
-    a, weight, after = with_everything(5, 4104)
+    workspace, results = workspace_for(algorithm, 8, 90, 4104, torch.float16, **SLOW_LINK), []
+    a, weight, after = with_everything(90, 4104)
     a.normal_()
     for call in range(6):
         out = run(workspace, a, weight, algorithm, SMALL | {"rejoin": call % 2 == 0}, after)

@@ -90,12 +90,16 @@ def _work_through_queue(call: Call, after: _AfterGemm, joins: gl.tensor, TILING:
     if joins | communicates:
         if after.shot.inbox != 0:
             wait_for_last_load(call)
-        claims = after.queue.items + call.reduce.warps
+        # With a warp for each item, none asks again: that would keep the call open for another trip to memory.
+        asks_again = after.queue.items > call.reduce.warps
+        claims = call.reduce.warps + gl.where(asks_again, after.queue.items, 0)
         item = from_first_lane(begin_claim(call.exchange, NEXT_CHUNK, claims))
         # What would be hoisted for every kind of item leaves no registers for the loads.
         while tl.condition(item < after.queue.items, disable_licm=True):
             healthy = _do_item(call, after, epoch, healthy, item, TILING)
-            item = from_first_lane(begin_claim(call.exchange, NEXT_CHUNK, claims))
+            item = after.queue.items
+            if asks_again:
+                item = from_first_lane(begin_claim(call.exchange, NEXT_CHUNK, claims))
     record_end(call.trace)
 
 
