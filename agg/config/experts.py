@@ -14,7 +14,7 @@ MAX_TOKENS = 2 ** (31 - 2 * CHOICE_BITS)
 MAX_EXPERTS = 4096
 # A combine multiplies, sums and signals this many of the output's columns at a time.
 PANEL_COLUMNS = 1024
-ENTRY_BYTES = 8
+ENTRY_BYTES, _FLAG_BYTES = 8, 4
 
 
 class Experts(NamedTuple):
@@ -46,4 +46,4 @@ class Experts(NamedTuple):
     def routing_bytes(self, tokens: int, world: int, hidden: int, width: int = 0) -> int:
         """About all that a rank holds for them. Only the whole layer keeps activations, which are `width` wide."""
         tables = 2 * self.mailbox_bytes(tokens, world) + (self.most_rows(tokens) + 2 * tokens) * ENTRY_BYTES
-        return tables + self.most_rows(tokens) * (hidden + width) * ELEMENT_BYTES
+        return tables + self.most_rows(tokens) * ((hidden + width) * ELEMENT_BYTES + _FLAG_BYTES)

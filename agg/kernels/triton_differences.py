@@ -26,13 +26,6 @@ def gluon_names() -> tuple[Any, Any, Any]:
     )
 
 
-def gluon_async_load() -> Any:
-    """`cp.async`, which has a new name by 3.9."""
-    from triton.experimental.gluon.language.nvidia.ampere import async_copy
-
-    return getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
-
-
 def settle_key(function: Any) -> object:
     """Hash its callees first. Triton 3.6's cache key otherwise depends on which kernels it has seen before."""
     for instruction in () if function.hash else dis.get_instructions(function.fn):

@@ -14,6 +14,7 @@ GUARDS = {
     "cells": ("acquire_cells", "portable.gemm_rs", "portable.gemm_ar.two_shot"),
     "row-of-cells": ("acquire_row_of_cells", "portable.gemm_ar.one_shot"),
     "tokens": ("acquire_tokens", "portable.moe.dispatch_gemm"),
+    "lineup": ("acquire_lined_up",),  # only sm90 has it
     "panels": ("acquire_panel", "portable.moe.sum_role"),
     "inbox": ("is_missing", "portable.inbox"),
     "offers": ("acquire_offers", "portable.gather"),

@@ -6,6 +6,8 @@ from triton.experimental.gluon import language as gl
 from agg.kernels.sm90 import ag_gemm, arrivals, entry, gemm_rs, inbox, push_role, reduce_role
 from agg.kernels.sm90.gemm_ar import finish_role, last_shot
 from agg.kernels.sm90.instructions import fence_acquire, from_first_lane, now_ns
+from agg.kernels.sm90.moe import dispatch_gemm, line_up_role, send_role, sum_role
+from agg.kernels.sm90.moe.send_role import copy_token
 from agg.kernels.sm90.pipeline import load_rows
 from agg.kernels.sm90.signals import book_link
 from agg.kernels.sm90.vectors import load_vectors
@@ -50,6 +52,12 @@ def _before_a_poll(places, other):
 
 
 @gluon.jit
+def _before_a_token(tables, source, distance, VECTORS: gl.constexpr):
+    _dawdle()
+    copy_token(tables, source, distance, VECTORS)
+
+
+@gluon.jit
 def _none_missing(vectors, SOURCES: gl.constexpr):
     return gl.to_tensor(SOURCES)
 
@@ -71,8 +79,9 @@ def _is_earlier(flag, epoch):
 
 def tamper(without):
     push_role._keep_order, reduce_role.fence_acquire = _before_a_push, _before_a_sum
-    ag_gemm.load_rows = gemm_rs.load_rows = _before_a_load
+    ag_gemm.load_rows = gemm_rs.load_rows = dispatch_gemm.load_rows = _before_a_load
     last_shot.book_link, inbox.load_vectors = _before_a_last_shot, _before_a_poll
+    send_role.copy_token = line_up_role.copy_token = _before_a_token
     if without == "buffer":
         # A later call's flags then count too, so that its rows show as wrong elements and not as a timeout.
         entry.wait_for_buffer, arrivals.is_unset, reduce_role.is_unset = _no_wait, _is_earlier, _is_earlier
@@ -82,5 +91,11 @@ def tamper(without):
         reduce_role.acquire_strip = last_shot.acquire_strip = _no_wait
     elif without == "row-of-cells":
         finish_role.acquire_strip = _no_wait
+    elif without == "tokens":
+        line_up_role.acquire_tokens = _no_wait
+    elif without == "lineup":
+        dispatch_gemm.acquire_lined_up = _no_wait
+    elif without == "panels":
+        sum_role.acquire_panel = _no_wait
     elif without == "inbox":
         inbox.first_missing = _none_missing

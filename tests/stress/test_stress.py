@@ -83,7 +83,8 @@ def test_no_element_is_wrong_on_hopper_nor_where_the_back_ends_serve_one_call(ca
 @pytest.mark.parametrize(
     ("guard", "operator"),
     [("buffer", "ag-gemm"), ("rows", "ag-gemm"), ("cells", "gemm-rs"), ("inbox", "gemm-rs")]
-    + [(guard, "gemm-ar") for guard in ("inbox", "cells", "rows", "row-of-cells")],
+    + [(guard, "gemm-ar") for guard in ("inbox", "cells", "rows", "row-of-cells")]
+    + [(guard, "moe") for guard in ("tokens", "lineup", "panels")],
 )
 def test_without_a_guard_some_are_on_hopper_too(guard, operator):
     done = stress(2, 1, 10_000, "--without", guard, "--op", operator, "--option", "backend=sm90")

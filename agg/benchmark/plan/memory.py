@@ -99,8 +99,7 @@ def gemm_ar_needs(job: Job, shape: Shape) -> Needs:
 
 def routing_bytes(job: Job, shape: Shape, routing: Routing) -> int:
     """What agg's kernel holds beside the workspace's buffers."""
-    hidden, width = shape.k * job.operator.combines, shape.n * (job.operator.crossings > 1)
-    return routing.experts.routing_bytes(shape.m, job.world, hidden, width)
+    return routing.experts.routing_bytes(shape.m, job.world, shape.k, shape.n * (job.operator.crossings > 1))
 
 
 def experts_needs(job: Job, shape: Shape, routing: Routing, gated: bool) -> Needs:

@@ -88,19 +88,26 @@ def bands_of(rows: gl.tensor, TILING: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def load_weight(
-    pipeline: Pipeline, cursor: gl.tuple, weight: tma.tensor_descriptor, column: gl.tensor, step: gl.tensor,
-    bands: gl.tensor, TILING: gl.constexpr,
-) -> None:  # fmt: skip
-    """Opens a stage, which is full once `load_rows` has loaded these `bands` of A into it too."""
-    row_bytes: gl.constexpr = weight.block_type.nbytes // TILING.block_n
-    full, depth = pipeline.full.index(cursor[0]), step * TILING.block_k
+def open_stage(pipeline: Pipeline, cursor: gl.tuple, bands: gl.tensor, TILING: gl.constexpr) -> None:
+    """It is full once it has the weight, and these `bands` of A."""
+    row_bytes: gl.constexpr = TILING.block_k * pipeline.a.dtype.primitive_bitwidth // 8
+    full = pipeline.full.index(cursor[0])
     mbarrier.wait(pipeline.empty.index(cursor[0]), cursor[1] ^ 1)
     if bands == TILING.block_m // BAND_ROWS:
         mbarrier.expect(full, row_bytes * (TILING.block_m + TILING.block_n))
     else:
         for count in gl.static_range(1, TILING.block_m // BAND_ROWS):
             mbarrier.expect(full, row_bytes * (count * BAND_ROWS + TILING.block_n), bands == count)
+
+
+@gluon.jit
+def load_weight(
+    pipeline: Pipeline, cursor: gl.tuple, weight: tma.tensor_descriptor, column: gl.tensor, step: gl.tensor,
+    bands: gl.tensor, TILING: gl.constexpr,
+) -> None:  # fmt: skip
+    """Into a stage that it opens."""
+    full, depth = pipeline.full.index(cursor[0]), step * TILING.block_k
+    open_stage(pipeline, cursor, bands, TILING)
     if TILING.transposed:
         tma_load(weight, [depth, column], full, pipeline.weight.index(cursor[0]))
     else:
@@ -215,3 +222,22 @@ def multiply_tile(
     for index in gl.static_range(len(parts)):
         subtiles += (gl.convert_layout(parts[index], accumulator_layout(parts[index].shape[1], 16), True),)
     return subtiles, cursor
+
+
+@gluon.jit
+def multiply_rows(
+    pipeline: Pipeline, cursor: gl.tuple, steps: gl.tensor, rows: gl.tensor, CONSUMER: gl.constexpr,
+    TILING: gl.constexpr,
+) -> gl.tuple:  # fmt: skip
+    """As `multiply_tile`, but a consumer with none of the tile's real `rows` leaves the tensor cores to the other.
+
+    It goes by the loops' counts, since after a branch ptxas would keep the cursor off the uniform registers.
+    """
+    if CONSUMER > 0:
+        skipped = gl.where(rows > CONSUMER * CONSUMER_ROWS, 0, steps)
+        for _ in range(skipped):
+            mbarrier.wait(pipeline.full.index(cursor[0]), cursor[1])
+            arrive(pipeline.empty.index(cursor[0]))
+            cursor = next_stage(cursor, TILING)
+        steps -= skipped
+    return multiply_tile(pipeline, cursor, steps, CONSUMER, TILING)

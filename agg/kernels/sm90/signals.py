@@ -41,6 +41,12 @@ def keep_waiting(
 
 
 @gluon.jit
+def patient(abort_flag: AbortFlag, TIMEOUTS: gl.constexpr) -> AbortFlag:
+    """A wait outlasts those that it depends on, so the report names the rank that is really late."""
+    return AbortFlag(abort_flag.raised, abort_flag.report, abort_flag.timeout_ms.to(gl.int64) * TIMEOUTS)
+
+
+@gluon.jit
 def is_unset(flag: gl.tensor, epoch: gl.tensor) -> gl.tensor:
     """Only this very epoch counts: a flag that the latest shapes lacked may be of any age."""
     return flag != epoch

@@ -8,6 +8,7 @@ from agg.kernels.launch import KernelCall, in_order
 from agg.kernels.portable.moe.dispatch_gemm import Dispatch, route_kernel
 from agg.kernels.portable.moe.tables import Tokens
 from agg.kernels.sm90.moe.dispatch_gemm import dispatch_gemm_kernel
+from agg.kernels.sm90.moe.signals import Lineup
 from agg.ops import sm90
 from agg.ops.buffer_turns import JointCall
 from agg.ops.experts.routing import Routing
@@ -53,7 +54,9 @@ def sm90_call(
         own.x,
         emulated,
         dispatch,
+        Lineup(routing.token_rows, routing.row_flags),
         sm90.trace_into(after, ctas),
+        *sm90.tiles_and_bands(routing.token_rows, options),
         sm90.tiles_of(weight, matrices, options.block_n // matrices, options.block_k),
         gl.constexpr(routing.expert_lanes),
         sm90.as_constants(sm90.tiling_for(weight, options)),

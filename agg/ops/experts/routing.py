@@ -60,9 +60,13 @@ class Routing:
         return make(rows, width, dtype=self.workspace.dtype, device=self.fabric.device)
 
     @cached_property
-    def terms(self) -> torch.Tensor:
-        """Where a combine keeps the rows of a token that has several here."""
-        return self._rows(self.most_rows if self.experts.top_k > 1 else 1, self.hidden)
+    def token_rows(self) -> torch.Tensor:
+        """Where a dispatch on sm90 lines up its rows, and a combine keeps those of a token with several."""
+        return self._rows(self.most_rows, self.hidden)
+
+    @cached_property
+    def row_flags(self) -> torch.Tensor:
+        return self._zeros(self.most_rows)
 
     def activations(self, width: int) -> torch.Tensor:
         """Between the two launches of a whole layer. All layers of this width share them."""

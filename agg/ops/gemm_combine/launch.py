@@ -46,7 +46,7 @@ def gemm_combine_call(
     check_experts("down", weight, routing.hidden, width, routing)
     check_rows("out", out, routing)
     check_peers(peers, routing)
-    combine = Combine(out, len(out), width, options.group_m, routing.terms, peers.returned if peers else None)
+    combine = Combine(out, len(out), width, options.group_m, routing.token_rows, peers.returned if peers else None)
 
     def for_buffer(buffer: int) -> KernelCall:
         if options.backend == SM90:

@@ -58,10 +58,10 @@ def test_a_stage_is_released_only_when_all_of_a_consumers_warps_are_done_with_it
 
 @pytest.mark.parametrize("kernel", LIBRARY)
 def test_what_crosses_gpus_has_system_scope_and_no_atomic_is_remote(compiled, kernel):
-    """A peer's address can only have been loaded from a table. A norm's squares stay on their GPU."""
+    """A peer's address can only have been loaded from a table. A norm's squares and lined-up rows are local."""
     ptx = compiled[kernel]["ptx"]
     assert set(re.findall(r"\b(?:ld|st)\.relaxed\.(\w+)", ptx)) == {"sys"}
-    local = {"acq_rel.gpu"} if kernel == "two-shot" else set()
+    local = {"acq_rel.gpu"} if kernel.startswith(("two-shot", "dispatch-gemm")) else set()
     assert set(re.findall(r"fence\.(acq\w+\.\w+)", ptx)) == {"acq_rel.sys", "acquire.sys", *local}
     remote = loaded_addresses(ptx)
     assert remote & set(re.findall(r"st\.relaxed\.sys\S*\s+\[(%rd\d+)", ptx))
@@ -81,24 +81,9 @@ def test_with_its_flags_in_the_data_gemm_rs_has_no_release_fence_and_spills_noth
     assert not re.search(r"\b(STL|LDL)\b", compiled["inbox"]["sass"])
 
 
-@pytest.mark.parametrize("kernel", on_both(["ag-gemm"]))
+@pytest.mark.parametrize("kernel", on_both(["ag-gemm", "dispatch-gemm"]))
 def test_a_proxy_fence_stands_between_the_arrival_of_rows_and_their_tma_load(compiled, kernel):
     assert "fence.proxy.async.global" in compiled[kernel]["ptx"]
-
-
-@pytest.mark.parametrize("kernel", on_both(["dispatch-gemm"]))
-def test_a_stages_rows_are_gathered_in_whole_vectors_past_l1_and_report_to_its_barrier(compiled, kernel):
-    """L1 could hold an earlier call's token. The loader's 64 threads share 128 rows of 128 bytes."""
-    copies = re.findall(r"LDGSTS\S*", compiled[kernel]["sass"])
-    assert copies == ["LDGSTS.E.BYPASS.128"] * 16 + ["LDGSTSBAR.64.ARVCNT"]
-
-
-@pytest.mark.parametrize("kernel", on_both(["dispatch-gemm"]))
-def test_gathering_takes_one_multiply_add_for_each_copy_and_little_else(compiled, kernel):
-    """A warp issues an instruction every few cycles at best, and the tensor cores take 1024 for a step."""
-    before, after = compiled[kernel]["sass"].split("LDGSTSBAR")
-    label = next(one for one in re.findall(r"BRA `\((\S+)\)", after) if f"{one}:" in before)
-    assert before.partition(f"{label}:")[2].count(";") + after.partition(f"({label})")[0].count(";") < 100
 
 
 @pytest.mark.parametrize("kernel", on_both(["one-shot"]))

@@ -117,7 +117,7 @@ def _compute_tiles(
     columns, item = cdiv(dispatch.out_vectors * 8, CONST.block_n // CONST.matrices), finish_add(first_claim)
     while item < groups.blocks * columns:
         tile, slot = (
-            locate_tile(groups, item, columns, dispatch.group_m, CONST),
+            locate_tile(groups, item, columns, dispatch.group_m, call.exchange.world, CONST),
             first_slot + item * PER_GATHERED_TILE,
         )
         accumulator = _multiply_tile(call, tables, x, weight, tile, trace_events, slot, CONST)

@@ -66,7 +66,7 @@ def _compute_tiles(
         panel, slot = item // per_panel, tl.num_programs(0) + item * PER_PARTIAL
         record_event(trace_events, slot, COMPUTING)
         columns = cdiv(panel_columns(tables, panel), CONST.block_n)
-        tile = locate_tile(groups, item % per_panel, columns, combine.group_m, CONST)
+        tile = locate_tile(groups, item % per_panel, columns, combine.group_m, 1, CONST)
         column = panel * PANEL_COLUMNS + tile.column_block * CONST.block_n
         entries = tl.load(tables.entries + tile.row + rows, mask=rows < tile.rows, other=0)
         accumulator = multiply_whole_k(a, tile.row, weight, tile.expert * hidden + column, combine.width, CONST)

@@ -42,15 +42,35 @@ def groups_of(tables: Tables, experts: tl.tensor, present: tl.tensor, CONST: tl.
 
 
 @device_function
+def _in_even_groups(
+    tile: tl.tensor, blocks: tl.tensor, columns: tl.tensor, group_m: tl.tensor, lead: tl.tensor
+) -> tl.tuple:
+    """As `swizzle`, after a first group of `lead` blocks. A low last group would wait for its weight's bytes."""
+    groups = cdiv(blocks - lead, group_m)
+    height, block = (blocks - lead) // groups, tile // columns
+    lower_from = lead + (blocks - lead) % groups * (height + 1)
+    top = tl.where(block < lead, 0, tl.where(block < lower_from, lead, lower_from))
+    height = tl.where(block < lead, lead, tl.where(block < lower_from, height + 1, height))
+    row_block, column_block = swizzle(tile - top * columns, blocks - top, columns, height)
+    return top + row_block, column_block
+
+
+@device_function
 def locate_tile(
-    groups: Groups, tile: tl.tensor, columns: tl.tensor, group_m: tl.tensor, CONST: tl.constexpr
+    groups: Groups, tile: tl.tensor, columns: tl.tensor, group_m: tl.tensor, sources: tl.tensor, CONST: tl.constexpr
 ) -> Tile:
-    """Where each row block has this many `columns` of tiles."""
+    """Where each row block has this many `columns` of tiles.
+
+    If the rows are still arriving from several `sources`, the first expert starts with a group of the own rank's.
+    """
     block = tile // columns
     its = (block >= groups.first_blocks) & (block < groups.first_blocks + cdiv(groups.rows, CONST.block_m))
     expert = sum_of(tl.where(its, groups.experts, 0))
     first_row, rows = sum_of(tl.where(its, groups.first_rows, 0)), sum_of(tl.where(its, groups.rows, 0))
     in_expert = tile - sum_of(tl.where(its, groups.first_blocks, 0)) * columns
-    row_block, column_block = swizzle(in_expert, cdiv(rows, CONST.block_m), columns, group_m)
+    blocks = cdiv(rows, CONST.block_m)
+    lead = tl.minimum(blocks // sources, group_m)
+    lead = tl.where((first_row == 0) & (lead > 1) & (sources > 1), lead, 0)
+    row_block, column_block = _in_even_groups(in_expert, blocks, columns, group_m, lead)
     top = row_block * CONST.block_m
     return Tile(expert, first_row + top, tl.minimum(CONST.block_m, rows - top), column_block)

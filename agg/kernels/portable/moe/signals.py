@@ -17,9 +17,8 @@ from agg.kernels.protocol.instructions import (
 from agg.kernels.protocol.signals import FOR_PARTIAL, FOR_TILES, FOR_TOKENS, begin_add, wait_until
 
 # The counters, a cache line each. From PANELS on there are two per panel: of its tiles, and of its sums.
-LEFT, NEXT_SORT, SORTED, REPORTED, NEXT_SEND, NEXT_INDEX, INDEXED, NEXT_TILE, NEXT_POISON, NEXT_SUM, PANELS = (
-    tl.constexpr(32 * line) for line in range(11)
-)
+LEFT, NEXT_SORT, SORTED, REPORTED, NEXT_SEND, NEXT_INDEX, INDEXED = (tl.constexpr(32 * line) for line in range(7))
+NEXT_ROW, NEXT_TILE, NEXT_POISON, NEXT_SUM, PANELS = (tl.constexpr(32 * line) for line in range(7, 12))
 
 
 @device_function

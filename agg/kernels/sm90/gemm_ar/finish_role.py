@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 
 from agg.kernels.protocol.all_reduce import Epilogue, second_epoch
 from agg.kernels.protocol.exchange import Exchange
-from agg.kernels.protocol.signals import FOR_ROWS, FOR_TILES, AbortFlag
+from agg.kernels.protocol.signals import FOR_ROWS, FOR_TILES
 from agg.kernels.sm90.arrivals import acquire_rows, pieces_of
 from agg.kernels.sm90.gemm_ar.last_shot import PIECE_COLUMNS, LastShot, row_offset
 from agg.kernels.sm90.gemm_rs import Call
@@ -24,7 +24,7 @@ from agg.kernels.sm90.instructions import (
     warp_sum,
 )
 from agg.kernels.sm90.reduce_role import acquire_strip
-from agg.kernels.sm90.signals import is_unset, keep_waiting
+from agg.kernels.sm90.signals import is_unset, keep_waiting, patient
 from agg.kernels.sm90.vectors import (
     STRIP_COLUMNS,
     add_vectors,
@@ -47,12 +47,6 @@ class Parts(NamedTuple):
     count: gl.tensor
     columns: gl.tensor  # whole steps
     squares: gl.tensor  # int64, by row and part: epoch << 32 | the float32 sum of its squares
-
-
-@gluon.jit
-def _patient(abort_flag: AbortFlag, TIMEOUTS: gl.constexpr) -> AbortFlag:
-    """A wait outlasts those that it depends on, so the report names the rank that is really late."""
-    return AbortFlag(abort_flag.raised, abort_flag.report, abort_flag.timeout_ms.to(gl.int64) * TIMEOUTS)
 
 
 @gluon.jit
@@ -85,7 +79,7 @@ def acquire_columns(
             healthy = acquire_strip(whole, call.abort_flag, epoch, n, row, row, present)
             landed = present + STRIP_COLUMNS
         else:
-            abort_flag, segment = _patient(call.abort_flag, 2), present // PIECE_COLUMNS
+            abort_flag, segment = patient(call.abort_flag, 2), present // PIECE_COLUMNS
             pieces = pieces_of(last, row, row + 1)
             segments = acquire_rows(last, abort_flag, n // 8, second_epoch(epoch), row, pieces, segment)
             healthy, landed = segments > segment, segments * PIECE_COLUMNS
@@ -110,7 +104,7 @@ def _ranks_sum(
             vectors += (narrow(sums[strip], dtype),)
     else:
         places = _step_places(shot.exchange.data.to(gl.int64) + row_offset(call, row), column, end, TILING)
-        abort_flag, owner = _patient(call.abort_flag, 2), row // call.exchange.rows_per_rank
+        abort_flag, owner = patient(call.abort_flag, 2), row // call.exchange.rows_per_rank
         vectors, healthy = take_vectors(abort_flag, shot.inbox, healthy, places, owner, row, 1, FOR_ROWS)
     return vectors, healthy
 
@@ -187,7 +181,7 @@ def acquire_squares(call: Call, parts: Parts, epoch: gl.tensor, healthy: gl.tens
         word = load_wide_flag(place)
         present = warp_min(gl.where(is_unset((word >> 32).to(gl.int32), epoch), 0, 1)) != 0
         if present == 0:
-            healthy = keep_waiting(_patient(call.abort_flag, 4), since_ns, FOR_TILES, row * 0, row)
+            healthy = keep_waiting(patient(call.abort_flag, 4), since_ns, FOR_TILES, row * 0, row)
     fence_acquire()
     squares = warp_sum(gl.where(lane() < parts.count, word.to(gl.int32).to(gl.float32, bitcast=True), 0.0))
     return gl.where(healthy, squares, float("nan")), healthy

@@ -45,7 +45,7 @@ from agg.kernels.sm90.pipeline import (
     init_pipeline,
     load_rows,
     load_weight,
-    multiply_tile,
+    multiply_rows,
     next_stage,
 )
 from agg.kernels.sm90.signals import book_link, wait_for_link
@@ -88,7 +88,7 @@ def _loader(
         number, part = part_of(item, whole_tiles, parts)
         panel = number // per_panel
         columns = gl.cdiv(panel_columns(tables, panel), TILING.block_n)
-        tile = locate_tile(groups, number % per_panel, columns, call.combine.group_m, TILING)
+        tile = locate_tile(groups, number % per_panel, columns, call.combine.group_m, 1, TILING)
         column = panel * PANEL_COLUMNS + tile.column_block * TILING.block_n
         post(call.notices, turn, (tile.rows, tile.row, column, as_word(part)))
         first, end = steps_of(part, gl.cdiv(call.combine.width, TILING.block_k))
@@ -136,7 +136,7 @@ def _push_tiles(call: _Call, CONSUMER: gl.constexpr, TILING: gl.constexpr) -> No
         entries = gl.load(tables.entries + row + summed, summed < rows, 0)
         codes, part = load_codes(tables, row + stored, stored < rows), from_word(word)
         first, end = steps_of(part, gl.cdiv(combine.width, TILING.block_k))
-        subtiles, cursor = multiply_tile(call.pipeline, cursor, end - first, CONSUMER, TILING)
+        subtiles, cursor = multiply_rows(call.pipeline, cursor, end - first, rows, CONSUMER, TILING)
         starts = row_targets(call.exchange, tables, combine, codes, call.top_k)[0] + column * 2
         weighted: gl.tuple = ()
         for index in gl.static_range(len(subtiles)):

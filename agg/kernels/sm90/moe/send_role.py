@@ -15,7 +15,7 @@ from agg.kernels.sm90.vectors import load_vectors, store_vectors
 
 
 @gluon.jit
-def _copy_token(tables: Tables, source: gl.tensor, distance: gl.tensor, VECTORS: gl.constexpr) -> None:
+def copy_token(tables: Tables, source: gl.tensor, distance: gl.tensor, VECTORS: gl.constexpr) -> None:
     for first in range(0, tables.hidden_vectors, 32 * VECTORS):
         start, left = source + (first + lane()) * 16, tables.hidden_vectors - first - lane()
         places: gl.tuple = ()
@@ -53,7 +53,7 @@ def send_tokens(
         source = x.to(gl.int64) if emulated is None else token_address(tables, emulated.x, peer * emulated.per_rank)
         distance = token_address(tables, gl.load(peer_word(exchange, peer, PEER_DATA)), first_slot) - source
         for token in range(count):
-            _copy_token(tables, from_lane_wide(token_address(tables, source, index), token), distance, VECTORS)
+            copy_token(tables, from_lane_wide(token_address(tables, source, index), token), distance, VECTORS)
         pending = begin_add(tables, NEXT_SEND)
         if count > 0:
             flag = gl.load(peer_word(exchange, peer, PEER_FLAGS)) + 4 * (first_slot + index)

@@ -1,10 +1,12 @@
 """A warp's part in the ordering steps of a dispatch and a combine, each with the hazard that it prevents."""
 
+from typing import NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from agg.kernels.portable.moe.signals import LEFT
-from agg.kernels.portable.moe.tables import Tables, load_codes, slot_of
+from agg.kernels.portable.moe.tables import Tables
 from agg.kernels.protocol.exchange import PEER_FLAGS, TICKETS, Exchange, peer_word, sender
 from agg.kernels.protocol.signals import FOR_PARTIAL, FOR_TILES, FOR_TOKENS, AbortFlag
 from agg.kernels.sm90.instructions import (
@@ -12,6 +14,7 @@ from agg.kernels.sm90.instructions import (
     barrier,
     fence_acquire,
     fence_release,
+    fence_release_locally,
     from_first_lane,
     lane,
     load_flag,
@@ -22,7 +25,14 @@ from agg.kernels.sm90.instructions import (
     stride_over,
     warp_min,
 )
-from agg.kernels.sm90.signals import is_unset, keep_waiting
+from agg.kernels.sm90.signals import is_unset, keep_waiting, patient
+
+
+class Lineup(NamedTuple):
+    """A dispatch's A, in this rank's own memory: the token of each row."""
+
+    rows: gl.tensor
+    flags: gl.tensor  # per row, the epoch in which it was last written
 
 
 @gluon.jit
@@ -71,12 +81,12 @@ def _acquire(
     exchange: Exchange, abort_flag: AbortFlag, epoch: gl.tensor, awaited: gl.tuple, CAUSE: gl.constexpr,
     row: gl.tensor,
 ) -> gl.tensor:  # fmt: skip
-    """Each lane has some pairs of a flag and the rank that sets it, or the world's size for none."""
+    """Each lane has some pairs of a flag's address and the rank that sets it, or the world's size for none."""
     since_ns, late, healthy = now_ns(), gl.to_tensor(0), gl.to_tensor(True)
     while healthy & (late < exchange.world):
         late = exchange.world
         for index in gl.static_range(len(awaited)):
-            missing = is_unset(load_flag(exchange.flags + awaited[index][0]), epoch)
+            missing = is_unset(load_flag(awaited[index][0]), epoch)
             late = gl.where(missing, gl.minimum(late, awaited[index][1]), late)
         late = warp_min(late)
         if late < exchange.world:
@@ -86,18 +96,31 @@ def _acquire(
 
 
 @gluon.jit
-def acquire_tokens(
-    exchange: Exchange, abort_flag: AbortFlag, tables: Tables, epoch: gl.tensor, row: gl.tensor, rows: gl.tensor,
-    BLOCK_M: gl.constexpr,
+def acquire_tokens(exchange: Exchange, abort_flag: AbortFlag, epoch: gl.tensor, slot: gl.tensor) -> gl.tensor:
+    """Until its flag is set, a lane's `slot` holds an earlier call's token. This rank's own need no wait."""
+    source = slot // exchange.rows_per_rank
+    # Otherwise LLVM gives the lanes that have own tokens a loop to themselves.
+    awaited = exchange.flags + slot, opaque(gl.where(source == exchange.rank, exchange.world, source))
+    return _acquire(exchange, abort_flag, epoch, (awaited,), FOR_TOKENS, gl.to_tensor(0))
+
+
+@gluon.jit
+def release_lined_up(lineup: Lineup, epoch: gl.tensor, row: gl.tensor, rows: gl.tensor) -> None:
+    """The fence puts every lane's stores of these rows before their flags."""
+    fence_release_locally()
+    store_word(lineup.flags + row + lane(), epoch, lane() < rows)
+
+
+@gluon.jit
+def acquire_lined_up(
+    exchange: Exchange, abort_flag: AbortFlag, lineup: Lineup, epoch: gl.tensor, row: gl.tensor, rows: gl.tensor,
+    TILING: gl.constexpr,
 ) -> gl.tensor:  # fmt: skip
-    """Until its flag is set, a slot holds an earlier call's token. This rank's own are read where they lie."""
+    """Until its flag is set, a row holds an earlier call's. The warp that owes it knows which peer is late."""
     awaited: gl.tuple = ()
-    for first in gl.static_range(0, BLOCK_M, 32):
-        slot = slot_of(load_codes(tables, row + gl.minimum(first + lane(), rows - 1), rows > 0))
-        source = slot // exchange.rows_per_rank
-        # Otherwise LLVM gives the lanes that have own tokens a loop to themselves.
-        awaited += ((slot, opaque(gl.where(source == exchange.rank, exchange.world, source))),)
-    return _acquire(exchange, abort_flag, epoch, awaited, FOR_TOKENS, row * 0)
+    for first in gl.static_range(0, TILING.block_m, 32):
+        awaited += ((lineup.flags + row + gl.minimum(first + lane(), rows - 1), exchange.rank),)
+    return _acquire(exchange, patient(abort_flag, 2), epoch, awaited, FOR_TILES, row)
 
 
 @gluon.jit
@@ -115,6 +138,6 @@ def acquire_panel(
     exchange: Exchange, abort_flag: AbortFlag, epoch: gl.tensor, panel: gl.tensor, row: gl.tensor
 ) -> gl.tensor:
     """Until a source's flag is set, these columns of its part of the buffer hold an earlier call's."""
-    first, last = panel * exchange.world, exchange.world - 1
+    flags, last = exchange.flags + panel * exchange.world, exchange.world - 1
     near, far = gl.minimum(lane(), last), gl.minimum(lane() + 32, last)
-    return _acquire(exchange, abort_flag, epoch, ((first + near, near), (first + far, far)), FOR_PARTIAL, row)
+    return _acquire(exchange, abort_flag, epoch, ((flags + near, near), (flags + far, far)), FOR_PARTIAL, row)
