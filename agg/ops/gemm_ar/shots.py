@@ -10,9 +10,6 @@ from agg.kernels.protocol.exchange import Exchange
 from agg.kernels.protocol.signals import AbortFlag
 from agg.ops.workspace import Workspace
 
-# A larger last shot has flags, even where the inbox would hold it.
-_MOST_SHOT_BYTES = 2 * 2**20
-
 
 def owner_count(workspace: Workspace, options: LaunchOptions) -> int:
     """The parts into which the rows are divided."""
@@ -22,7 +19,7 @@ def owner_count(workspace: Workspace, options: LaunchOptions) -> int:
 def fits_inbox(workspace: Workspace, options: LaunchOptions, out: torch.Tensor) -> bool:
     """Whether the last shot does."""
     rows = workspace.fabric.world * ceil_div(len(out), owner_count(workspace, options))
-    return rows * out.shape[1] * out.itemsize <= min(workspace.inboxes[0].nbytes, _MOST_SHOT_BYTES)
+    return rows * out.shape[1] * out.itemsize <= workspace.inboxes[0].nbytes
 
 
 def wiring(
