@@ -48,6 +48,12 @@ def test_a_group_of_tiles_fits_on_the_sms_that_do_not_push(count):
     assert row.options.group_m * 1024 // row.options.block_n <= 132 - count
 
 
+@pytest.mark.parametrize(("shape", "in_one_group"), [("256x28672x8192", True), ("4096x28672x8192", False)])
+def test_the_own_shard_runs_ahead_only_where_the_weight_can_be_read_twice(shape, in_one_group):
+    [row] = plan(shapes=[shape], world=2)
+    assert (row.options.group_m * row.options.block_m >= row.shape.m) == in_one_group
+
+
 def test_between_nodes_sm90_runs_only_where_it_is_asked_for_and_keeps_its_split():
     assert plan(shapes=["4096"], nodes=2)[0].options.backend == "portable"
     for counts in ({}, {"num_comm_sms": 9}, {"num_comm_sms": 131, "num_intra_comm_sms": 7}):

@@ -71,6 +71,7 @@ class Product(NamedTuple):
     items: gl.tensor
     dealt: gl.tensor  # the items that go by CTA index: one for each, or none
     group_m: gl.tensor
+    own_first: gl.tensor  # 0 if the own shard's tiles go with the others, and wait for its pushed rows as those do
     comm_ctas: gl.tensor
     rejoin: gl.tensor
     split: SplitK
@@ -102,13 +103,15 @@ def _tile_coordinates(exchange: Exchange, product: Product, item: gl.tensor, TIL
     tile = gl.where(
         item < product.whole_tiles, item, product.whole_tiles + (item - product.whole_tiles) // product.split.parts
     )
-    columns, own = gl.cdiv(product.n, TILING.block_n), exchange.rows_per_rank // TILING.block_m
+    columns, own = gl.cdiv(product.n, TILING.block_n), product.own_first * exchange.rows_per_rank // TILING.block_m
     is_own = tile < own * columns
     blocks = gl.where(is_own, own, gl.cdiv(exchange.world * exchange.rows_per_rank, TILING.block_m) - own)
     turn, column = swizzle(gl.where(is_own, tile, tile - own * columns), blocks, columns, product.group_m)
     if product.inter_node is not None:
         turn += gl.where(is_own, 0, own)
         block = arriving_block(exchange, product.inter_node.local_world, turn, TILING.block_m)
+    elif product.own_first == 0:
+        block = turn
     elif is_own:
         block = gl.cdiv(exchange.rank * exchange.rows_per_rank, TILING.block_m) + turn
     else:
@@ -138,17 +141,18 @@ def _steps_of(product: Product, item: gl.tensor) -> gl.tuple:
 
 
 @gluon.jit
-def _rows_from(exchange: Exchange, row: gl.tensor, TILING: gl.constexpr) -> gl.tuple:
+def _rows_from(call: _Call, row: gl.tensor, TILING: gl.constexpr) -> gl.tuple:
     """The end of a tile's rows, and whether all are in the own shard, which is read where it lies."""
+    exchange = call.exchange
     end_row = gl.minimum(row + TILING.block_m, exchange.world * exchange.rows_per_rank)
     own_row = exchange.rank * exchange.rows_per_rank
-    return end_row, (row >= own_row) & (end_row <= own_row + exchange.rows_per_rank)
+    return end_row, (row >= own_row) & (end_row <= own_row + call.product.own_first * exchange.rows_per_rank)
 
 
 @gluon.jit
-def _bands_from(exchange: Exchange, row: gl.tensor, TILING: gl.constexpr) -> gl.tensor:
+def _bands_from(call: _Call, row: gl.tensor, TILING: gl.constexpr) -> gl.tensor:
     """The own shard has no descriptor for bands."""
-    end_row, is_own = _rows_from(exchange, row, TILING)
+    end_row, is_own = _rows_from(call, row, TILING)
     return bands_of(gl.where(is_own, TILING.block_m, end_row - row), TILING)
 
 
@@ -182,7 +186,7 @@ def _scheduler(call: _Call, TILING: gl.constexpr) -> None:
         row, column = _tile_coordinates(exchange, product, gl.minimum(item, product.items - 1), TILING)
         goes_on = item < product.items
         post(call.notices, turn, (gl.where(goes_on, row, -1), column, item, healthy))
-        end_row, is_own = _rows_from(exchange, row, TILING)
+        end_row, is_own = _rows_from(call, row, TILING)
         arrived = gl.where(goes_on & (is_own == 0), 0, segments)
         pieces = pieces_of(exchange, row, end_row)
         while arrived < segments:
@@ -228,12 +232,12 @@ def _loader(
     # The weight fills every stage before the first wait for A.
     step, stride, left = _steps_of(call.product, item)
     opened = gl.where(row < 0, 0, gl.minimum(TILING.stages, left))
-    bands = _bands_from(exchange, row, TILING)
+    bands = _bands_from(call, row, TILING)
     for stage in range(opened):
         load_weight(pipeline, (stage, zero), weight, column, step + stage * stride, bands, TILING)
     cursor, turn, receipts = (zero, zero), zero, zero
     while row >= 0:
-        is_own = _rows_from(exchange, row, TILING)[1]
+        is_own = _rows_from(call, row, TILING)[1]
         arrived, wants_at = gl.where(is_own, segments, 0), gl.minimum(left, TILING.stages)
         while left > 0:
             if opened <= 0:
@@ -255,7 +259,7 @@ def _loader(
         turn += 1
         row, column, item, _ = receive(call.notices, turn)
         step, stride, left = _steps_of(call.product, item)
-        bands = _bands_from(exchange, row, TILING)
+        bands = _bands_from(call, row, TILING)
 
 
 @gluon.jit

@@ -49,6 +49,7 @@ def sm90_call(
         # A CTA that pushes first, or waits for an SM that another rank holds, would keep its tile waiting.
         dealt=0 if options.mechanism != WARPS or fabric.shares_device else ctas,
         group_m=options.group_m,
+        own_first=int(options.group_m < ceil_div(m, options.block_m) or fabric.world == 1 or fabric.nodes > 1),
         comm_ctas=0 if inter_node else options.roles().comm_ctas,
         rejoin=int(options.rejoin),
         split=SplitK(parts, workspace.partial_sums),

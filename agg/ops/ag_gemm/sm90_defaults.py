@@ -54,7 +54,7 @@ def _in_one_node(problem: Problem, given: dict[str, Any]) -> dict[str, Any]:
         "num_comm_sms": pushing,
         "rejoin": True,
         "chunk_kib": _chunk_kib(problem, tile, mechanism, set_aside),
-        "group_m": _group_levels(problem, tile, set_aside) * max(1, problem.world - 1),
+        "group_m": _group_m(problem, tile, set_aside),
         "split_tiles": split[0],
         "split_parts": split[1],
     }
@@ -88,6 +88,17 @@ def _splits(problem: Problem, tile: Tile, given: dict[str, Any]) -> list[tuple[i
         return [(given.get("split_tiles", min(last, most // parts) if parts > 1 else 0), parts)]
     most_parts = min(MOST_PARTS, min(most, sms) // last, problem.shape.k // tile.block_k) if last else 1
     return [(0, 1), *((last, parts) for parts in range(2, most_parts + 1))]
+
+
+def _group_m(problem: Problem, tile: Tile, set_aside: int) -> int:
+    """Tiles that run ahead on the own shard read the weight for themselves. If that would bound the call, none do."""
+    group_m = _group_levels(problem, tile, set_aside) * max(1, problem.world - 1)
+    gemm_us = tile.count(problem) * tile.time_us(row_bytes(problem)) / problem.device.sm_count
+    if problem.shape.m // problem.world >= tile.block_m and 2 * weight_us(problem) > max(
+        gemm_us, 2 * link_us(problem)
+    ):
+        return max(group_m, ceil_div(problem.shape.m, tile.block_m))
+    return group_m
 
 
 def _group_levels(problem: Problem, tile: Tile, set_aside: int = 0) -> int:
