@@ -38,8 +38,8 @@ def test_sm90_takes_any_shape_with_the_algorithm_that_a_portable_peer_would(shap
     assert (options.num_comm_sms > 0) == (mechanism == "sms")
 
 
-@pytest.mark.parametrize(("algorithm", "most_rows"), [("one-shot", 16), ("two-shot", 128)])
-def test_an_inbox_holds_2_mib_of_the_last_shot(algorithm, most_rows):
+@pytest.mark.parametrize(("algorithm", "most_rows"), [("one-shot", 32), ("two-shot", 256)])
+def test_an_inbox_holds_4_mib_of_the_last_shot(algorithm, most_rows):
     workspace, options = scatter_workspace(8, 32, 8192), replace(OPTIONS, algorithm=algorithm)
     outs = (torch.empty(rows, 8192, dtype=torch.bfloat16) for rows in (most_rows, most_rows + 1))
     assert [fits_inbox(workspace, options, out) for out in outs] == [True, False]
