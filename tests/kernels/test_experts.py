@@ -129,12 +129,11 @@ def test_several_panels_and_steps_without_rejoining_in_fp16():
     case.combine(rejoin=False)
 
 
-@pytest.mark.parametrize("group_m", [2, 3])
+@pytest.mark.parametrize("group_m", [2, 4])
 def test_every_tile_of_a_tall_expert_is_taken_in_its_uneven_groups(group_m):
-    """Seven row blocks: a first group for the own rank's, and then groups of 2, 2 and 1, or of 2 and 2."""
-    Case(routing_for(2, 2, 3, 70, hidden=8), torch.zeros(2, 70, 3, dtype=torch.int64), width=72).dispatch(
-        group_m=group_m
-    )
+    """Nine row blocks: in groups of 2, 2, 2, 2 and 1; or 4 for the own rank's, and then 3 and 2."""
+    ids = torch.zeros(2, 90, 3, dtype=torch.int64)
+    Case(routing_for(2, 2, 3, 90, hidden=8), ids, width=72).dispatch(group_m=group_m)
 
 
 def test_more_choices_than_one_step_of_the_sort_takes():

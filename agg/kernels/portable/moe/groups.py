@@ -8,6 +8,9 @@ from agg.kernels.portable.moe.tables import Tables
 from agg.kernels.protocol.instructions import cdiv, device_function, running_sums, sum_of
 from agg.kernels.protocol.tile_order import swizzle
 
+# With fewer row blocks, a group's own pass over the weight costs more than waiting for the peers' rows.
+_LEAST_LEAD = tl.constexpr(4)
+
 
 class Groups(NamedTuple):
     """A lane for each of this rank's experts."""
@@ -70,7 +73,7 @@ def locate_tile(
     in_expert = tile - sum_of(tl.where(its, groups.first_blocks, 0)) * columns
     blocks = cdiv(rows, CONST.block_m)
     lead = tl.minimum(blocks // sources, group_m)
-    lead = tl.where((first_row == 0) & (lead > 1) & (sources > 1), lead, 0)
+    lead = tl.where((first_row == 0) & (lead >= _LEAST_LEAD) & (sources > 1), lead, 0)
     row_block, column_block = _in_even_groups(in_expert, blocks, columns, group_m, lead)
     top = row_block * CONST.block_m
     return Tile(expert, first_row + top, tl.minimum(CONST.block_m, rows - top), column_block)
