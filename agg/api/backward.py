@@ -11,12 +11,12 @@ from agg.api.library import (
     all_gather_matmul,
     all_gather_matmuls,
     all_gather_matmuls_and_columns,
-    gathered_columns_times,
     matmul_all_reduce,
     matmul_reduce_scatter,
     scaled_matmul_reduce_scatter,
     scatter_gradients,
     times_gathered,
+    times_gathered_columns,
     unfused_gather,
     unfused_scatter,
 )
@@ -77,7 +77,7 @@ def _columns_backward(ctx: Any, grads: list[Tensor | None]) -> tuple[Any, ...]:
     if any(wanted[1]) and torch.is_grad_enabled():
         whole = (unfused_gather(columns, *ctx.peers, "") @ flat(grad)).T
     elif any(wanted[1]):
-        whole = gathered_columns_times(columns, flat(grad), *ctx.peers).T.contiguous()
+        whole = times_gathered_columns(flat(grad), columns, *ctx.peers)
     return grad_a, _by_weight(whole, weights), *_no_gradients(wanted[2:])
 
 

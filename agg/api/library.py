@@ -98,10 +98,10 @@ def all_gather_matmuls_and_columns(
     return by_handle(handle).gather_matmuls_and_columns(a_shard, weights, decode(*options))
 
 
-@torch.library.custom_op("agg::gathered_columns_times", mutates_args=())
-def gathered_columns_times(columns: Tensor, right: Tensor, handle: int, world: int) -> Tensor:
-    """all_gather(columns) · right, in one launch."""
-    return by_handle(handle).gathered_columns_times(columns, right)
+@torch.library.custom_op("agg::times_gathered_columns", mutates_args=())
+def times_gathered_columns(left: Tensor, columns: Tensor, handle: int, world: int) -> Tensor:
+    """leftᵀ · all_gather(columns)ᵀ, in one launch."""
+    return by_handle(handle).times_gathered_columns(left, columns)
 
 
 @torch.library.custom_op("agg::scaled_matmul_reduce_scatter", mutates_args=())
@@ -207,9 +207,9 @@ def _(a_shard: Tensor, weights: list[Tensor], handle: int, world: int, options: 
     return [*(_gathered_product(a_shard, weight, handle, world) for weight in weights), columns]
 
 
-@gathered_columns_times.register_fake
-def _(columns: Tensor, right: Tensor, handle: int, world: int) -> Tensor:
-    return columns.new_empty(world * columns.shape[0], right.shape[1])
+@times_gathered_columns.register_fake
+def _(left: Tensor, columns: Tensor, handle: int, world: int) -> Tensor:
+    return columns.new_empty(left.shape[1], world * columns.shape[0])
 
 
 @unfused_gather.register_fake
@@ -237,7 +237,7 @@ _FLOPS_BY_SHAPES: dict[Any, Any] = {
     all_gather_matmul: lambda a, weight, handle, world, *_, **__: world * _flops(a, weight[0]),
     all_gather_matmuls: _flops_of_several,
     all_gather_matmuls_and_columns: _flops_of_several,
-    gathered_columns_times: lambda columns, right, handle, world, **_: world * _flops(columns, right[1]),
+    times_gathered_columns: lambda left, columns, handle, world, **_: world * _flops(columns, left[1]),
     matmul_reduce_scatter: lambda a, weight, *_, **__: _flops(a, weight[0]),
     scaled_matmul_reduce_scatter: lambda a, weight, *_, **__: _flops(a, weight[0]),
     matmul_all_reduce: lambda a, weight, *_, **__: _flops(a, weight[0]),
@@ -261,7 +261,7 @@ def count_flops(operator: Any, like: Any) -> None:
         register_flop_formula(operator._opoverload.overloadpacket)(formula)
 
 
-for _operator in (*FORWARD_OPERATORS, times_gathered, gathered_columns_times, scatter_gradients, require_readable):
+for _operator in (*FORWARD_OPERATORS, times_gathered, times_gathered_columns, scatter_gradients, require_readable):
     count_flops(_operator, like=_operator)
     # Every rank must make every call, in one order, whether or not it uses the result.
     _operator.register_effect(EffectType.ORDERED)

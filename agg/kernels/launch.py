@@ -56,6 +56,7 @@ class Constants(NamedTuple):
     block_n: int = 0
     block_k: int = 0
     transposed: bool = False  # the weight is stored as K rows of N
+    transposed_out: bool = False  # a gather's product is stored as N rows of M
     accumulation: int = 0  # one of the ways in fp8.py
     load_stages: int = 0  # of a reduce
     inbox: bool = False  # a reduce-scatter's partial sums land in one, and have no flags

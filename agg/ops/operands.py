@@ -51,7 +51,7 @@ def check_width(what: str, width: int, workspace: Workspace) -> None:
 
 def check_weight(weight: torch.Tensor, shape: tuple[int, int], workspace: Workspace) -> None:
     """N rows of K, or the transpose of K rows of N."""
-    if weight.dim() == 2 and not weight.is_contiguous() and weight.T.is_contiguous() and weight.shape == shape:
+    if _is_transpose(weight, shape):
         if workspace.is_fp8:
             raise BadInput(
                 "weight is a transposed view, which FP8's tensor cores cannot read. Pass weight.contiguous()."
@@ -59,6 +59,17 @@ def check_weight(weight: torch.Tensor, shape: tuple[int, int], workspace: Worksp
         check_matrix("weight", weight.T, (shape[1], shape[0]), workspace)
     else:
         check_matrix("weight", weight, shape, workspace)
+
+
+def check_product(out: torch.Tensor, shape: tuple[int, int], workspace: Workspace) -> None:
+    """M rows of N, or the transpose of N rows of M."""
+    if _is_transpose(out, shape) and not shape[1] % 8:
+        out, shape = out.T, (shape[1], shape[0])
+    check_matrix("out", out, shape, workspace, workspace.out_dtype)
+
+
+def _is_transpose(matrix: torch.Tensor, shape: tuple[int, int]) -> bool:
+    return matrix.shape == shape and not matrix.is_contiguous() and matrix.T.is_contiguous()
 
 
 def check_matrix(

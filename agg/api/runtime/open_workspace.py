@@ -20,6 +20,7 @@ from agg.comm.process_group import leave_group
 from agg.config.backends import ONE_SHOT, TWO_SHOT
 from agg.config.options import OPEN_OPTIONS, KernelOptions, is_batch_invariant, is_on
 from agg.errors import BadInput, PeerTimeout
+from agg.kernels.portable.transpose import transpose_into
 from agg.ops.ag_gemm.launch import prepare_all_gather_gemm
 from agg.ops.gather.launch import prepare_gather
 from agg.ops.gemm_ar.defaults import rows_needed
@@ -141,19 +142,19 @@ class OpenWorkspace:
         def work() -> list[Tensor]:
             products = self.gather_matmuls(a_shard, weights, options, keep=False)
             own = self.gathered(a_shard).chunk(self.fabric.world, 1)[self.fabric.rank]
-            return [*products, own.T.clone(memory_format=torch.contiguous_format)]
+            return [*products, transpose_into(own, own.new_empty(own.shape[::-1]))]
 
         return self.turns.alone(work)
 
-    def gathered_columns_times(self, columns: Tensor, right: Tensor) -> Tensor:
-        """Aᵀ · right, from the ranks' shards of Aᵀ."""
+    def times_gathered_columns(self, left: Tensor, columns: Tensor) -> Tensor:
+        """leftᵀ · A, from the ranks' shards of Aᵀ. The kernel makes Aᵀ · left, and stores it transposed."""
 
         def prepare() -> Prepared:
-            shard, weight, k = as_rows(columns), as_rows(right).T, self.fabric.world * len(columns)
-            buffers = self._fixed or self.pool.room(len(right), k, shard.dtype)
-            out = fresh((k, len(weight)), shard.dtype, self._on_gpu)
-            launch = prepare_all_gather_gemm(shard, weight, out, buffers.for_transposes(), OPEN_OPTIONS)
-            return launch, out, (columns.shape, right.shape), (shard, weight)
+            shard, weight, k = as_rows(columns), as_rows(left).T, self.fabric.world * len(columns)
+            buffers = self._fixed or self.pool.room(len(left), k, shard.dtype)
+            out = fresh((len(weight), k), shard.dtype, self._on_gpu)
+            launch = prepare_all_gather_gemm(shard, weight, out.T, buffers.for_transposes(), OPEN_OPTIONS)
+            return launch, out, (columns.shape, left.shape), (shard, weight)
 
         return self.turns.take(turns.GATHER, columns.shape, prepare)
 

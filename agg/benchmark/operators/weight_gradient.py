@@ -17,6 +17,7 @@ from agg.comm.fabric import Fabric
 from agg.config.options import KernelOptions
 from agg.errors import Unavailable
 from agg.kernels.launch import Launch
+from agg.kernels.portable.transpose import transpose_into
 from agg.ops.ag_gemm.launch import all_gather_gemm, prepare_all_gather_gemm
 from agg.ops.ag_gemm.rules import why_not_transposed
 from agg.ops.registry import AG_WGRAD, WGRAD
@@ -64,15 +65,14 @@ class AgWgradTrial(_WeightGradient, GatheringTrial):
         fabric, (m, k) = self.fabric, self.a.shape
         if reason := why_not_transposed(m, k, fabric.world, fabric.nodes):
             raise Unavailable(f"{reason}, so a weight's gradient cannot overlap its gather")
-        own = self.a.chunk(fabric.world, 1)[fabric.rank].T
-        columns, product = self.empty(*own.shape), self.empty(k, len(self.out))
-        operands = columns, self.grad.T, product, self.workspace.for_transposes(), KernelOptions()
+        own = self.a.chunk(fabric.world, 1)[fabric.rank]
+        columns = self.empty(k // fabric.world, m)
+        operands = columns, self.grad.T, self.out.T, self.workspace.for_transposes(), KernelOptions()
         prepare_all_gather_gemm(*operands)
 
         def fused() -> None:
-            columns.copy_(own)
+            transpose_into(own, columns)
             all_gather_gemm(*operands)
-            self.out.copy_(product.T)
 
         return fused
 

@@ -67,7 +67,7 @@ def small_trial(kernel: Kernel) -> FusedTrial:
     trial = kind(row, kind.open_workspace(row, fabric))
     if transposed:
         assert isinstance(trial, AgGemmTrial)
-        trial.weight = trial.weight.T.contiguous().T
+        trial.weight, trial.out = (matrix.T.contiguous().T for matrix in (trial.weight, trial.out))
     return trial
 
 

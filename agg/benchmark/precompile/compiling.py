@@ -22,7 +22,7 @@ class Kernel(NamedTuple):
     problem: Problem
     options: LaunchOptions
     epilogue: str | None = None
-    transposed: bool = False  # whether ag-gemm's weight is stored as K rows of N
+    transposed: bool = False  # whether ag-gemm's weight and product are, as in a weight's gradient
 
 
 class Request(NamedTuple):

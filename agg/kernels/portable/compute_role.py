@@ -174,10 +174,16 @@ def _tile_coordinates(call: Call, product: Product, tile: tl.tensor, CONST: tl.c
 
 
 @device_function
-def _store_tile(product: Product, row: tl.tensor, column: tl.tensor, accumulator: tl.tensor) -> None:
-    left, right = subtiles(accumulator)
-    product.out_tiles.store([row, column], narrow(left, product.out.dtype.element_ty))
-    product.out_tiles.store([row, column + accumulator.shape[1] // 2], narrow(right, product.out.dtype.element_ty))
+def _store_tile(
+    product: Product, row: tl.tensor, column: tl.tensor, accumulator: tl.tensor, CONST: tl.constexpr
+) -> None:
+    halves = subtiles(accumulator)
+    for half in tl.static_range(2):
+        values, left = narrow(halves[half], product.out.dtype.element_ty), column + half * (CONST.block_n // 2)
+        if CONST.transposed_out:
+            product.out_tiles.store([left, row], tl.trans(values))
+        else:
+            product.out_tiles.store([row, left], values)
 
 
 @device_function
@@ -225,7 +231,7 @@ def _compute_item(
         record_event(trace_events, slot + PER_TILE - 1, COMPUTING)
     next_claim = begin_claim(call, NEXT_TILE)
     if item < whole:
-        _store_tile(product, row, column, accumulator)
+        _store_tile(product, row, column, accumulator, CONST)
     else:
         store_part(split_k, tile - whole, part, accumulator)
         release_part(call, tile - whole)
@@ -251,8 +257,8 @@ def _sum_strip(
     rows = (row + top + tl.arange(0, CONST.block_m // STRIPS))[:, None]
     columns = (column + tl.arange(0, CONST.block_n))[None, :]
     inside = (rows < product.m) & (columns < product.n)
-    tl.store(
-        product.out + rows.to(tl.int64) * product.n + columns,
-        narrow(accumulator, product.out.dtype.element_ty),
-        inside,
-    )
+    if CONST.transposed_out:
+        places = product.out + columns.to(tl.int64) * product.m + rows
+    else:
+        places = product.out + rows.to(tl.int64) * product.n + columns
+    tl.store(places, narrow(accumulator, product.out.dtype.element_ty), inside)

@@ -40,6 +40,7 @@ from agg.kernels.sm90.epilogue import (
 from agg.kernels.sm90.instructions import fence_before_tma, from_first_lane
 from agg.kernels.sm90.pipeline import (
     CONSUMER_ROWS,
+    SUBTILE_COLUMNS,
     Pipeline,
     allocate_pipeline,
     bands_of,
@@ -287,11 +288,11 @@ def _multiply_tiles(
         subtiles = poisoned(subtiles, notice[3] != 0)
         if parts == 1:
             for index in gl.static_range(len(subtiles)):
-                store_subtile(out, staging, subtiles[index], row, column, index)
+                store_subtile(out, staging, subtiles[index], row, column, index, TILING.transposed_out)
         elif store_part(call.exchange, product.split, subtiles, strip, part):
             for index in range(len(subtiles)):
                 subtile = add_parts(product.split, subtiles[0], strip * len(subtiles) + index)
-                store_subtile(out, staging, subtile, row, column, index)
+                store_subtile(out, staging, subtile, row, column, index, TILING.transposed_out)
     tma.store_wait(0)
 
 
@@ -330,7 +331,7 @@ def all_gather_gemm_kernel(
         allocate_channel(2), allocate_channel(2), allocate_barriers(1), allocate_barriers(1),
         allocate_pipeline(shard, weight, TILING),
     )  # fmt: skip
-    shape: gl.constexpr = [min(2, TILING.block_n // out.block_shape[1]), out.block_shape[0], out.block_shape[1]]
+    shape: gl.constexpr = [1 if TILING.block_n <= SUBTILE_COLUMNS else 2, out.block_shape[0], out.block_shape[1]]
     upper = gl.allocate_shared_memory(out.dtype, shape, out.layout)
     lower = upper if TILING.block_m == CONSUMER_ROWS else gl.allocate_shared_memory(out.dtype, shape, out.layout)
     gl.warp_specialize(

@@ -108,13 +108,14 @@ def add_parts(split: SplitK, like: gl.tensor, subtile: gl.tensor) -> gl.tensor:
 @gluon.jit
 def store_subtile(
     out: tma.tensor_descriptor, staging: gl.shared_memory_descriptor, subtile: gl.tensor,
-    row: gl.tensor, column: gl.tensor, index: gl.tensor,
+    row: gl.tensor, column: gl.tensor, index: gl.tensor, TRANSPOSED: gl.constexpr,
 ) -> None:  # fmt: skip
     """The `index`th of a tile that starts at `column`. Subtiles take the staging buffers in turn."""
     buffer = staging.index(index % staging.shape[0])
     tma.store_wait(staging.shape[0] - 1)
     barrier()
-    buffer.store(subtile.to(out.dtype))
+    buffer.store(subtile.to(out.dtype).permute(1, 0) if TRANSPOSED else subtile.to(out.dtype))
     fence_async_shared()
     barrier()
-    tma_store(out, [row, column + index * subtile.shape[1]], buffer)
+    column += index * subtile.shape[1]
+    tma_store(out, [column, row] if TRANSPOSED else [row, column], buffer)

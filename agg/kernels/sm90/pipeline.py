@@ -39,6 +39,7 @@ class Tiling(NamedTuple):
     spare_registers: int
     vectors: int  # 16-byte loads that a communicating thread has in flight
     sources: int  # in a reduce, those loads are of this many ranks: a power of two
+    transposed_out: bool = False  # a gather's product is stored as N rows of M
     inbox: bool = False  # a reduce-scatter's partial sums land in one, and have no flags
     shots: int = 0  # of an all-reduce
     step_strips: int = 0  # in an all-reduce, a warp finishes this many strips of a row at once

@@ -15,7 +15,7 @@ from agg.ops.ag_gemm.rules import AG_GEMM
 from agg.ops.back_ends import Sm90Module
 from agg.ops.buffer_turns import AlternatingCall, JointCall
 from agg.ops.launching import Options, prepare
-from agg.ops.operands import Scales, as_scaled, check_matrix, check_scales, check_shard, check_weight
+from agg.ops.operands import Scales, as_scaled, check_product, check_scales, check_shard, check_weight
 from agg.ops.workspace import Workspace
 
 sm90 = Sm90Module("agg.ops.ag_gemm.sm90")
@@ -47,6 +47,7 @@ def prepare_all_gather_gemm(
         (shard, weight, out, *(scales or ())),
         lambda: _checked_problem(shard, weight, out, workspace, scales),
         lambda chosen: all_gather_gemm_call(shard, weight, out, workspace, chosen, scales=scales),
+        epilogue=() if out.is_contiguous() else ("transposed",),
     )
 
 
@@ -55,7 +56,7 @@ def _checked_problem(
 ) -> Problem:
     m, n, k = check_shard(shard, workspace), len(weight), shard.shape[1]
     check_weight(weight, (n, k), workspace)
-    check_matrix("out", out, (m, n), workspace, workspace.out_dtype)
+    check_product(out, (m, n), workspace)
     check_scales(scales, shard, weight, workspace)
     return as_scaled(workspace.problem(AG_GEMM, Shape(m, n, k)), scales)
 

@@ -30,7 +30,10 @@ def portable_call(
     scales: Scales | None,
 ) -> KernelCall:
     fabric, a_tile = workspace.fabric, [options.block_m, options.block_k]
-    constants = gemm_constants(weight, workspace, options, nvshmem=bool(fabric.library))
+    constants = gemm_constants(
+        weight, workspace, options, nvshmem=bool(fabric.library), transposed_out=not out.is_contiguous()
+    )
+    subtile = [options.block_m, options.block_n // 2]
     return KernelCall(
         all_gather_gemm_kernel,
         ctas,
@@ -43,7 +46,7 @@ def portable_call(
         TensorDescriptor.from_tensor(shard, a_tile),
         TensorDescriptor.from_tensor(workspace.gathered(len(out), shard.shape[1], buffer), a_tile),
         weight_tiles(weight, constants),
-        TensorDescriptor.from_tensor(out, [options.block_m, options.block_n // 2]),
+        TensorDescriptor.from_tensor(*((out, subtile) if out.is_contiguous() else (out.T, subtile[::-1]))),
         constants,
         library=fabric.library,
         num_warps=options.num_warps,

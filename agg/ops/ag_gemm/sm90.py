@@ -59,6 +59,7 @@ def sm90_call(
     exchange, abort_flag, link = workspace.wiring(buffer, len(shard))
     if inter_node:
         abort_flag = abort_flag._replace(timeout_ms=min(_PATIENCE * abort_flag.timeout_ms, 2**31 - 1))
+    subtile = CONSUMER_ROWS.value, min(options.block_n, SUBTILE_COLUMNS.value)
     return KernelCall(
         all_gather_gemm_kernel,
         ctas,
@@ -71,8 +72,8 @@ def sm90_call(
         sm90.tiles_of(shard, options.block_m, options.block_k),
         *sm90.tiles_and_bands(workspace.gathered(m, k, buffer), options),
         sm90.weight_tiles(weight, options),
-        sm90.tiles_of(out, CONSUMER_ROWS.value, min(options.block_n, SUBTILE_COLUMNS.value)),
-        sm90.as_constants(tiling),
+        sm90.tiles_of(out, *subtile) if out.is_contiguous() else sm90.tiles_of(out.T, *subtile[::-1]),
+        sm90.as_constants(tiling._replace(transposed_out=not out.is_contiguous())),
         **sm90.settings(options),
     )
 

@@ -91,7 +91,7 @@ def _splits(problem: Problem, tile: Tile, given: dict[str, Any]) -> list[tuple[i
 
 
 def _group_m(problem: Problem, tile: Tile, set_aside: int) -> int:
-    """Tiles that run ahead on the own shard read the weight for themselves. If that would bound the call, none do."""
+    """Tiles that run ahead on the own shard read the weight again. If that would bound the call, none do."""
     group_m = _group_levels(problem, tile, set_aside) * max(1, problem.world - 1)
     gemm_us = tile.count(problem) * tile.time_us(row_bytes(problem)) / problem.device.sm_count
     if problem.shape.m // problem.world >= tile.block_m and 2 * weight_us(problem) > max(

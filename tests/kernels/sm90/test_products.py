@@ -35,7 +35,13 @@ SHAPES = [
     (64, 5, 10, 264, 520),
 ]
 OTHER_WORLDS = [(1, 0, 200, 264, 520), (2, 1, 300, 264, 520), (3, 1, 333, 520, 72)]
-OPTIONS = [LARGE, SMALL, LARGE | {"num_comm_sms": 9}, LARGE | {"num_comm_sms": 1, "rejoin": False, "group_m": 3}]
+OPTIONS = [
+    LARGE,
+    SMALL,
+    LARGE | {"group_m": 256},
+    LARGE | {"num_comm_sms": 9},
+    LARGE | {"num_comm_sms": 1, "rejoin": False, "group_m": 3},
+]
 COPIED = [LARGE | {"mechanism": "copy-engine"}, SMALL | {"mechanism": "copy-engine", "chunk_kib": 8}]
 
 
