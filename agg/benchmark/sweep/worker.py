@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     from agg.comm.bootstrap import Bootstrap
     from agg.comm.fabric import Fabric
 
+# Its frames are never freed: PyTorch's symmetric memory would wait there for a kernel whose peers have left.
+_UNWOUND: list[BaseException | None] = []
+
 
 class _Stopped(BaseException):
     def __init__(self, number: int) -> None:
@@ -49,6 +52,7 @@ def work(order: Work, load_driver: DriverLoader) -> int:
         finally:
             # Inside the outer try, so that a signal either is caught there or comes too late.
             _ignore_signals()
+            _UNWOUND.append(sys.exception())
             if bootstrap and bootstrap.heartbeat:
                 bootstrap.heartbeat.end()
     except RefusedTogether as refusal:

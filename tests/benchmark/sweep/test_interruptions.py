@@ -28,6 +28,25 @@ def test_ctrl_c_keeps_the_finished_rows(tmp_path):
     assert not list(sweep.temporary.glob("agg-*"))
 
 
+def test_ctrl_c_frees_nothing_that_the_row_held(tmp_path):
+    """PyTorch's symmetric memory would wait for the GPU, whose peers have left."""
+    (plugin := tmp_path / "held.py").write_text(
+        "import time\n"
+        "class Held:\n"
+        "    def __del__(self):\n"
+        "        print('freed', flush=True)\n"
+        "def prepare(case):\n"
+        "    held = Held()\n"
+        "    print('holding', flush=True)\n"
+        "    time.sleep(3600)\n"
+    )
+    with RunningSweep(tmp_path, "--plugin", f"held={plugin}:prepare", "--impls", "held", shapes=["16"]) as sweep:
+        sweep.wait_until(lambda: sweep.said().count("holding") == 2, "the plug-in")
+        sweep.signal_group(signal.SIGINT)
+        assert sweep.finish() == 130
+    assert "freed" not in sweep.said()
+
+
 def test_ctrl_c_while_the_workers_start_is_silent_and_spares_the_old_file(tmp_path):
     (tmp_path / "run.json").write_text("earlier")
     with RunningSweep(tmp_path, "--force", afresh=True) as sweep:
