@@ -217,6 +217,7 @@ class Winner(NamedTuple):
 
     options: dict[str, Any]
     searched: list[str]  # those of them that it set; the others followed as defaults
+    unfused: bool = False  # whether a gather and then cuBLAS beat even these
 
 
 def fill_options(problem: Problem, given: Mapping[str, Any]) -> LaunchOptions:

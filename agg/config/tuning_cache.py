@@ -98,7 +98,9 @@ def look_up(problem: Problem, warn: Warn) -> Winner | None:
             raise BadInput("it is for another GPU, shape or kernel")
         options = given_for(KernelOptions(**without_idle_count(entry["options"])), problem.device.arch)
         problem.check(fill_options(problem, as_given(options)))
-        return Winner(options, [name for name in options if name in entry["searched"]])
+        return Winner(
+            options, [name for name in options if name in entry["searched"]], entry.get("unfused") is True
+        )
     except (ValueError, KeyError, TypeError, RecursionError) as error:
         reason = str(error).partition(". ")[0] if isinstance(error, BadInput) else "it is not a whole entry"
         warn(f"The tuning cache's {path} is damaged ({reason}), and {_set_aside(path)}. agg tune makes a new one.")

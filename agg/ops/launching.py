@@ -103,4 +103,8 @@ def _agree(workspace: Workspace, case: _Case) -> LaunchOptions:
         warnings.warn(note, stacklevel=1)
     with bootstrap.together("choose its options"):
         own = choose_options(problem, given_for(options, problem.device.arch), winner)[0]
-    return LaunchOptions(**bootstrap.from_rank_zero(lambda: asdict(own), "choose its options"))
+    chosen = asdict(own), bool(winner and winner.unfused and not (transposed or problem.is_fp8))
+    values, unfused = bootstrap.from_rank_zero(lambda: chosen, "choose its options")
+    if unfused:
+        workspace.faster_unfused.add(problem.shape)
+    return LaunchOptions(**values)

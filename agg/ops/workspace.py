@@ -110,6 +110,7 @@ class Workspace:
         row_bytes = self.widths[-1] * (self.out_dtype if self.scatters else dtype).itemsize
         self.shard_bytes = max_rows // fabric.world * row_bytes
         self.agreed: dict[Hashable, LaunchOptions] = {}
+        self.faster_unfused: set[Shape] = set()  # of all-gather + GEMM, as the tuning cache has said on first calls
         self.has_gathered = self.closed = False
         self.launches = Recent[Launch](_MOST_LAUNCHES)
         self.warm: WarmLaunches | None = None

@@ -22,6 +22,7 @@ from agg.config.options import OPEN_OPTIONS, KernelOptions, is_batch_invariant, 
 from agg.errors import BadInput, PeerTimeout
 from agg.kernels.portable.transpose import transpose_into
 from agg.ops.ag_gemm.launch import prepare_all_gather_gemm
+from agg.ops.ag_gemm.unfused import prepare_gather_then_multiply
 from agg.ops.gather.launch import prepare_gather
 from agg.ops.gemm_ar.defaults import rows_needed
 from agg.ops.gemm_ar.epilogue import AfterSum
@@ -98,6 +99,8 @@ class OpenWorkspace:
             buffers = self._fixed or self.pool.room(world * len(shard), shape[-1], shard.dtype)
             out = fresh((world * shape[0], *shape[1:-1], n), buffers.out_dtype, self._on_gpu)
             launch = prepare_all_gather_gemm(shard, readable, flat(out), buffers, options, scales)
+            if buffers.faster_unfused and _is_faster_unfused(buffers, flat(out), readable, options):
+                launch = prepare_gather_then_multiply(shard, readable, flat(out), buffers)
             if self.warm_up.is_listening:
                 self.warm_up.note(buffers, rehearse_gather, readable, options)
             return launch, out, (shape, n), (shard, readable, scales)
@@ -244,6 +247,12 @@ class OpenWorkspace:
             self.warn_once(f"{reason}, so every call copies it. Store it contiguous and aligned.")
             return readable_copy(weight)
         return weight
+
+
+def _is_faster_unfused(buffers: Buffers, out: Tensor, weight: Tensor, options: KernelOptions) -> bool:
+    """Given options ask for the fused kernel, and a warm-up has prepared nothing else."""
+    is_open = options == OPEN_OPTIONS and buffers.warm is None and weight.is_contiguous()
+    return is_open and (len(out), *weight.shape) in buffers.faster_unfused
 
 
 def _scales(scale_a: Tensor | None, scale_weight: Tensor | None) -> Scales | None:

@@ -9,6 +9,8 @@ from agg.config.shape import Shape
 
 KIND = "tuning"
 TUNING_FORMAT = 1
+# A gain under this is put down to chance, however tight the samples: it does not hold from run to run.
+_LEAST_GAIN = 0.01
 
 
 class Final(Record):
@@ -18,6 +20,11 @@ class Final(Record):
     ratio: Positive = Field(description="The median over the rounds of its time over the base's.")
     error: float | None = Field(description="That ratio's relative error at 95%, or null from one round.")
     samples_ms: list[Milliseconds] = Field(description="Each round's slowest rank, in order.")
+
+    @property
+    def is_ahead(self) -> bool:
+        """Of the base, by more than the noise."""
+        return self.error is not None and self.ratio * (1 + max(self.error, _LEAST_GAIN)) < 1
 
 
 class Variant(Record):
@@ -65,6 +72,13 @@ class Search(Record):
     untried: int = Field(default=0, description="Variants that the budget left out.")
     lone_finals: bool = Field(default=False, description="Whether finalists run one by one, after a crash.")
     winner: dict[str, Any] | None = Field(default=None, description="The options that went to the cache.")
+    unfused: Final | None = Field(
+        default=None, description="A Final of a gather and then cuBLAS, with the winner as its base."
+    )
+
+    @property
+    def is_faster_unfused(self) -> bool:
+        return bool(self.unfused and self.unfused.is_ahead)
 
     @property
     def shape(self) -> Shape:

@@ -87,6 +87,9 @@ def _verdict(outcome: Outcome) -> str | None:
         return f"{search.shape}: {describe_variant(base)}"
     if search.winner is None:
         return None
+    if search.unfused and search.is_faster_unfused:
+        share = f"{search.unfused.ratio:.3f} of the winner's time"
+        return f"{search.shape}: a gather and then cuBLAS takes {share}, so the operators will run that."
     if outcome.changes:
         return f"{search.shape}: the winner has {as_assignments(outcome.changes)}."
     why = "no variant beat it by more than the noise" if outcome.counts["ok"] > 1 else "no other variant ran"

@@ -12,8 +12,6 @@ from agg.config.problem import Problem, Winner, fill_options
 from agg.errors import BadInput
 
 _FINALISTS = 6
-# A gain under this is put down to chance, however tight the samples: it does not hold from run to run.
-_LEAST_GAIN = 0.01
 # A short run this far behind the base will not win the final.
 _HOPELESS_RATIO = 1.05
 
@@ -93,8 +91,7 @@ class Candidates:
         ratios = {
             options: final.ratio
             for options, variant in self.variants.items()
-            if (final := variant.final) and final.error is not None
-            if variant.status == "ok" and final.ratio * (1 + max(final.error, _LEAST_GAIN)) < 1
+            if variant.status == "ok" and (final := variant.final) and final.is_ahead
         }
         return min(ratios, key=ratios.__getitem__, default=self.base)
 

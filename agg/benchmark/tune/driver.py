@@ -21,9 +21,11 @@ from agg.benchmark.tune.order import TuneOrder
 from agg.benchmark.tune.search import Searcher, Setting, Shares
 from agg.comm.bootstrap import Bootstrap, RefusedTogether
 from agg.comm.fabric import Fabric
+from agg.config.names import operand_bytes
 from agg.config.problem import Winner
 from agg.config.tuning_cache import look_up, store_winner
 from agg.errors import AggError
+from agg.ops.ag_gemm.rules import AG_GEMM
 
 # Every compilation has a deadline of its own, and there may be thousands.
 _COMPILING_GRACE_S = 86_400
@@ -44,7 +46,9 @@ def run_tuning(order: TuneOrder, fabric: Fabric) -> Tuning:
     def cache(search: Search) -> None:
         if leads and (won := Outcome(search, journal.tuning.variants_of(search)).winner):
             store_winner(
-                job.problem(search.shape, fabric.spec), Winner(won.options, list(won.given)), print_warning
+                job.problem(search.shape, fabric.spec),
+                Winner(won.options, list(won.given), search.is_faster_unfused),
+                print_warning,
             )
 
     # A resumed file's finished searches may not have reached this cache.
@@ -52,9 +56,9 @@ def run_tuning(order: TuneOrder, fabric: Fabric) -> Tuning:
         if search.status == "finished":
             cache(search)
     with SearchProgress(shown=leads) as progress:
-        setting = Setting(
-            order.space, journal, progress, partial(_agree, fabric.bootstrap), fabric.device.type == "cuda"
-        )
+        on_gpu = fabric.device.type == "cuda"
+        races_unfused = on_gpu and job.op == AG_GEMM.name and operand_bytes(job.dtype) > 1
+        setting = Setting(order.space, journal, progress, partial(_agree, fabric.bootstrap), on_gpu, races_unfused)
         for search in shares.open:
             begin_shape(fabric.bootstrap, str(search.shape))
             problem = job.problem(search.shape, fabric.spec)

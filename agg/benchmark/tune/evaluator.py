@@ -23,6 +23,7 @@ from agg.config.options import LaunchOptions
 from agg.errors import AggError, BadKernel, KernelTimeout, first_line
 from agg.kernels.launch import Launch
 from agg.kernels.protocol.instructions import INTERPRETED
+from agg.ops.ag_gemm.unfused import prepare_gather_then_multiply
 
 # A short run is about this long, within these counts of rounds.
 _SHORT_MS, _FEWEST_ROUNDS, _MOST_ROUNDS = 100, 5, 25
@@ -81,44 +82,52 @@ class Evaluator:
 
     def final(self, finalists: Sequence[LaunchOptions], method: Method) -> list[Final]:
         """Time them by a sweep's method, and check them again on new operands. The first is the base."""
-        calls = {
-            str(index): self._launches.get(options) or self._checked(options)
-            for index, options in enumerate(finalists)
-        }
-        fabric = self._fabric
+        finals = self._race([self._launches.get(one) or self._checked(one) for one in finalists], method)
+        self._expected = self._trial.draw()
+        for options in finalists:
+            self._checked(options)
+        return finals
+
+    def unfused_final(self, winner: LaunchOptions, method: Method) -> Final:
+        """Of an all-gather + GEMM as the operators would run it unfused, with `winner` as its base."""
+        trial = self._trial
+        unfused = self._right(lambda: prepare_gather_then_multiply(*trial.operands, trial.out, trial.workspace))
+        return self._race([self._checked(winner), unfused], method)[1]
+
+    def _race(self, launches: Sequence[Launch], method: Method) -> list[Final]:
+        fabric, calls = self._fabric, {str(index): launch for index, launch in enumerate(launches)}
         measured = measure(
             calls, _Forgiving(self._stopwatch), fabric.bootstrap, method, fabric.device.type, Monitor(None)
         )
         self._attempt(fabric.synchronize, "finish the final")
-        self._expected = self._trial.draw()
-        for options in finalists:
-            self._checked(options)
         samples_ms = [timing.times_ms for timing in measured.timings.values()]
         return [paired_with_base(own_ms, samples_ms[0]) for own_ms in samples_ms]
 
     def _checked(self, options: LaunchOptions) -> Launch:
-        trial, fabric = self._trial, self._fabric
+        launch = self._right(lambda: self._trial.fused_call(options).bind())
+        self._launches[options] = launch
+        return launch
 
-        def build() -> None:
-            self._launches[options] = trial.fused_call(options).bind()
-            fabric.synchronize()
+    def _right(self, bind: Callable[[], Launch]) -> Launch:
+        trial, fabric = self._trial, self._fabric
+        bound: list[Launch] = []
 
         def poison() -> None:
             trial.poison("fused")
             fabric.synchronize()
 
         def run() -> str | None:
-            self._launches[options]()
+            bound[0]()
             fabric.synchronize()
             return trial.judge("fused", None, self._expected)[1]
 
-        self._attempt(build, "compile a variant", 0 if INTERPRETED else COMPILE_GRACE_S)
+        self._attempt(lambda: bound.append(bind()), "compile a variant", 0 if INTERPRETED else COMPILE_GRACE_S)
         self._attempt(poison, "get ready to check a variant")
         for rank, wrong in enumerate(self._attempt(run, "check a variant")):
             if wrong:
                 self._renew()
                 raise Fault(f"Wrong result: {wrong} on rank {rank}.")
-        return self._launches[options]
+        return bound[0]
 
     def _interleave(self, launches: Sequence[Launch], count: int) -> list[list[float]]:
         """Each round's times on the slowest rank. The order alternates."""

@@ -44,6 +44,7 @@ class Setting:
     # Has one rank decide, and gives its answer to all.
     agree: Callable[[Callable[[], Any], str], Any] = _alone
     compiles: bool = True  # the interpreter does not
+    races_unfused: bool = False  # whether each winner then meets a gather and cuBLAS
     built: dict[tuple[object, ...], Built] = field(default_factory=dict)
 
 
@@ -71,6 +72,8 @@ class Searcher:
             if evaluator and not self._candidates.base_failed:
                 self._hold_final(evaluator)
                 winner = None if self._candidates.base_failed else as_stored(self._candidates.winner())
+            if evaluator and winner and self._setting.races_unfused and not self._search.lone_finals:
+                self._race_unfused(evaluator, self._candidates.winner())
             done = "out of budget" if self._untried else "finished" if evaluator else "compiled"
             status = "failed" if self._candidates.base_failed else done
         finally:
@@ -182,6 +185,17 @@ class Searcher:
                 raise
             for rival in rivals if len(rivals) > 1 else ():
                 self._race(evaluator, [rival])
+
+    def _race_unfused(self, evaluator: "Evaluator", winner: LaunchOptions) -> None:
+        self._show("timing a gather and cuBLAS")
+        method = Method(**self._setting.agree(lambda: self._final_counts([winner, winner]), "plan the final"))
+        try:
+            self._search = self._search.model_copy(update={"unfused": evaluator.unfused_final(winner, method)})
+        except Fault as fault:
+            self._setting.progress.note(f"{self._search.shape}: a gather and cuBLAS failed. {fault.reason}")
+            if fault.fatal:  # the next workers then leave it out
+                self._search = self._search.model_copy(update={"lone_finals": True})
+                raise
 
     def _final_counts(self, entrants: Sequence[LaunchOptions]) -> dict[str, int]:
         """A sweep's own, if the budget has room for them."""

@@ -1,5 +1,6 @@
 """A torchrun worker, of two: the functions, the layers and `agg.symm_mem`, against products of whole tensors."""
 
+import os
 import sys
 import threading
 from pathlib import Path
@@ -20,6 +21,11 @@ from torch.utils.flop_counter import FlopCounterMode
 import agg
 from agg.api.workspace import by_handle
 from agg.config.exchange_layout import State
+from agg.config.options import as_stored
+from agg.config.problem import Winner, fill_options
+from agg.config.shape import Shape
+from agg.config.tuning_cache import store_winner
+from agg.ops.ag_gemm.rules import AG_GEMM
 from tests.api.workers import all_reduce, serving, styled, symm_mem
 from tests.api.workers.harness import DEVICE, integers, leaf, own, run_checks, same, warns_once
 
@@ -118,6 +124,19 @@ def the_gather_for_a_weights_gradient_is_fused():
         out = agg.all_gather_matmul(shard, part, workspace)
         (first,) = torch.autograd.grad(out, part, own(grad, 1), create_graph=True)
         same(torch.autograd.grad(first, shard, own(probe))[0], own(torch.autograd.grad(right, x, probe)[0]))
+
+
+def what_rank_0_has_tuned_to_be_faster_unfused_runs_so_on_all():
+    a, weight = integers(6, 16), integers(24, 16)
+    with open_workspace() as workspace, patch.dict(os.environ, XDG_CACHE_HOME=f"{sys.argv[1]}/{dist.get_rank()}"):
+        problem = by_handle(workspace._handle).buffers.problem(AG_GEMM, Shape(6, 24, 16))
+        if dist.get_rank() == 0:
+            store_winner(problem, Winner(as_stored(fill_options(problem, {})), [], unfused=True), pytest.fail)
+        for options, products in ((None, 1), (None, 1), (agg.KernelOptions(group_m=2), 0)):
+            with patch.object(torch, "mm", wraps=torch.mm) as cublas:
+                out = agg.all_gather_matmul(own(a), weight, workspace, options=options)
+            same(out, a @ weight.T)
+            assert cublas.call_count == products
 
 
 def dtensor_operands():
@@ -272,6 +291,7 @@ run_checks(
     uneven_or_no_rows,
     what_the_kernels_cannot_take,
     the_gather_for_a_weights_gradient_is_fused,
+    what_rank_0_has_tuned_to_be_faster_unfused_runs_so_on_all,
     dtensor_operands,
     fp8_with_a_pending_scale_and_uneven_rows,
     a_compiled_call_is_made_though_its_result_is_unused,

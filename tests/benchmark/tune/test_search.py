@@ -3,14 +3,21 @@
 import math
 import random
 import statistics
+from unittest.mock import patch
 
 import pytest
+import torch
 
+from agg.benchmark.measure.stopwatch import make_stopwatch
+from agg.benchmark.plan.job import Method
+from agg.benchmark.plan.resolve import plan_rows
 from agg.benchmark.plan.settings import give
 from agg.benchmark.records import store
+from agg.benchmark.report.grid import as_text
 from agg.benchmark.report.progress import SearchProgress
+from agg.benchmark.report.searches import summarise_tuning
 from agg.benchmark.tune.candidates import Candidates
-from agg.benchmark.tune.evaluator import paired_with_base
+from agg.benchmark.tune.evaluator import Evaluator, paired_with_base
 from agg.benchmark.tune.faults import Fault
 from agg.benchmark.tune.journal import Journal, TuningFile, new_search, new_tuning
 from agg.benchmark.tune.search import Searcher, Setting
@@ -19,6 +26,7 @@ from agg.config.device import NOMINAL_DEVICES
 from agg.config.options import as_stored
 from agg.config.problem import Winner
 from tests.benchmark.plan.planning import job_for
+from tests.one_rank import AnyRank
 
 JOB = job_for(shapes=["8192x7168x8192"])
 PROBLEM = JOB.problem(JOB.rows[0].shape, NOMINAL_DEVICES[100])  # which has only the portable back end
@@ -47,12 +55,17 @@ class Model:
         samples = [[self._sample(options) for _ in range(method.iters or 200)] for options in field]
         return [paired_with_base(own, samples[0]) for own in samples]
 
+    def unfused_final(self, winner, method):
+        return paired_with_base([self.unfused_ms] * 200, [self.cost_ms(winner)] * 200)
+
 
 def search(evaluator, space=None, path=None, budget_s=math.inf, holder=None, problem=PROBLEM):
     space = Space(space and dict(give(name, values, "space", "", True) for name, values in space.items()))
     tuning = new_tuning([new_search("one", None, problem)], space, {})
     journal = Journal(TuningFile(path).begin(tuning) if path else tuning, path)
-    setting = Setting(space, journal, SearchProgress(shown=False), compiles=False)
+    setting = Setting(
+        space, journal, SearchProgress(shown=False), compiles=False, races_unfused=hasattr(evaluator, "unfused_ms")
+    )
     return Searcher(journal.tuning.searches[0], problem, setting, budget_s, holder).run(
         evaluator
     ), journal.tuning.variants
@@ -68,6 +81,28 @@ def test_the_default_space_has_over_a_hundred_variants_and_leads_to_the_best():
     assert variants[0].options == as_stored(BASE)
     assert len({str(variant.options) for variant in variants}) == len(variants) > 100
     assert any("bytes of shared memory" in (variant.reason or "") for variant in variants)
+
+
+@pytest.mark.parametrize(("unfused_ms", "is_taken"), [(0.9, True), (0.995, False), (1.02, False)])
+def test_a_gather_and_cublas_must_beat_the_winner_and_not_only_the_base(unfused_ms, is_taken):
+    model = Model(lambda options: 1 if options.group_m == 16 else 1.05)
+    model.unfused_ms = unfused_ms
+    found, variants = search(model, {"group_m": [16]})
+    assert (found.unfused.ratio, found.is_faster_unfused) == (unfused_ms, is_taken)
+    said = as_text(summarise_tuning(new_tuning([found], Space(), {}).model_copy(update={"variants": variants})))
+    assert ("takes 0.900 of the winner's time" in said) == is_taken
+
+
+@pytest.mark.slow
+def test_the_real_unfused_call_is_checked_and_timed():
+    job = job_for(shapes=["16x16x16"], placement="cpu", world=2)
+    fabric = AnyRank(2)
+    [row] = plan_rows(job, fabric.spec, None)
+    stopwatch = make_stopwatch(fabric)
+    evaluator = Evaluator(job, row, fabric, stopwatch)
+    assert len(evaluator.unfused_final(row.options, Method(warmup=0, iters=2)).samples_ms) == 2
+    with patch.object(torch, "mm"), pytest.raises(Fault, match="Wrong result"):
+        evaluator.unfused_final(row.options, Method(warmup=0, iters=2))
 
 
 @pytest.mark.parametrize("noise", [0, 0.01, 0.1])
