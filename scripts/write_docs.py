@@ -58,7 +58,9 @@ _CELLS: dict[str, Callable[[Row], str]] = {
     "back end": lambda row: str((row.options or {})["backend"]),
     "layer": lambda row: str(row.label),
     "world": lambda row: str(row.world),
-    "comm SMs": lambda row: f"{'auto ' if chose_its_split(row) else ''}{comm_sms(row)}",
+    "comm SMs": lambda row: (
+        f"{'auto ' if chose_its_split(row) else ''}{comm_sms(row)}" if row.mechanism == "sms" else "-"
+    ),
     "limit ratio": lambda row: f"{row.limit_ratio:.3f}",
     "rel_error": lambda row: f"{row.rel_error:.4f}",
     "bound": lambda row: row.trace.bound if row.trace else "-",
@@ -112,6 +114,37 @@ def _all_reduce(decodes: bool) -> str:
             rows, lambda row: ", ".join(f"{_us(row, impl):.1f}" for impl in ("fused", "gemm", "serial"))
         )
     return _by_tokens(rows, lambda row: f"{_time_and_ratio(row)}, {_us(row, 'serial'):.0f} µs")
+
+
+def _all_reduce_norm() -> str:
+    return _by_tokens(_rows("all-reduce-norm"), lambda row: f"{_us(row, 'fused'):.0f} µs, {_speedup(row):.2f}")
+
+
+def _speedup(row: Row) -> float:
+    return _us(row, "serial") / _us(row, "fused")
+
+
+def _experts() -> str:
+    """A line for each model, operator and routing."""
+    lines: dict[tuple[str, ...], list[Row]] = {}
+    for row in _rows("experts"):
+        lines.setdefault((str(row.label).split()[0], row.op, str(row.routing)), []).append(row)
+    cells = [
+        [*names, *(f"{_time_and_ratio(row)}, {_speedup(row):.2f}" for row in rows)] for names, rows in lines.items()
+    ]
+    return _markdown(
+        ["model", "operator", "routing", *(f"{row.m} tokens" for row in next(iter(lines.values())))], cells
+    )
+
+
+def _experts_summary() -> str:
+    cells = []
+    for op in ("dispatch-gemm", "gemm-combine", "moe"):
+        rows = [row for row in _rows("experts") if row.op == op]
+        ratios, gains = [row.limit_ratio or 0 for row in rows], list(map(_speedup, rows))
+        figures = geometric_mean(ratios), max(ratios), geometric_mean(gains), min(gains)
+        cells.append([op, *(f"{figure:.2f}" for figure in figures)])
+    return _markdown(["operator", "limit ratio", "worst row", "speedup", "least speedup"], cells)
 
 
 def _json(name: str) -> Any:
@@ -190,7 +223,7 @@ _BLOCKS: dict[str, Callable[[], str]] = {
     "expert-presets": _expert_presets,
     "grid-summary": _grid_summary,
     "grid": lambda: _by_tokens(_rows("grid"), _time_and_ratio),
-    "large": lambda: _table(_rows("large"), f"M x N x K,mechanism,{_TIMES},limit ratio"),
+    "large": lambda: _table(_rows("large"), f"M x N x K,mechanism,comm SMs,{_TIMES},limit ratio"),
     "split": lambda: _table(_rows("split"), "M x N x K,comm SMs,fused ms,gemm ms,limit ratio,bound"),
     "other-worlds": lambda: _table(_rows("other-worlds"), f"layer,M x N x K,world,{_TIMES},limit ratio"),
     "fp8": lambda: _table(_rows("fp8"), f"operator,M x N x K,{_TIMES},limit ratio,rel_error"),
@@ -205,7 +238,9 @@ _BLOCKS: dict[str, Callable[[], str]] = {
     ),
     "all-reduce-decode": lambda: _all_reduce(decodes=True),
     "all-reduce-prefill": lambda: _all_reduce(decodes=False),
-    "experts": lambda: _table(_rows("experts"), "layer,M x N x K,fused ms,gemm ms,serial ms,limit ratio"),
+    "all-reduce-norm": _all_reduce_norm,
+    "experts": _experts,
+    "experts-summary": _experts_summary,
     "llama-block": _llama_block,
     "host-call": _host_call,
     "warm-calls": _warm_calls,
