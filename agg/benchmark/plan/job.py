@@ -111,9 +111,12 @@ class Job:
 
     @property
     def guests(self) -> list[str]:
-        """The implementations that are not agg's code."""
-        foreign = {*GUEST_BASELINES, *(plugin.name for plugin in self.plugins)}
-        return [impl for impl in self.impls if impl in foreign]
+        """The implementations whose failure costs only themselves: those that are not agg's code.
+
+        On `shared`, also `pipelined`, whose cuBLAS calls can stall beside the other ranks' barriers.
+        """
+        guests = {*GUEST_BASELINES, *(plugin.name for plugin in self.plugins)}
+        return [impl for impl in self.impls if impl in guests or (impl, self.placement) == ("pipelined", "shared")]
 
     def measured_as(self, link: Link) -> "Job":
         """With what the workers have measured of their link, if anything."""

@@ -48,3 +48,8 @@ def test_a_world_that_does_not_fit_the_launch_is_refused(asked, message):
 
 def test_a_named_placement_does_not_touch_the_driver():
     assert choose_placement("shared", lambda: pytest.fail("counted the GPUs"), None) == "shared"
+
+
+@pytest.mark.parametrize(("placement", "guests"), [("shared", ["pipelined", "async-tp"]), ("solo", ["async-tp"])])
+def test_where_pipelined_can_stall_that_costs_only_its_own_time(placement, guests):
+    assert job_for(placement=placement, shapes=["1024"], op="gemm-rs").guests == guests
