@@ -117,11 +117,7 @@ def _all_reduce(decodes: bool) -> str:
 
 
 def _all_reduce_norm() -> str:
-    return _by_tokens(_rows("all-reduce-norm"), lambda row: f"{_us(row, 'fused'):.0f} µs, {_speedup(row):.2f}")
-
-
-def _speedup(row: Row) -> float:
-    return _us(row, "serial") / _us(row, "fused")
+    return _by_tokens(_rows("all-reduce-norm"), lambda row: f"{_us(row, 'fused'):.0f} µs, {row.speedup:.2f}")
 
 
 def _experts() -> str:
@@ -130,7 +126,7 @@ def _experts() -> str:
     for row in _rows("experts"):
         lines.setdefault((str(row.label).split()[0], row.op, str(row.routing)), []).append(row)
     cells = [
-        [*names, *(f"{_time_and_ratio(row)}, {_speedup(row):.2f}" for row in rows)] for names, rows in lines.items()
+        [*names, *(f"{_time_and_ratio(row)}, {row.speedup:.2f}" for row in rows)] for names, rows in lines.items()
     ]
     return _markdown(
         ["model", "operator", "routing", *(f"{row.m} tokens" for row in next(iter(lines.values())))], cells
@@ -141,7 +137,7 @@ def _experts_summary() -> str:
     cells = []
     for op in ("dispatch-gemm", "gemm-combine", "moe"):
         rows = [row for row in _rows("experts") if row.op == op]
-        ratios, gains = [row.limit_ratio or 0 for row in rows], list(map(_speedup, rows))
+        ratios, gains = [row.limit_ratio or 0 for row in rows], [row.speedup or 0 for row in rows]
         figures = geometric_mean(ratios), max(ratios), geometric_mean(gains), min(gains)
         cells.append([op, *(f"{figure:.2f}" for figure in figures)])
     return _markdown(["operator", "limit ratio", "worst row", "speedup", "least speedup"], cells)
