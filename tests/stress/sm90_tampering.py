@@ -8,7 +8,7 @@ from agg.kernels.sm90.gemm_ar import finish_role, last_shot
 from agg.kernels.sm90.instructions import fence_acquire, from_first_lane, now_ns
 from agg.kernels.sm90.moe import dispatch_gemm, line_up_role, send_role, sum_role
 from agg.kernels.sm90.moe.send_role import copy_token
-from agg.kernels.sm90.pipeline import load_rows
+from agg.kernels.sm90.pipeline import load_rows, load_whole_rows
 from agg.kernels.sm90.signals import book_link
 from agg.kernels.sm90.vectors import load_vectors
 
@@ -31,6 +31,12 @@ def _before_a_push(push, chunk, start_ns):
 def _before_a_load(pipeline, cursor, a, a_bands, row, step, bands, TILING: gl.constexpr):
     _dawdle()
     load_rows(pipeline, cursor, a, a_bands, row, step, bands, TILING)
+
+
+@gluon.jit
+def _before_an_own_load(pipeline, cursor, shard, row, step, TILING: gl.constexpr):
+    _dawdle()
+    load_whole_rows(pipeline, cursor, shard, row, step, TILING)
 
 
 @gluon.jit
@@ -80,6 +86,7 @@ def _is_earlier(flag, epoch):
 def tamper(without):
     push_role._keep_order, reduce_role.fence_acquire = _before_a_push, _before_a_sum
     ag_gemm.load_rows = gemm_rs.load_rows = dispatch_gemm.load_rows = _before_a_load
+    ag_gemm.load_whole_rows = _before_an_own_load
     last_shot.book_link, inbox.load_vectors = _before_a_last_shot, _before_a_poll
     send_role.copy_token = line_up_role.copy_token = _before_a_token
     if without == "buffer":
