@@ -16,7 +16,7 @@ ON_THE_CPU = {"CUDA_VISIBLE_DEVICES": "", "TESTS_INTERPRETED_SMS": "4"}
 @pytest.mark.slow
 @pytest.mark.parametrize("variables", [ON_THE_CPU, pytest.param({}, marks=pytest.mark.gpu)], ids=["cpu", "gpu"])
 @pytest.mark.parametrize(
-    ("worker", "ranks", "checks"), [("two_ranks", 2, 29), ("four_ranks", 4, 12), ("customised_blocks", 2, 3)]
+    ("worker", "ranks", "checks"), [("two_ranks", 2, 29), ("four_ranks", 4, 12), ("customised_blocks", 2, 4)]
 )
 def test_every_check_of_the_worker_passes(tmp_path, worker, ranks, checks, variables):
     command = [*torchrun(ranks), "-m", f"tests.api.workers.{worker}", tmp_path]

@@ -4,6 +4,7 @@ Between blocks a rank holds an equal part of all the batch's tokens, as the rows
 last token. So nothing is transposed, and a batch of single tokens divides among the ranks as a long sequence does.
 """
 
+import warnings
 from functools import partial
 from types import MethodType
 from typing import Any, TypeVar
@@ -46,6 +47,12 @@ def parallelize(model: Model, mesh: DeviceMesh, sequence_parallel: bool = True) 
     It then takes the same inputs on every rank, and gives each the whole result.
     """
     base = _checked_base(model, group_of(mesh).size(), sequence_parallel)
+    if model is base and base.config.tie_word_embeddings and base.embed_tokens.weight.requires_grad:
+        warnings.warn(
+            f"agg: {type(base).__name__} has tie_word_embeddings set, but a head outside it would keep the old "
+            "embedding and train apart from the new one. If so, parallelize the model with that head.",
+            stacklevel=2,
+        )
     caller = make_caller(workspace_of(mesh.get_group(), mesh.device_type), None, strict=False)
     _shard_ends(model, base, mesh, caller)
     if not sequence_parallel:

@@ -10,14 +10,14 @@ from torch.distributed.device_mesh import init_device_mesh
 from transformers.models.llama.modeling_llama import LlamaConfig, LlamaModel
 
 import agg
-from tests.api.workers.harness import DEVICE, run_checks
+from tests.api.workers.harness import DEVICE, run_checks, warns_once
 
 
-def models():
+def models(**config):
     """Divided and whole. In float32 they take the same steps as in 16 bits, and agree closely."""
     warnings.filterwarnings("ignore", "agg: .*float32")
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 2}
-    whole = LlamaModel(LlamaConfig(**sizes, vocab_size=4, initializer_range=0.3)).to(DEVICE)
+    whole = LlamaModel(LlamaConfig(**sizes, vocab_size=4, initializer_range=0.3, **config)).to(DEVICE)
     return agg.parallelize(copy.deepcopy(whole), init_device_mesh(DEVICE, (2,)), sequence_parallel=False), whole
 
 
@@ -64,8 +64,14 @@ def a_hook_that_replaces_the_mlps_result_is_refused():
         last_state(ours)
 
 
+def a_base_model_warns_that_it_leaves_a_tied_head_behind():
+    with warns_once("parallelize the model with that head"):
+        models(tie_word_embeddings=True)
+
+
 run_checks(
     what_a_wrapper_does_to_a_blocks_result_or_a_norms_is_kept,
     hooks_on_a_norm_have_the_whole_gradient,
     a_hook_that_replaces_the_mlps_result_is_refused,
+    a_base_model_warns_that_it_leaves_a_tied_head_behind,
 )
