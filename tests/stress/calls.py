@@ -240,4 +240,5 @@ def run(order, fabric):
                 print(f"{calls:,} calls are done.", file=sys.stderr)
     setup = {"device": fabric.spec.name, "placement": fabric.placement, "world": world, "nodes": fabric.nodes}
     given = {"options": order.options, "backends": order.backends, "seed": order.seed, "without": order.without}
-    return setup | given | {"calls": calls, "wrong_elements": wrong_elements}
+    counts = {"calls": calls, "wrong_elements": wrong_elements}
+    return setup | {"operators": list(dict.fromkeys(order.operators))} | given | counts

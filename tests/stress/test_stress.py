@@ -54,6 +54,7 @@ def test_without_a_guard_some_are(guard, operator, world, nodes):
 def test_no_element_of_a_mixture_of_experts_is_wrong(world, backends):
     done = stress(world, 1, 10_000, "--op", "moe", "--backends", *backends.split())
     assert done.returncode == 0, done.stderr
+    print(done.stdout)
     assert json.loads(done.stdout).items() >= {"calls": 10_000, "wrong_elements": 0}.items()
 
 
