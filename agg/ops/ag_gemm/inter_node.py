@@ -24,11 +24,16 @@ def with_gather(
 
 
 def _arrange(workspace: Workspace, gather: Launch, gemm: Launch) -> Launch:
+    """Where ranks share a GPU, waiting GEMMs could hold every SM that the gather may use, so it comes first."""
     fabric, side, state = workspace.fabric, side_of(workspace), workspace.state
     epoch, epoch_before = state.data_ptr() + 4 * State.EPOCH, state.narrow(0, State.EPOCH_BEFORE.value, 1)
 
     def launch() -> None:
         fabric.copy_from(epoch, epoch_before)
-        side.beside(in_stream(gather, fabric.device), gemm)
+        if fabric.shares_device:
+            gather()
+            gemm()
+        else:
+            side.beside(in_stream(gather, fabric.device), gemm)
 
     return launch
