@@ -81,6 +81,8 @@ class Calls:
         # Without a buffer's guard, a late flag of another shape could replace a new one, and end in a timeout.
         one_shape = order.without in BUFFER_GUARDS
         self.rows, self.widths = (ROWS[-1:], TRAVELLING[:1]) if one_shape else (ROWS, TRAVELLING)
+        # Sums that wait for no cells could land in an inbox that is still being emptied, and end in a timeout too.
+        self.flags_only = order.without == "cells" and SM90 in (order.options.get("backend"), *order.backends)
         self.given, self.only_experts = dict(order.options), set(order.operators) == {"moe"}
         if order.backends:
             self.given["backend"] = order.backends[self.rank % len(order.backends)]
@@ -167,7 +169,9 @@ class Calls:
         fused = gemm_all_reduce_call(
             parts[self.rank], weight, out, self.workspace, options, self.seed(call, options), after
         )
-        with mock.patch.object(self.workspace, "inboxes", self.shared.choice((inboxes, [inboxes[0][:0]]))):
+        none = [inboxes[0][:0]]
+        chosen = none if self.flags_only else self.shared.choice((inboxes, none))
+        with mock.patch.object(self.workspace, "inboxes", chosen):
             launch = fused.bind()
         return launch, out, (parts.float().sum(0) @ weight.float().T + residual).to(out.dtype)
 

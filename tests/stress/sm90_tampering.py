@@ -89,9 +89,11 @@ def tamper(without):
     ag_gemm.load_whole_rows = _before_an_own_load
     last_shot.book_link, inbox.load_vectors = _before_a_last_shot, _before_a_poll
     send_role.copy_token = line_up_role.copy_token = _before_a_token
-    if without == "buffer":
+    if without in ("buffer", "rows", "cells"):
         # A later call's flags then count too, so that its rows show as wrong elements and not as a timeout.
-        entry.wait_for_buffer, arrivals.is_unset, reduce_role.is_unset = _no_wait, _is_earlier, _is_earlier
+        arrivals.is_unset = reduce_role.is_unset = _is_earlier
+    if without == "buffer":
+        entry.wait_for_buffer = _no_wait
     elif without == "rows":
         ag_gemm.acquire_rows = finish_role.acquire_rows = _all_present
     elif without == "cells":
