@@ -20,6 +20,8 @@ from agg.benchmark.report.plots.curves import comm_sms
 
 ROOT = Path(__file__).resolve().parents[1]
 _MOST_DECODED = 64
+# A stress run has one operator, the two that work between nodes, or all.
+_MOST_NAMED = 2
 _BLOCK = re.compile(r"(<!-- ([\w-]+): written by scripts/write_docs.py -->\n).*?(?=<!-- end -->)", re.DOTALL)
 
 
@@ -164,17 +166,38 @@ def _llama_block() -> str:
     return _markdown(["world", *(f"{impl} ms" for impl in impls)], cells)
 
 
-def _stress() -> str:
+def _stress_runs(guarded: bool) -> list[Any]:
     runs = map(json.loads, result_path("stress.jsonl").read_text().splitlines())
+    return [run for run in runs if (run["without"] is None) == guarded]
+
+
+def _kernels_of(run: Any) -> str:
+    options = dict(run["options"])
+    backends = " and ".join(run["backends"]) or options.pop("backend", "portable")
+    return ", ".join([backends, *(f"{name}={_written(value)}" for name, value in options.items())])
+
+
+def _operators_of(run: Any) -> str:
+    return ", ".join(run["operators"]) if len(run["operators"]) <= _MOST_NAMED else "all"
+
+
+def _stress() -> str:
+    counts = "world", "nodes", "calls", "wrong_elements"
     cells = [
-        [
-            " and ".join(run["backends"]) or ", ".join(run["options"].values()) or "portable",
-            run["without"] or "none",
-            *(f"{run[count]:,}" for count in ("world", "nodes", "calls", "wrong_elements")),
-        ]
-        for run in runs
+        [_kernels_of(run), _operators_of(run), *(f"{run[count]:,}" for count in counts)]
+        for run in _stress_runs(guarded=True)
     ]
-    return _markdown(["kernels", "wait removed", "world", "nodes", "calls", "wrong elements"], cells)
+    return _markdown(["kernels", "operators", "world", "nodes", "calls", "wrong elements"], cells)
+
+
+def _stress_without_waits() -> str:
+    lines: dict[tuple[str, str], dict[str, str]] = {}
+    for run in _stress_runs(guarded=False):
+        line = lines.setdefault((run["operators"][0], run["without"]), {})
+        line[_kernels_of(run)] = f"{run['wrong_elements']:,} in {run['calls']:,} calls"
+    backends = "sm90", "portable"
+    cells = [[*names, *(line.get(backend, "-") for backend in backends)] for names, line in sorted(lines.items())]
+    return _markdown(["operator", "wait removed", *backends], cells)
 
 
 def _fields(schema: dict[str, Any], first: str) -> str:
@@ -215,6 +238,7 @@ _BLOCKS: dict[str, Callable[[], str]] = {
     "fields": lambda: _fields(results_schema(), "Row"),
     "tuning-fields": lambda: _fields(Tuning.model_json_schema(), "Search"),
     "stress": _stress,
+    "stress-without-waits": _stress_without_waits,
     "presets": _presets,
     "expert-presets": _expert_presets,
     "grid-summary": _grid_summary,
@@ -227,6 +251,10 @@ _BLOCKS: dict[str, Callable[[], str]] = {
     "shared": lambda: _table(
         _rows("shared-2", "shared-4", "shared-8", "shared-8-scatter"),
         f"operator,M x N x K,world,{_TIMES},async-tp ms",
+    ),
+    "all-reduce-shared": lambda: _table(
+        _rows(*(f"all-reduce-shared-{world}" for world in (2, 4, 8))),
+        "M x N x K,world,fused ms,gemm ms,serial ms,torch-one-shot ms,torch-two-shot ms",
     ),
     "mechanisms": lambda: _table(_rows("mechanisms"), "M x N x K,mechanism,fused ms,gemm ms,limit ratio"),
     "solo-nodes": lambda: _table(
