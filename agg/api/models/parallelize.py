@@ -47,12 +47,8 @@ def parallelize(model: Model, mesh: DeviceMesh, sequence_parallel: bool = True) 
     It then takes the same inputs on every rank, and gives each the whole result.
     """
     base = _checked_base(model, group_of(mesh).size(), sequence_parallel)
-    if model is base and base.config.tie_word_embeddings and base.embed_tokens.weight.requires_grad:
-        warnings.warn(
-            f"agg: {type(base).__name__} has tie_word_embeddings set, but a head outside it would keep the old "
-            "embedding and train apart from the new one. If so, parallelize the model with that head.",
-            stacklevel=2,
-        )
+    if model is base:
+        _warn_of_a_tied_head(model)
     caller = make_caller(workspace_of(mesh.get_group(), mesh.device_type), None, strict=False)
     _shard_ends(model, base, mesh, caller)
     if not sequence_parallel:
@@ -105,6 +101,15 @@ def _checked_base(model: Any, world: int, sequence_parallel: bool) -> Any:
     _check_forwards(model, others if sequence_parallel else [*others, *base.layers])
     _check_parameters(model, [*linears, *others], base.embed_tokens.weight)
     return base
+
+
+def _warn_of_a_tied_head(base: Any) -> None:
+    if base.config.tie_word_embeddings and base.embed_tokens.weight.requires_grad:
+        warnings.warn(
+            f"agg: {type(base).__name__} has tie_word_embeddings set, but a head outside it would keep the old "
+            "embedding and train apart from the new one. If so, parallelize the model with that head.",
+            stacklevel=3,
+        )
 
 
 def _check_forwards(model: nn.Module, replaced: list[nn.Module]) -> None:
