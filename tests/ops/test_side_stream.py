@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from agg.comm.driver import SideStream
+from agg.config.exchange_layout import State
 from agg.kernels import replay
+from agg.ops.ag_gemm import inter_node
 
 CURRENT, SIDE, EVENT, GRAPH, EXECUTABLE = 0, 11, 12, 13, 14
 
@@ -61,3 +63,16 @@ def test_copies_are_one_launch_of_a_graph_except_in_a_callers_capture(driver):
     assert ("copies", 99) in noted(driver)
     copies(SIDE)
     assert noted(driver) == [("cuGraphLaunch", EXECUTABLE, SIDE)]
+
+
+@pytest.mark.parametrize("shares_device", [True, False])
+def test_between_nodes_the_gather_is_beside_the_gemm_unless_ranks_share_the_gpu(monkeypatch, shares_device):
+    steps, state = Mock(), torch.zeros(8, dtype=torch.int32)
+    steps.beside.side_effect = lambda side_work, work: (side_work(SIDE), work())
+    monkeypatch.setattr(inter_node, "side_of", lambda workspace: steps)
+    fabric = SimpleNamespace(device=state.device, shares_device=shares_device, copy_from=steps.copy)
+    inter_node._arrange(SimpleNamespace(fabric=fabric, state=state), steps.gather, steps.gemm)()
+    source, target = steps.copy.call_args.args
+    assert (source, target.data_ptr()) == (state[State.EPOCH].data_ptr(), state[State.EPOCH_BEFORE].data_ptr())
+    expected = ["copy", "gather", "gemm"] if shares_device else ["copy", "beside", "gather", "gemm"]
+    assert [name for name, *_ in noted(steps)] == expected

@@ -6,7 +6,7 @@ import torch
 
 from agg.config.exchange_layout import State
 from agg.config.options import LaunchOptions
-from agg.kernels.launch import KernelCall, Launch
+from agg.kernels.launch import KernelCall, Launch, in_order
 from agg.ops.ag_gemm.portable import push_for_tiles
 from agg.ops.ag_gemm.side_work import in_stream, side_of
 from agg.ops.buffer_turns import JointCall
@@ -25,15 +25,9 @@ def with_gather(
 
 def _arrange(workspace: Workspace, gather: Launch, gemm: Launch) -> Launch:
     """Where ranks share a GPU, waiting GEMMs could hold every SM that the gather may use, so it comes first."""
-    fabric, side, state = workspace.fabric, side_of(workspace), workspace.state
+    fabric, state = workspace.fabric, workspace.state
     epoch, epoch_before = state.data_ptr() + 4 * State.EPOCH, state.narrow(0, State.EPOCH_BEFORE.value, 1)
-
-    def launch() -> None:
-        fabric.copy_from(epoch, epoch_before)
-        if fabric.shares_device:
-            gather()
-            gemm()
-        else:
-            side.beside(in_stream(gather, fabric.device), gemm)
-
-    return launch
+    keep_epoch = partial(fabric.copy_from, epoch, epoch_before)
+    if fabric.shares_device:
+        return in_order(keep_epoch, gather, gemm)
+    return in_order(keep_epoch, partial(side_of(workspace).beside, in_stream(gather, fabric.device), gemm))
